@@ -1,0 +1,41 @@
+"""DINOv2 training for Windows, Linux, one GPU or many.
+
+The two functions here are the whole Python API. They import torch when called, so that commands start quickly.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import os
+
+    import torch
+
+__version__ = "0.1.0"
+__all__ = ["init_distributed", "load_backbone"]
+
+
+def init_distributed(
+    rank: int | None = None, world_size: int | None = None, *, url: str | None = None, backend: str = "auto"
+) -> torch.device:
+    """Create a default process group on which DDP and FSDP2 work, and return this rank's device.
+
+    Without arguments, join the job that torchrun or srun started. Otherwise every process passes its `rank`, the
+    `world_size` and the same `url`: `host:port` of rank 0, or a file that all can reach.
+    `backend` is `auto`, `nccl`, `shm` or `gloo`.
+    """
+    from dinov2_win.runtime.connect import init_default_group
+
+    return init_default_group(rank, world_size, url, backend)
+
+
+def load_backbone(weights: str | os.PathLike[str]) -> torch.nn.Module:
+    """Load a run folder, checkpoint, weights file or model name as a ViT on the CPU, in evaluation mode.
+
+    `model(images)` maps normalised images [B, C, H, W] to class tokens [B, D];
+    `model.patch_features(images)` gives [B, H / patch, W / patch, D].
+    """
+    from dinov2_win.weights.reading import read_weights
+
+    return read_weights(str(weights)).build()

@@ -1,0 +1,13 @@
+"""The two kinds of failure that end a command with a message instead of a traceback."""
+
+
+class RunError(Exception):
+    """Work that had started could not go on. The message names the cause."""
+
+    exit_code = 1
+
+
+class UserError(RunError):
+    """The input is at fault, so a restart would not help. The message names the cause and the fix."""
+
+    exit_code = 2
