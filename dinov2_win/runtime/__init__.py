@@ -1,0 +1,1 @@
+"""The platform layer: the only code that asks which system it is on, or names a transport."""

@@ -1,0 +1,58 @@
+"""The NVIDIA cards as the driver reports them, and the torch build that suits them. Standard library only."""
+
+import functools
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dinov2_win.errors import UserError
+
+
+class Card(NamedTuple):
+    name: str
+    mebibytes: int
+    driver: str
+    capability: float
+
+
+@functools.cache
+def find_cards() -> tuple[Card, ...]:
+    program = shutil.which("nvidia-smi")
+    if program is None:
+        return ()
+    query = [program, "--query-gpu=name,memory.total,driver_version,compute_cap", "--format=csv,noheader,nounits"]
+    try:
+        answer = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=60, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ()
+    rows = [[cell.strip() for cell in line.rsplit(",", 3)] for line in answer.splitlines() if line.count(",") >= 3]
+    return tuple(Card(name, int(size) if size.isdigit() else 0, driver, float(cc)) for name, size, driver, cc in rows)
+
+
+def visible_cards() -> int:
+    count, chosen = len(find_cards()), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is None:
+        return count
+    return min(count, sum(entry.strip() not in ("", "-1") for entry in chosen.split(",")))
+
+
+def torch_index(cards: Sequence[Card]) -> str:
+    """The address of the PyTorch package index whose build runs on all of `cards`."""
+    driver = int(cards[0].driver.partition(".")[0])
+    oldest, newest = min(card.capability for card in cards), max(card.capability for card in cards)
+    if driver >= 580 and oldest >= 7.5:
+        return "https://download.pytorch.org/whl/cu130"
+    if newest >= 10 and oldest < 7.5:
+        raise UserError("No torch build serves both an RTX 50 and a GTX 10 card. Install torch yourself, for one.")
+    if newest >= 10 or driver < 528:
+        raise UserError(f"NVIDIA driver {cards[0].driver} is too old for PyTorch on these cards. Install 580 or newer.")
+    return "https://download.pytorch.org/whl/cu126"
+
+
+def torch_advice(cards: Sequence[Card]) -> str:
+    try:
+        return f"Run: python -m pip install --force-reinstall torch torchvision --index-url {torch_index(cards)}"
+    except UserError as error:
+        return str(error)

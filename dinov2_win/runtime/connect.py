@@ -1,0 +1,148 @@
+"""From a placement to a `World`: meet, pick the device and the adapter, and take the best backend that works."""
+
+import logging
+import os
+import socket
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from dinov2_win.errors import RunError, UserError
+from dinov2_win.runtime import backend, hardware, network, rendezvous, system
+from dinov2_win.runtime.placement import Connection, Placement, TcpAddress, inherited_placement, parse_address
+from dinov2_win.runtime.stores import Exchange
+from dinov2_win.runtime.world import World
+
+log = logging.getLogger(__name__)
+
+
+def connect(place: Placement, options: Connection, always_group: bool = False) -> World:
+    if place.nodes == place.count == 1 and not always_group:
+        return World(hardware.choose_device(options.device, 0))
+    store, rank, size = rendezvous.meet(place, options.timeout)
+    exchange = Exchange(store, rank, size, options.timeout)
+    host = place.address.host if isinstance(place.address, TcpAddress) else None
+    if place.address is None:
+        host = os.environ["MASTER_ADDR"]
+    world, shared_cards = _locate(exchange, rank, place.machine, host, options)
+
+    reasons = []
+    for name in ("nccl", "shm", "gloo") if options.backend == "auto" else (options.backend,):
+        try:
+            with exchange.together():
+                _check_available(name, world, shared_cards)
+            with exchange.together():
+                _create_groups(name, dist.PrefixStore(name, store), world, options)
+                _self_test(world)
+        except OSError as error:
+            reasons.append(f"{name}: {error}")
+            if dist.is_initialized():
+                dist.destroy_process_group()
+        else:
+            log.info("Backend: %s%s.", name, f" ({'; '.join(reasons)})" if reasons else "")
+            return world
+    failure = RunError if options.backend == "auto" else UserError
+    raise failure(f"No backend works. {'; '.join(reasons)}. {system.explain_error(' '.join(reasons))}".strip())
+
+
+def join_existing_group(options: Connection) -> World:
+    """Work beside the caller's default group, in groups of our own: theirs might hand Gloo a CUDA tensor."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    host = os.environ.get("MASTER_ADDR")
+    world, _ = _locate(_GroupExchange(), rank, socket.gethostname(), host, options)
+    world.backend = "gloo" if options.backend == "gloo" else "shm"
+    if size > 1:
+        world.host_group = dist.new_group(backend=backend.NAMES[world.backend], timeout=_limit(options))
+        world.device_group = world.host_group
+        if world.device.type == "cuda" and "nccl" in dist.get_backend():
+            world.backend, world.device_group = "nccl", dist.group.WORLD
+    return world
+
+
+def init_default_group(rank: int | None, size: int | None, url: str | None, name: str) -> torch.device:
+    if name not in ("auto", "nccl", *backend.NAMES):
+        raise ValueError(f"backend must be auto, nccl, shm or gloo, not {name!r}")
+    if dist.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    place = inherited_placement(trust_variables=True)
+    if rank is not None and size is not None and url is not None:
+        place = Placement(parse_address(url), node=rank, nodes=size)
+    elif place is None or (rank, size, url) != (None, None, None):
+        raise ValueError("Pass all of rank, world_size and url, or pass none and start with torchrun or srun.")
+    return connect(place, Connection(backend=name), always_group=True).device
+
+
+class _GroupExchange:
+    def share(self, value: object) -> list:
+        values = [value] * dist.get_world_size()
+        dist.all_gather_object(values, value)
+        return values
+
+
+def _locate(
+    exchange: Exchange | _GroupExchange, rank: int, machine: str, host: str | None, options: Connection
+) -> tuple[World, bool]:
+    """Learn who shares this machine and its devices. Also says whether any two ranks share a card."""
+    machines = exchange.share(machine)
+    local_rank = machines[:rank].count(machine)
+    device = hardware.choose_device(options.device, local_rank)
+    devices = exchange.share(f"{machine} {hardware.device_identity(device)}")
+    if len(set(exchange.share(device.type))) > 1:
+        raise UserError("Some machines would train on GPUs and some on the CPU. Pass the same --device to all.")
+    shared_cards = device.type == "cuda" and len(set(devices)) < len(devices)
+    if shared_cards:
+        log.warning("There are more ranks than cards, so ranks share a card. That is slower than one rank on each.")
+
+    address = "127.0.0.1"
+    if len(set(machines)) > 1:
+        address = _choose_address(exchange, machine == machines[0], host, options.interface)
+        log.info("This machine talks to the others from %s.", address)
+    on_stream = not system.WINDOWS if options.stream_signals is None else options.stream_signals
+    backend.site = backend.Site(machine, address, on_stream)
+    backend.register()
+    world = World(device, rank, len(machines), local_rank, machines.count(machine), devices.count(devices[rank]))
+    return world, shared_cards
+
+
+def _choose_address(exchange: Exchange | _GroupExchange, on_first: bool, host: str | None, wanted: str | None) -> str:
+    """The others take their route to the first machine, and the first machine its route to them."""
+    wanted = wanted or os.environ.get("GLOO_SOCKET_IFNAME")
+    address = network.adapter_address(wanted) if wanted else None
+    offered = exchange.share([address] if address else network.own_addresses())[0]
+    if not on_first:
+        address = address or network.route_to(host or network.nearest(offered))
+    others = [other for other in exchange.share(None if on_first else address) if other]
+    return address or network.route_to(others[0])
+
+
+def _check_available(name: str, world: World, shared_cards: bool) -> None:
+    if name == "nccl" and not dist.is_nccl_available():
+        raise OSError("not in this torch build")
+    if name == "nccl" and (world.device.type != "cuda" or shared_cards):
+        raise OSError("needs a card for each rank")
+
+
+def _create_groups(name: str, store: dist.Store, world: World, options: Connection) -> None:
+    if name == "nccl":
+        names = {str(interface.ip): adapter for adapter, interface in network.adapters().items()}
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", names.get(backend.site.address, "^lo,docker"))
+    limit = _limit(options)
+    dist.init_process_group(
+        backend.NAMES.get(name, name), store=store, rank=world.rank, world_size=world.size, timeout=limit
+    )
+    world.backend = name
+    world.device_group = world.host_group = dist.group.WORLD
+    if name == "nccl":
+        world.host_group = dist.new_group(backend=backend.NAMES["gloo"], timeout=limit)
+
+
+def _limit(options: Connection) -> timedelta:
+    """A little beyond the launcher's own limit, as the launcher can say more about a hang."""
+    return timedelta(seconds=options.timeout + 15)
+
+
+def _self_test(world: World) -> None:
+    total = world.sum(torch.full((5000,), world.rank + 1.0, device=world.device))
+    if not bool((total == world.size * (world.size + 1) / 2).all()):
+        raise OSError("a test sum came out wrong")

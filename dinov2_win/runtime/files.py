@@ -1,0 +1,111 @@
+"""Files that survive long paths, virus scanners, full disks and power cuts."""
+
+import contextlib
+import errno
+import logging
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+from dinov2_win.errors import UserError
+from dinov2_win.runtime.system import WINDOWS
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+RETRY_PAUSES = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0)
+
+
+def full_path(path: str | os.PathLike[str]) -> Path:
+    r"""An absolute path; on Windows in the \\?\ form, which has no 260-character limit."""
+    text = os.path.abspath(os.path.expanduser(path))
+    if WINDOWS and not text.startswith("\\\\?\\"):
+        text = "\\\\?\\UNC" + text[1:] if text.startswith("\\\\") else "\\\\?\\" + text
+    return Path(text)
+
+
+def plain(text: object) -> str:
+    """`text` with its paths as people write them."""
+    return re.sub(r"\\\\\?\\(UNC\\)?", lambda match: "\\\\" if match[1] else "", str(text))
+
+
+def retry(action: Callable[[], T], pauses: int | None = None) -> T:
+    """Repeat while a file is held open (WinError 5 or 32) or the disk is full: both often pass."""
+    for pause in RETRY_PAUSES[:pauses]:
+        try:
+            return action()
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EBUSY, errno.ENOSPC, errno.ENOTEMPTY):
+                raise
+            time.sleep(pause)
+    return action()
+
+
+def write_atomically(path: Path, content: str | bytes | Callable[[BinaryIO], object]) -> None:
+    """Afterwards `path` holds all of `content`, or else what it held before."""
+    partial = path.with_name(path.name + ".partial")
+
+    def write() -> None:
+        with partial.open("wb") as file:
+            if callable(content):
+                content(file)
+            else:
+                file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+
+    try:
+        retry(write)
+        retry(lambda: partial.replace(path))
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {describe(error)}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def describe(error: OSError) -> str:
+    advice = {
+        errno.ENOSPC: "Free some disk space.",
+        errno.EACCES: "Another program may hold it open, or you lack permission.",
+    }
+    return f"{error.strerror or error}. {advice.get(error.errno or 0, '')}".strip()
+
+
+@contextlib.contextmanager
+def best_effort(what: str) -> Iterator[None]:
+    """For writes and clean-up whose failure is no reason to stop a run."""
+    try:
+        yield
+    except (OSError, UserError) as error:
+        log.warning("Could not %s, carrying on: %s", what, error)
+
+
+def writable_folder(path: str | os.PathLike[str]) -> Path:
+    folder = full_path(path)
+    probe = folder / f".probe-{os.getpid()}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        probe.write_bytes(b"probe")
+    except OSError as error:
+        raise UserError(f"Cannot write to the folder {folder}: {describe(error)} Choose another.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            probe.unlink()
+    return folder
+
+
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """A temporary folder with an ASCII path: on Windows, torch's file store cannot open others."""
+    parent = tempfile.gettempdir()
+    if WINDOWS and not parent.isascii():
+        parent = os.environ.get("PUBLIC", parent)
+    return tempfile.TemporaryDirectory(prefix="dinov2_win-", dir=parent, ignore_cleanup_errors=True)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dinov2_win")

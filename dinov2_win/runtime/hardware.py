@@ -1,0 +1,105 @@
+"""This rank's device: choosing it, and measuring its memory."""
+
+import os
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+from dinov2_win.errors import UserError
+from dinov2_win.runtime import cards, system
+
+GIB = 2**30
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}  # from newer cards to older
+
+_WORKER_BYTES = GIB * (2 if system.WINDOWS else 1)  # on Windows, importing a CUDA build commits much memory
+
+
+def choose_device(wanted: str, local_rank: int) -> torch.device:
+    if wanted != "cpu" and torch.cuda.is_available():
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+        return device
+    if wanted != "cpu" and cards.visible_cards():
+        found = cards.find_cards()
+        raise UserError(
+            f"This machine has an {found[0].name}, but torch {torch.__version__} cannot use it. "
+            f"{cards.torch_advice(found)}\nTo use the processor anyway, pass --device cpu."
+        )
+    if wanted == "cuda":
+        raise UserError("--device cuda was given, but no NVIDIA card is visible. Run `dinov2-win doctor`.")
+    return torch.device("cpu")
+
+
+def share_cores(ranks: int) -> None:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), system.usable_cores()) // ranks))
+
+
+def device_identity(device: torch.device) -> str:
+    """Equal for ranks of one machine that share a device."""
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu"
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def best_precision(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "fp32"
+    capability = torch.cuda.get_device_capability(device)
+    return "bf16" if capability >= (8, 0) else "fp16" if capability >= (7, 0) else "fp32"
+
+
+def common_precision(precisions: list[str]) -> str:
+    return max(precisions, key=list(DTYPES).index)
+
+
+def worker_count(device: torch.device, ranks: int) -> int:
+    """Loader workers for each of a machine's `ranks`, from its cores and half its free memory."""
+    if device.type == "cpu":
+        return 0  # they would only take cores from the model
+    return max(0, min(8, max(1, system.usable_cores() // ranks - 1), free_host_memory() // (2 * ranks * _WORKER_BYTES)))
+
+
+def free_host_memory() -> int:
+    """Bytes that can still be allocated, given RAM, Windows' commit limit and a container's limit."""
+    limits = [psutil.virtual_memory().available]
+    if commit := system.commit_memory():
+        limits.append(commit[1])
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (text := container.read_text().strip()).isdigit():
+        limits.append(int(text))
+    return min(limits)
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cpu":
+        return free_host_memory()
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - GIB // 2  # room for kernels
+    commit = system.commit_memory()  # Windows backs video memory with commit memory
+    return min(free, commit[1]) if commit else free
+
+
+def cap_allocator(device: torch.device, budget: int) -> None:
+    """Fail on running out of video memory. The Windows driver would spill into system memory and crawl."""
+    if device.type == "cuda":
+        torch.cuda.set_per_process_memory_fraction(min(1.0, budget / torch.cuda.mem_get_info(device)[1]), device)
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    else:
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

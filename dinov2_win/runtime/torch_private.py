@@ -1,0 +1,62 @@
+"""Every private torch name that the project uses, so that an upgrade has one place to break."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+# Where torch calls a process group by another name than ours. 2.14 renamed several methods: both sets are served.
+METHOD_ALIASES = {
+    "_allgather_base": "all_gather_single",
+    "_reduce_scatter_base": "reduce_scatter_single",
+    "allgather_into_tensor_coalesced": "all_gather_single_coalesced",
+    "reduce_scatter_tensor_coalesced": "reduce_scatter_single_coalesced",
+    "alltoall_base": "all_to_all_single",
+    "gather_into_tensor": "gather_single",
+}
+
+
+def create_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta, address: str) -> Any:
+    """A Gloo group that listens on `address`, not on whatever the host name resolves to."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=address)]
+    options._timeout = timeout
+    return gloo(store, rank, size, options)
+
+
+def premultiplier(op: dist.ReduceOp) -> Any:
+    """The factor of a PREMUL_SUM."""
+    state: Any = op.__getstate__()
+    return state[1]
+
+
+class NamedGroup(dist.ProcessGroup):
+    """What torch expects of a process group besides collectives."""
+
+    def __init__(self, rank: int, size: int, backend_name: str, gloo: Any) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        self._backend_name, self._name = backend_name, ""
+        # For the CPU alone. Object collectives, `monitored_barrier` and `async_save` look for such a backend.
+        self._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
+        self._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+
+    def __init_subclass__(cls) -> None:
+        for alias, name in METHOD_ALIASES.items():
+            setattr(cls, alias, getattr(cls, name))
+
+    def getBackendName(self) -> str:
+        return self._backend_name
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    _set_group_name = setGroupName
+    group_name = property(getGroupName)  # type: ignore[assignment]
+
+    def _set_group_desc(self, description: str) -> None:
+        self._description = description

@@ -1,0 +1,35 @@
+"""Time limits that a sleeping computer does not use up, and the signs of life that the launcher watches."""
+
+import threading
+import time
+
+stop_requested = threading.Event()  # the user or the scheduler wants this process to save and leave
+_beats = 0
+
+
+class Deadline:
+    """Counts only time spent awake. Poll it at least once a second."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.reset()
+
+    def reset(self) -> None:
+        self.waited = 0.0
+        self._polled = time.monotonic()
+
+    def passed(self) -> bool:
+        now = time.monotonic()
+        self.waited += min(now - self._polled, 2.0)
+        self._polled = now
+        return self.waited > self.seconds
+
+
+def beat() -> None:
+    """Report progress. A job in which no rank does for `parallel.timeout` seconds counts as hung."""
+    global _beats
+    _beats += 1
+
+
+def beats() -> int:
+    return _beats

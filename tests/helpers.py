@@ -1,0 +1,112 @@
+"""What many tests share: starting ranks and commands, and making images."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+from PIL import Image
+
+from dinov2_win.config import build_config, parse_overrides, read_settings
+from dinov2_win.runtime.launcher import Launch, launch
+from dinov2_win.runtime.placement import Connection
+
+ROOT = Path(__file__).parent.parent
+TINY = ROOT / "tests" / "data" / "tiny.yaml"
+LOSSES = ("dino_global_crops_loss", "dino_local_crops_loss", "koleo_loss", "ibot_loss")
+
+
+def on_ranks(function, ranks, *arguments, device="cpu", **connection):
+    """Each rank's result of `function(world, *arguments)`."""
+    options = Launch(ranks, connection=Connection(device=device, **{"timeout": 120} | connection))
+    return launch(f"{function.__module__}:{function.__name__}", *arguments, options=options)
+
+
+def tiny_config(*overrides):
+    return build_config(read_settings(TINY), parse_overrides(overrides))
+
+
+def command_line(name, *arguments):
+    return [sys.executable, "-m", f"dinov2_win.{name}", *map(str, arguments)]
+
+
+def command(name, *arguments, status=0, **options):
+    """Run a command as a user would, and return all that it printed."""
+    return run(command_line(name, *arguments), status, **options)
+
+
+def run(words, status=0, **options):
+    done = subprocess.run(
+        words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=1200, **options
+    )
+    output = done.stdout.decode(errors="replace")
+    assert done.returncode == status, output
+    assert status != 2 or "Traceback" not in output, output
+    return output
+
+
+def train_arguments(data, output, *arguments):
+    return ["--config", TINY, "--data", data, "--output-dir", output, "--device", "cpu", *arguments]
+
+
+def train(data, output, *arguments, **options):
+    return command("train", *train_arguments(data, output, *arguments), **options)
+
+
+@contextlib.contextmanager
+def background(words, log, **options):
+    """A process whose output goes to the file `log`, and which is ended afterwards."""
+    with open(log, "wb") as file:
+        process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.STDOUT, **options)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def wait_until(condition, seconds=300):
+    limit = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < limit, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def gone(processes):
+    def ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(ended, processes))
+
+
+def metrics(run_folder):
+    path = Path(run_folder) / "training_metrics.json"
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def losses(run_folder):
+    return np.array([[row[name] for name in LOSSES] for row in metrics(run_folder) if "total_loss" in row])
+
+
+def picture(seed, size=(48, 40), tint=(0, 0, 0)):
+    coarse = np.random.default_rng(seed).integers(0, 128, (5, 6, 3)) + tint
+    return Image.fromarray(coarse.astype(np.uint8)).resize(size, Image.Resampling.BICUBIC)
+
+
+def class_folders(root, counts, seed=0):
+    """JPEGs in one folder for each class. The classes differ in colour."""
+    tints = {"red": (127, 0, 0), "green": (0, 127, 0), "blue": (0, 0, 127)}
+    for name, count in counts.items():
+        (root / name).mkdir(parents=True)
+        for index in range(count):
+            picture([seed, index, len(name)], tint=tints[name]).save(root / name / f"{index}.jpg")
+    return root
