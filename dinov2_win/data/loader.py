@@ -1,0 +1,79 @@
+"""Training micro-batches, ready on the device. Their content depends on (seed, step, micro-batch) alone."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dinov2_win.config import Config
+from dinov2_win.data import crops
+from dinov2_win.data.augment import Distortions, distort, normalise
+from dinov2_win.data.crops import CropJob
+from dinov2_win.data.damage import Skipped
+from dinov2_win.data.dataset import Dataset
+from dinov2_win.data.sampler import Purpose, Sampler, random_stream
+from dinov2_win.data.views import Preprocessing
+from dinov2_win.runtime.transfer import upload
+from dinov2_win.runtime.workers import Workers
+
+_SPARES = 16
+
+
+@dataclass
+class MicroBatch:
+    """Rows are crop-major: row c * B + b is crop c of image b."""
+
+    crops: list[Tensor]  # global [2B, C, S, S], then any local ones [nB, C, s, s]
+    masks: Tensor  # [2B, N] bool
+    masked: Tensor  # [M]: the masked patches, as positions in masks.flatten()
+    depth_rng: np.random.Generator  # for stochastic depth
+    skipped: Skipped = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, crops: list[Tensor], masks: np.ndarray, depth_rng: np.random.Generator) -> "MicroBatch":
+        device = crops[0].device
+        return cls(crops, upload(masks, device), upload(np.flatnonzero(masks), device), depth_rng)
+
+
+class Loader:
+    def __init__(self, dataset: Dataset, config: Config, device: torch.device, dtype: torch.dtype, workers: int) -> None:
+        self._dataset, self._config, self._device, self._dtype = dataset, config, device, dtype
+        self._preprocessing = Preprocessing.from_config(config)
+        self._sampler = Sampler(len(dataset), config.train.seed)
+        self._workers = Workers(workers, crops.buffer_bytes(config))
+
+    def __enter__(self) -> "Loader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._workers.__exit__()
+
+    def stream(self, steps: Iterable[int], share: range) -> Iterator[MicroBatch]:
+        """The micro-batches numbered `share` of each of `steps`. A new stream ends the one before."""
+        jobs = (self.job(step, micro_batch) for step in steps for micro_batch in share)
+        for job, (masks, skipped), buffer in self._workers.map(crops.cut_micro_batch, jobs):
+            batch = MicroBatch.of(self._augment(job, buffer), masks, job.stream(Purpose.DEPTH))
+            batch.skipped = skipped
+            yield batch
+
+    def job(self, step: int, micro_batch: int) -> CropJob:
+        config, size = self._config, self._config.train.batch_size_per_gpu
+        indices = self._sampler.take(step * config.global_batch + micro_batch * size, size)
+        rng = random_stream(config.train.seed, Purpose.SPARES, step, micro_batch)
+        indices += rng.integers(len(self._dataset), size=_SPARES).tolist()
+        return CropJob(config, step, micro_batch, [self._dataset.source(index) for index in indices])
+
+    def _augment(self, job: CropJob, buffer: np.ndarray) -> list[Tensor]:
+        rng, settings = job.stream(Purpose.COLOUR), self._config.crops
+        first, second, local = settings.blur_probabilities
+        # The probabilities of blur and of solarisation, for each global and each local crop.
+        chances = [[(first, 0.0), (second, 0.2)], [(local, 0.0)] * settings.local_crops_number]
+        result = []
+        for array, kinds in zip(crops.crop_arrays(self._config, buffer), chances):
+            if kinds:
+                chosen = Distortions.draw(rng, *np.repeat(kinds, array.shape[1], axis=0).T)
+                x = distort(upload(array, self._device).flatten(0, 1), chosen)
+                result.append(normalise(x, self._preprocessing.mean, self._preprocessing.std).to(self._dtype))
+        return result

@@ -1,0 +1,1 @@
+"""The networks, in plain PyTorch. Each computes in the dtype of its input, whatever its weights are stored in."""

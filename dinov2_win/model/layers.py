@@ -1,0 +1,118 @@
+"""The transformer block and its parts, on packed tokens [T, D]. Parameter names are those of the released weights."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from dinov2_win.model.architecture import Architecture
+from dinov2_win.model.attention import Kernel, sdpa
+from dinov2_win.model.packing import Layout, PutRows, Subset, TakeRows, pack, unpack
+
+
+class Linear(nn.Linear):
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.02)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor, gain: Tensor | None = None) -> Tensor:
+        """`gain` [out] scales the output. Folded into the weights, it saves a pass over the tokens and their copy."""
+        weight: Tensor = self.weight
+        bias: Tensor | None = self.bias
+        if gain is not None:
+            if x.dtype == torch.float16:  # weights times a small gain would underflow
+                return self.forward(x) * gain.to(x.dtype)
+            weight, bias = weight * gain[:, None], None if bias is None else bias * gain
+        return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+class LayerNorm(nn.LayerNorm):
+    def __init__(self, width: int) -> None:
+        super().__init__(width, eps=1e-6)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
+
+
+class LayerScale(nn.Module):
+    """Holds the gain, which the branch's last linear layer applies."""
+
+    def __init__(self, width: int, initial: float | None) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.full((width,), initial)) if initial else None
+
+
+class Attention(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.num_heads = arch.num_heads
+        self.kernel: Kernel = sdpa
+        self.qkv = Linear(arch.embed_dim, 3 * arch.embed_dim, arch.qkv_bias)
+        self.proj = Linear(arch.embed_dim, arch.embed_dim, arch.proj_bias)
+
+    def forward(self, x: Tensor, layout: Layout, gain: Tensor | None) -> Tensor:
+        mixed = [self.kernel(*self.split_heads(part)).flatten(2) for part in unpack(self.qkv(x), layout)]
+        return self.proj(pack(mixed), gain)
+
+    def split_heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
+        """[B, N, 3D] to q, k and v [B, N, heads, channels]."""
+        return qkv.unflatten(2, (3, self.num_heads, -1)).unbind(2)
+
+
+class Mlp(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.fc1 = Linear(arch.embed_dim, arch.hidden_dim, arch.ffn_bias)
+        self.fc2 = Linear(arch.hidden_dim, arch.embed_dim, arch.ffn_bias)
+
+    def forward(self, x: Tensor, gain: Tensor | None) -> Tensor:
+        return self.fc2(F.gelu(self.fc1(x)), gain)
+
+
+class SwiGlu(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.w12 = Linear(arch.embed_dim, 2 * arch.hidden_dim, arch.ffn_bias)
+        self.w3 = Linear(arch.hidden_dim, arch.embed_dim, arch.ffn_bias)
+
+    def forward(self, x: Tensor, gain: Tensor | None) -> Tensor:
+        gate, value = self.w12(x).chunk(2, dim=-1)
+        return self.w3(F.silu(gate) * value, gain)
+
+
+class NoFfn(nn.Module):
+    def forward(self, x: Tensor, gain: Tensor | None) -> Tensor:
+        return x if gain is None else x * gain.to(x.dtype)
+
+
+class Block(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.recompute = False  # activation checkpointing
+        self.norm1 = LayerNorm(arch.embed_dim)
+        self.attn = Attention(arch)
+        self.ls1 = LayerScale(arch.embed_dim, arch.layerscale)
+        self.norm2 = LayerNorm(arch.embed_dim)
+        self.mlp = NoFfn() if arch.ffn_layer == "identity" else {"mlp": Mlp, "swiglu": SwiGlu}[arch.ffn_layer](arch)
+        self.ls2 = LayerScale(arch.embed_dim, arch.layerscale)
+
+    def forward(self, x: Tensor, layout: Layout, attend: Subset | None = None, feed: Subset | None = None) -> Tensor:
+        """`attend` and `feed` limit the two branches to some sequences: stochastic depth."""
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(self._branches, x, layout, attend, feed, use_reentrant=False, preserve_rng_state=False)
+        return self._branches(x, layout, attend, feed)
+
+    def _branches(self, x: Tensor, layout: Layout, attend: Subset | None, feed: Subset | None) -> Tensor:
+        layout = attend.layout if attend else layout
+        x = _add_branch(x, attend, lambda rows: self.attn(self.norm1(rows), layout, self.ls1.gamma))
+        return _add_branch(x, feed, lambda rows: self.mlp(self.norm2(rows), self.ls2.gamma))
+
+
+def _add_branch(x: Tensor, subset: Subset | None, branch: Callable[[Tensor], Tensor]) -> Tensor:
+    if subset is None:
+        return x + branch(x)
+    x, taken = TakeRows.apply(x, subset.rows)
+    return PutRows.apply(x, subset.rows, torch.addcmul(taken, branch(taken), subset.scale))
