@@ -1,0 +1,45 @@
+"""What each rank does for `embed`: class tokens with their file names, as .npz or CSV."""
+
+import csv
+import io
+import logging
+from argparse import Namespace
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from dinov2_win.config import Config
+from dinov2_win.data.specs import open_dataset
+from dinov2_win.evaluation.features import Extractor
+from dinov2_win.evaluation.subject import load_subject, resources_for
+from dinov2_win.runtime import files, waiting
+from dinov2_win.runtime.world import World
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+
+
+def embed(world: World, args: Namespace, config: Config, hints: dict[str, Any]) -> None:
+    dataset, backbone = open_dataset(args.data), load_subject(args.weights, config, hints)
+    found = Extractor(world, backbone, resources_for(world, config, args.batch_size), config.data).features(dataset)
+    if world.first:
+        path, values = files.full_path(args.output), found.values.numpy()
+        names = [dataset.name(index) for index in found.indices]
+        if path.suffix.lower() == ".csv":
+            files.write_atomically(path, lambda file: write_csv(file, names, values))
+        else:
+            files.write_atomically(path, lambda file: np.savez(file, features=values, files=names, version=VERSION))
+        log.info("Wrote %d x %d features to %s.", *values.shape, path)
+
+
+def write_csv(file: BinaryIO, names: list[str], values: np.ndarray) -> None:
+    # The BOM tells Excel that this is UTF-8.
+    text = io.TextIOWrapper(file, "utf-8-sig", errors="backslashreplace", newline="")
+    writer = csv.writer(text)
+    writer.writerow(["file", *(f"f{column}" for column in range(values.shape[1]))])
+    for name, row in zip(names, values):
+        waiting.beat()
+        # A spreadsheet would run "=x.jpg" as a formula. "./=x.jpg" is text, and still the same path.
+        writer.writerow([f"./{name}" if name[0] in "=+-@" or name[0].isspace() else name, *row.astype(str)])
+    text.detach()

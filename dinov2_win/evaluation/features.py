@@ -1,0 +1,97 @@
+"""Running a backbone over a dataset."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dinov2_win.config.schema import Data
+from dinov2_win.data.augment import normalise
+from dinov2_win.data.damage import DamageReport, Skipped, too_many
+from dinov2_win.data.dataset import Dataset
+from dinov2_win.data.views import Preprocessing, ViewJob, cut_views
+from dinov2_win.runtime.transfer import upload
+from dinov2_win.runtime.workers import Workers
+from dinov2_win.runtime.world import World
+from dinov2_win.weights.backbone import Backbone
+
+log = logging.getLogger(__name__)
+
+PROBE_BLOCKS = 4
+
+
+class Features(NamedTuple):
+    values: Tensor  # [images, width] fp32, on the CPU
+    indices: np.ndarray  # into the dataset; damaged images are left out
+
+
+@dataclass
+class Resources:
+    dtype: torch.dtype = torch.float32
+    batch_size: int = 64
+    workers: int = 0
+
+
+class Extractor:
+    def __init__(self, world: World, backbone: Backbone, resources: Resources, limits: Data | None = None) -> None:
+        self.world, self.preprocessing, self.resources = world, backbone.preprocessing, resources
+        self.model = backbone.build(world.device, resources.dtype).requires_grad_(False)
+        self.damage: dict[str, DamageReport] = {}  # by dataset
+        self._limits = limits or Data()
+
+    def width(self, for_probe: bool) -> int:
+        arch = self.model.arch
+        return arch.embed_dim * (min(PROBE_BLOCKS, arch.depth) + 1 if for_probe else 1)
+
+    def features(self, dataset: Dataset, indices: np.ndarray | None = None, for_probe: bool = False) -> Features:
+        """Of the central view of each image, on every rank."""
+        indices = np.arange(len(dataset)) if indices is None else indices
+        size, world = self.resources.batch_size, self.world
+        mine = [slice(start, start + size) for start in range(world.rank * size, len(indices), world.size * size)]
+        values, readable = torch.zeros(len(indices), self.width(for_probe)), torch.zeros(len(indices), dtype=torch.uint8)
+        skipped: Skipped = {}
+        jobs = (self.job(dataset, indices[rows]) for rows in mine)
+        workers = min(self.resources.workers, len(mine) // 2)
+        for rows, (found, good, failures) in zip(mine, self.stream(jobs, size, workers, for_probe), strict=True):
+            values[rows], readable[rows] = found, torch.from_numpy(good)
+            skipped |= failures
+        self.report_damage(dataset, skipped, len(indices))
+        kept = world.sum(readable).bool()
+        world.sum(values)
+        return Features(values, indices) if kept.all() else Features(values[kept], indices[kept.numpy()])
+
+    def job(self, dataset: Dataset, indices: Sequence[int] | np.ndarray, seeds: list[int] | None = None) -> ViewJob:
+        sources = [dataset.source(int(index)) for index in indices]
+        return ViewJob(sources, self.preprocessing, self._limits.max_pixels, seeds)
+
+    def stream(
+        self, jobs: Iterable[ViewJob], size: int, workers: int, for_probe: bool
+    ) -> Iterator[tuple[Tensor, np.ndarray, Skipped]]:
+        """For each job of up to `size` images: their features, which were readable, and why the others were not."""
+        with Workers(workers, size * self.preprocessing.image_size**2 * len(self.preprocessing.mean)) as pool:
+            for job, failures, buffer in pool.map(cut_views, jobs):
+                images = as_input(job.array(buffer), self.preprocessing, self.world.device).to(self.resources.dtype)
+                good = np.array([position not in failures for position in range(len(images))], bool)
+                found = self._probe_features(images) if for_probe else self.model(images)
+                yield found.float(), good, {job.sources[position].name: why for position, why in failures.items()}
+
+    def report_damage(self, dataset: Dataset, skipped: Skipped, images_read: int) -> None:
+        skipped = {name: why for found in self.world.collect(skipped) for name, why in found.items()}
+        if skipped and len(skipped) == images_read:
+            raise too_many(skipped)
+        report = DamageReport(len(dataset), self._limits.max_damaged_fraction)
+        self.damage.setdefault(dataset.description, report).add(skipped, images_read)
+
+    def _probe_features(self, images: Tensor) -> Tensor:
+        """The last blocks' class tokens, earliest first, then the mean patch token."""
+        layers = self.model.last_layers(images, PROBE_BLOCKS)
+        return torch.cat([*(tokens[:, 0] for tokens in layers), layers[-1][:, self.model.first_patch :].mean(1)], dim=1)
+
+
+def as_input(pixels: np.ndarray, preprocessing: Preprocessing, device: torch.device) -> Tensor:
+    """uint8 [B, H, W, C] to normalised [B, C, H, W]."""
+    return normalise(upload(pixels, device).permute(0, 3, 1, 2) / 255, preprocessing.mean, preprocessing.std)

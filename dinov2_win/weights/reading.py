@@ -1,0 +1,162 @@
+"""One strict reader for every layout of DINOv2 weights."""
+
+import dataclasses
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from dinov2_win.config import build_config, read_settings
+from dinov2_win.data.views import Preprocessing
+from dinov2_win.errors import UserError
+from dinov2_win.model.architecture import Architecture
+from dinov2_win.weights import hf_layout, timm_layout
+from dinov2_win.weights.backbone import METADATA_KEY, METADATA_VERSION, Backbone, Tensors, skeleton
+from dinov2_win.weights.checkpoints import Checkpoint
+from dinov2_win.weights.locate import locate_weights
+
+# What tensors cannot show. For files that do not say it either, the user may.
+HINTS = ("num_heads", "interpolate_offset", "interpolate_antialias")
+
+_WRAPPERS = ("teacher", "model", "state_dict")
+_TRAINING_ONLY = ("dino_head.", "ibot_head.", "dino_loss.", "ibot_patch_loss.")
+
+
+def read_weights(name: str, hints: Mapping[str, Any] | None = None) -> Backbone:
+    path = locate_weights(name)
+    stored, metadata = _load(path)
+    tensors, bare = _backbone_tensors(stored)
+    facts = dict(hints or {})
+    if hf_layout.matches(tensors):
+        tensors = hf_layout.read_tensors(tensors)
+        facts |= hf_layout.read_config(_json(path, "config.json"), _json(path, "preprocessor_config.json"))
+    elif bare and timm_layout.matches(tensors):
+        tensors = timm_layout.read_tensors(tensors)
+        facts |= timm_layout.read_config(_json(path, "config.json"))
+    elif metadata is None:
+        facts = _original_run_settings(path) | facts
+    arch, preprocessing = _described(path, metadata) if metadata else _inferred(path, tensors, facts)
+    _check_complete(path, tensors, arch)
+    return Backbone(arch, preprocessing, tensors)
+
+
+def _load(path: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    if path.is_dir():
+        checkpoint = Checkpoint.open(path)
+        return dict(checkpoint.tensors("teacher")), checkpoint.state["backbone"]
+    try:
+        with path.open("rb") as file:  # torch's own opening of non-ASCII paths is unreliable on Windows
+            if file.read(9)[8:] == b"{":
+                with safe_open(path, "pt") as opened:
+                    described = (opened.metadata() or {}).get(METADATA_KEY, "null")
+                    return {key: opened.get_tensor(key).clone() for key in opened.keys()}, json.loads(described)  # noqa: SIM118
+            file.seek(0)
+            content = torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged archive raises nearly anything
+        if found := re.search(r"GLOBAL ([\w.]+)", str(error)):
+            raise UserError(
+                f"{path} contains {found[1]}, and loading that would run code from the file. Give a file of plain "
+                "tensors, such as a teacher_checkpoint.pth."
+            ) from error
+        raise UserError(f"{path} is damaged, or not a weights file ({type(error).__name__}).") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds a {type(content).__name__}, not named weights.")
+    content = next((content[key] for key in _WRAPPERS if isinstance(content.get(key), dict)), content)
+    return content, getattr(content, "_metadata", {}).get(METADATA_KEY)
+
+
+def _backbone_tensors(stored: dict[str, Any]) -> tuple[Tensors, bool]:
+    """The backbone's tensors without prefixes and chunks, and whether they never had any."""
+    named = {str(name).removeprefix("module."): t for name, t in stored.items() if isinstance(t, torch.Tensor)}
+    if any(name.startswith("teacher.") for name in named):
+        named = {name: tensor for name, tensor in named.items() if not name.startswith("student.")}
+    tensors = {}
+    for name, tensor in named.items():
+        name = re.sub(r"^(teacher\.|student\.)?(backbone\.)?", "", name)
+        if not name.startswith(_TRAINING_ONLY):
+            tensors[re.sub(r"^blocks\.\d+\.(?=\d+\.)", "blocks.", name)] = tensor.detach().float()
+    return tensors, tensors.keys() == named.keys()
+
+
+def _described(path: Path, metadata: dict[str, Any]) -> tuple[Architecture, Preprocessing]:
+    if metadata["version"] > METADATA_VERSION:
+        raise UserError(f"{path} has format version {metadata['version']}. Upgrade dinov2_win to read it.")
+    return Architecture(**metadata["architecture"]), Preprocessing(**metadata["preprocessing"])
+
+
+def _inferred(path: Path, tensors: Tensors, facts: dict[str, Any]) -> tuple[Architecture, Preprocessing]:
+    """What the tensors show, then `facts`, and for the rest the settings of the released models."""
+    filters, table = tensors.get("patch_embed.proj.weight"), tensors.get("pos_embed")
+    if filters is None or table is None or (filters.dim(), table.dim()) != (4, 3):
+        raise UserError(
+            f"{path} is no DINOv2 backbone: it lacks patch_embed.proj.weight or pos_embed. It has: {_some(tensors)}."
+        )
+
+    def has(pattern: str) -> bool:
+        return any(re.search(pattern, name) for name in tensors)
+
+    width, channels, patch, _ = filters.shape
+    if width % 64 and "num_heads" not in facts:
+        raise UserError(f"{path} does not say how many attention heads it has. Add student.num_heads=N.")
+    registers = tensors["register_tokens"].numel() // width if "register_tokens" in tensors else 0
+    arch = Architecture(
+        embed_dim=width,
+        depth=len({match[1] for name in tensors if (match := re.match(r"blocks\.(\d+)\.", name))}) or 1,
+        num_heads=width // 64,
+        patch_size=patch,
+        image_size=math.isqrt(table.shape[1] - 1) * patch,
+        in_chans=channels,
+        ffn_layer="swiglu" if has(r"\.mlp\.w\d") else "mlp" if has(r"\.mlp\.") else "identity",
+        layerscale=1.0 if has(r"\.ls\d\.") else None,
+        qkv_bias=has(r"\.qkv\.bias"),
+        proj_bias=has(r"\.attn\.proj\.bias"),
+        ffn_bias=has(r"\.mlp\..*bias"),
+        num_register_tokens=registers,
+        interpolate_offset=0.0 if registers else 0.1,
+        interpolate_antialias=bool(registers),
+    )
+    statistics = {key: facts.pop(key) for key in ("mean", "std") if key in facts}
+    arch = dataclasses.replace(arch, **facts)
+    if width % arch.num_heads:
+        raise UserError(f"{path} is {width} wide, which {arch.num_heads} attention heads do not divide.")
+    usual = Preprocessing.usual(arch.image_size, patch, channels)
+    return arch, dataclasses.replace(usual, **{k: v for k, v in statistics.items() if len(v) == channels})
+
+
+def _check_complete(path: Path, tensors: Tensors, arch: Architecture) -> None:
+    expected = skeleton(arch).state_dict()
+    shared = expected.keys() & tensors.keys()
+    problems = {
+        "Missing": expected.keys() - shared,
+        "Unused": tensors.keys() - shared,
+        "Of the wrong shape": {name for name in shared if tensors[name].shape != expected[name].shape},
+    }
+    if listing := "".join(f"\n  {kind}: {_some(names)}" for kind, names in problems.items() if names):
+        raise UserError(f"{path} does not fill a DINOv2 backbone exactly.{listing}")
+
+
+def _original_run_settings(path: Path) -> dict[str, Any]:
+    """The original keeps RUN/eval/training_N/teacher_checkpoint.pth, and its settings in RUN/config.yaml."""
+    settings = path.parent.parent.parent / "config.yaml"
+    if path.parent.parent.name != "eval" or not settings.is_file():
+        return {}
+    arch = Architecture.from_config(build_config(read_settings(settings)))
+    return {key: getattr(arch, key) for key in HINTS}
+
+
+def _json(beside: Path, name: str) -> dict[str, Any]:
+    path = beside.with_name(name)
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot read {path}: {error}.") from error
+
+
+def _some(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    return ", ".join(ordered[:12]) + (f" and {len(ordered) - 12} more" if len(ordered) > 12 else "")
