@@ -87,6 +87,11 @@ def build_config(*layers: Settings) -> Config:
     return config
 
 
+def with_values(config: Config, changes: dict[str, Any]) -> Config:
+    """A checked copy, with `changes` by dotted key."""
+    return build_config({key: Setting(value, "The config") for key, value in (flatten(config) | changes).items()})
+
+
 def dump_config(config: Config) -> str:
     return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True, width=10_000)
 

@@ -62,7 +62,9 @@ def decode(source: Source, decoding: Decoding, detail: Detail | None = None) -> 
     return pixels.repeat(3, axis=2)
 
 
-def read_bands(source: Source, decoding: Decoding, detail: Detail | None = None) -> tuple[np.ndarray, np.ndarray | None]:
+def read_bands(
+    source: Source, decoding: Decoding, detail: Detail | None = None
+) -> tuple[np.ndarray, np.ndarray | None]:
     """The values as stored [H, W, bands], and any opacity [H, W, 1] from 0 to 1."""
     if source.pixels is not None:
         values, has_alpha = source.pixels[..., None], False

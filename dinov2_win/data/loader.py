@@ -38,11 +38,14 @@ class MicroBatch:
 
 
 class Loader:
-    def __init__(self, dataset: Dataset, config: Config, device: torch.device, dtype: torch.dtype, workers: int) -> None:
+    def __init__(
+        self, dataset: Dataset, config: Config, device: torch.device, dtype: torch.dtype, workers: int, ahead: int = 1
+    ) -> None:
+        """A step takes all its micro-batches at once, so `ahead` should be this rank's number of them."""
         self._dataset, self._config, self._device, self._dtype = dataset, config, device, dtype
         self._preprocessing = Preprocessing.from_config(config)
         self._sampler = Sampler(len(dataset), config.train.seed)
-        self._workers = Workers(workers, crops.buffer_bytes(config))
+        self._workers = Workers(workers, crops.buffer_bytes(config), ahead)
 
     def __enter__(self) -> "Loader":
         return self

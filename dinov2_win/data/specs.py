@@ -83,6 +83,21 @@ def open_dataset(text: str) -> Dataset:
     return dataset
 
 
+def open_images(text: str) -> Dataset:
+    """A dataset, or one image file as a dataset."""
+    path = full_path(text)
+    return SingleImage(path) if path.is_file() and extension(path.name) != "tar" else open_dataset(text)
+
+
+class SingleImage(Dataset):
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path))
+        self.add([path.name], None)
+
+    def source(self, index: int) -> Source:
+        return Source(self.description, self.description)
+
+
 class FashionMnist(Dataset):
     """The bundled images."""
 

@@ -52,7 +52,10 @@ class Extractor:
         indices = np.arange(len(dataset)) if indices is None else indices
         size, world = self.resources.batch_size, self.world
         mine = [slice(start, start + size) for start in range(world.rank * size, len(indices), world.size * size)]
-        values, readable = torch.zeros(len(indices), self.width(for_probe)), torch.zeros(len(indices), dtype=torch.uint8)
+        values, readable = (
+            torch.zeros(len(indices), self.width(for_probe)),
+            torch.zeros(len(indices), dtype=torch.uint8),
+        )
         skipped: Skipped = {}
         jobs = (self.job(dataset, indices[rows]) for rows in mine)
         workers = min(self.resources.workers, len(mine) // 2)

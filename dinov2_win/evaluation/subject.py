@@ -24,9 +24,5 @@ def load_subject(weights: str, config: Config, hints: dict[str, Any]) -> Backbon
 
 
 def resources_for(world: World, config: Config, batch_size: int | None) -> Resources:
-    precision, workers = config.train.precision, config.train.num_workers
-    if precision == "auto":
-        precision = hardware.common_precision(world.collect(hardware.best_precision(world.device)))
-    if workers is None:
-        workers = hardware.worker_count(world.device, world.local_size)
-    return Resources(hardware.DTYPES[precision], batch_size or Resources.batch_size, workers)
+    dtype = hardware.DTYPES[world.precision(config.train.precision)]
+    return Resources(dtype, batch_size or Resources.batch_size, world.workers(config.train.num_workers))

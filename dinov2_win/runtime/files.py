@@ -99,6 +99,14 @@ def writable_folder(path: str | os.PathLike[str]) -> Path:
     return folder
 
 
+def writable_file(path: str, suffixes: tuple[str, ...]) -> Path:
+    """A quick check, before the work whose result is to go there."""
+    file = full_path(path)
+    if file.suffix.lower() not in suffixes or file.is_dir():
+        raise UserError(f"The output {path} must be a file whose name ends in {' or '.join(suffixes)}.")
+    return writable_folder(file.parent) / file.name
+
+
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     """A temporary folder with an ASCII path: on Windows, torch's file store cannot open others."""
     parent = tempfile.gettempdir()

@@ -25,8 +25,8 @@ def start_logging(console: bool = True) -> None:
     logging.raiseExceptions = False  # a full disk or a closed pipe must not fill the screen with tracebacks
     for handler in _logger.handlers:
         handler.close()
-    _logger.handlers = [_Console() if console else logging.NullHandler()]
-    _logger.setLevel(logging.INFO)
+    _logger.handlers = [_Console(logging.INFO) if console else logging.NullHandler()]
+    _logger.setLevel(logging.DEBUG)  # for the files
     _logger.propagate = False
 
 

@@ -17,6 +17,30 @@ METHOD_ALIASES = {
 }
 
 
+foreach_mul_ = torch._foreach_mul_
+
+
+@torch.no_grad()
+def foreach_lerp_(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:
+    torch._foreach_lerp_(tensors, ends, weight)
+
+
+def compile_without_splitting(function: Any) -> Any:
+    """Under DDP, Dynamo would cut the graph at bucket boundaries. One block is small enough to overlap as it is."""
+    import torch._dynamo
+
+    torch._dynamo.config.optimize_ddp = False
+    return torch.compile(function, dynamic=False)
+
+
+def forget_forward_order(module: Any) -> None:
+    """FSDP notes every forward pass until a backward pass comes. For a teacher none does, and the notes pile up."""
+    state = module._get_fsdp_state()
+    state._comm_ctx.post_forward_order.clear()
+    for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
+        group._post_forward_indices.clear()
+
+
 def create_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta, address: str) -> Any:
     """A Gloo group that listens on `address`, not on whatever the host name resolves to."""
     gloo: Any = dist.ProcessGroupGloo

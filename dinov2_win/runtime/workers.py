@@ -25,15 +25,14 @@ from dinov2_win.runtime.segment import Segment
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
-SLOTS = 2  # for each worker: one is filled while the other is read
-
 
 class Workers:
-    """`count` processes; with 0, jobs run in the caller."""
+    """`count` processes, which keep at least `ahead` jobs ahead of the caller; with 0, jobs run in the caller."""
 
-    def __init__(self, count: int, buffer_bytes: int) -> None:
+    def __init__(self, count: int, buffer_bytes: int, ahead: int = 1) -> None:
         self._buffer_bytes = buffer_bytes
-        self._workers = [_Worker(buffer_bytes) for _ in range(count)]
+        self._slots = 1 + -(-ahead // max(count, 1))  # for each worker; one may be in the caller's hands
+        self._workers = [_Worker(self._slots, buffer_bytes) for _ in range(count)]
 
     def __enter__(self) -> "Workers":
         return self
@@ -57,7 +56,7 @@ class Workers:
                 worker.receive()
         queued: deque[_Worker] = deque()
         for job, worker in zip(jobs, itertools.cycle(self._workers)):
-            if len(queued) == SLOTS * len(self._workers):
+            if len(queued) == self._slots * len(self._workers):
                 yield queued.popleft().receive()
             worker.send(function, job)
             queued.append(worker)
@@ -66,14 +65,15 @@ class Workers:
 
 
 class _Worker:
-    def __init__(self, buffer_bytes: int) -> None:
+    def __init__(self, slots: int, buffer_bytes: int) -> None:
         self.pending: deque[tuple[Any, int]] = deque()
-        self._slots = itertools.cycle(range(SLOTS))
-        self._segment = Segment(SLOTS * buffer_bytes)
+        self._slots = itertools.cycle(range(slots))
+        self._segment = Segment(slots * buffer_bytes)
+        self._buffers = self._segment.bytes.reshape(slots, -1)
         context = multiprocessing.get_context("spawn")
         their_jobs, self._jobs = context.Pipe(duplex=False)
         self._results, their_results = context.Pipe(duplex=False)
-        arguments = (their_jobs, their_results, self._segment.address, buffer_bytes)
+        arguments = (their_jobs, their_results, self._segment.address, slots, buffer_bytes)
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
         their_jobs.close()
@@ -96,7 +96,7 @@ class _Worker:
         if isinstance(result, RunError):
             raise result
         waiting.beat()
-        return job, result, self._segment.bytes.reshape(SLOTS, -1)[slot]
+        return job, result, self._buffers[slot]
 
     def close(self) -> None:
         self._process.kill()
@@ -110,10 +110,10 @@ class _Worker:
         return RunError(f"A loader worker ended with {system.explain_exit(self._process.exitcode or 0)}.")
 
 
-def _serve(jobs: Connection, results: Connection, address: str, buffer_bytes: int) -> None:
+def _serve(jobs: Connection, results: Connection, address: str, slots: int, buffer_bytes: int) -> None:
     system.become_child()
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
-    buffers = Segment(SLOTS * buffer_bytes, address).bytes.reshape(SLOTS, -1)
+    buffers = Segment(slots * buffer_bytes, address).bytes.reshape(slots, -1)
     inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def listen() -> None:  # on a thread, so that the parent never blocks on a full pipe

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dinov2_win.runtime import waiting
+from dinov2_win.runtime import hardware, waiting
 
 T = TypeVar("T")
 
@@ -64,6 +64,17 @@ class World:
 
     def barrier(self) -> None:
         self.sum(torch.zeros(1))
+
+    def precision(self, wanted: str) -> str:
+        """`wanted`, or for `auto` the best that every rank's device has."""
+        return (
+            hardware.common_precision(self.collect(hardware.best_precision(self.device)))
+            if wanted == "auto"
+            else wanted
+        )
+
+    def workers(self, wanted: int | None) -> int:
+        return hardware.worker_count(self.device, self.local_size) if wanted is None else wanted
 
     def _group(self, tensor: Tensor) -> dist.ProcessGroup | None:
         waiting.beat()

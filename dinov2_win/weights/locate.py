@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 TEACHER_FILE = "teacher_checkpoint.pth"
 HUB_FILE = "backbone.pth"
+# What tensors cannot show. For files that do not say it either, the user may.
+HINTS = ("num_heads", "interpolate_offset", "interpolate_antialias")
 RELEASED = {
     f"dinov2_vit{letter}14{suffix}": f"facebook/dinov2-{family}{size}"
     for letter, size in zip("sblg", ("small", "base", "large", "giant"))

@@ -18,10 +18,7 @@ from dinov2_win.model.architecture import Architecture
 from dinov2_win.weights import hf_layout, timm_layout
 from dinov2_win.weights.backbone import METADATA_KEY, METADATA_VERSION, Backbone, Tensors, skeleton
 from dinov2_win.weights.checkpoints import Checkpoint
-from dinov2_win.weights.locate import locate_weights
-
-# What tensors cannot show. For files that do not say it either, the user may.
-HINTS = ("num_heads", "interpolate_offset", "interpolate_antialias")
+from dinov2_win.weights.locate import HINTS, locate_weights
 
 _WRAPPERS = ("teacher", "model", "state_dict")
 _TRAINING_ONLY = ("dino_head.", "ibot_head.", "dino_loss.", "ibot_patch_loss.")

@@ -39,10 +39,10 @@ def write(backbone: Backbone) -> tuple[Tensors, dict[str, dict[str, Any]]]:
         tensors["reg_token"] = tensors.pop("register_tokens")
         tensors["cls_token"] = tensors["cls_token"] + tensors["pos_embed"][:, :1]
         tensors["pos_embed"] = tensors["pos_embed"][:, 1:]
-    swiglu = arch.ffn_layer == "swiglu"
+    swiglu, registers = arch.ffn_layer == "swiglu", "_reg4" if arch.num_register_tokens else ""
     config = {
         # The name chooses the kind of layers, and `model_args` every size.
-        "architecture": f"vit_{'giant' if swiglu else 'small'}_patch14{'_reg4' * bool(arch.num_register_tokens)}_dinov2",
+        "architecture": f"vit_{'giant' if swiglu else 'small'}_patch14{registers}_dinov2",
         "num_classes": 0,
         "model_args": {
             "img_size": arch.image_size,

@@ -31,7 +31,7 @@ print(features.shape)
 _EXAMPLE_PARTS = {
     "hub": {
         "imports": "\nimport dinov2_win",
-        "load": f"""# The file is a plain state dict with the released models' names, for the original's `load_state_dict`.
+        "load": f"""# A plain state dict with the released models' names: the original's ViT loads it too.
 model = dinov2_win.load_backbone(folder / "{HUB_FILE}")""",
         "call": "model(images)",
     },
@@ -48,6 +48,10 @@ model = dinov2_win.load_backbone(folder / "{HUB_FILE}")""",
 }
 
 
+def weights_file(layout: str) -> str:
+    return HUB_FILE if layout == "hub" else "model.safetensors"
+
+
 def export(backbone: Backbone, layout: str, folder: Path) -> None:
     if layout == "hub":
         described = _described(backbone.tensors, backbone)
@@ -57,7 +61,7 @@ def export(backbone: Backbone, layout: str, folder: Path) -> None:
         backbone = backbone.completed()
         tensors, documents = {"timm": timm_layout.write, "hf": hf_layout.write}[layout](backbone)
         header = {"format": "pt", METADATA_KEY: json.dumps(backbone.metadata())}
-        write_atomically(folder / "model.safetensors", save({k: v.contiguous() for k, v in tensors.items()}, header))
+        write_atomically(folder / weights_file(layout), save({k: v.contiguous() for k, v in tensors.items()}, header))
     for name, document in documents.items():
         write_atomically(folder / name, json.dumps(document, indent=2) + "\n")
     example = _EXAMPLE.format(arch=backbone.arch, settings=list(documents)[-1], **_EXAMPLE_PARTS[layout])

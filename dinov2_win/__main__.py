@@ -1,0 +1,30 @@
+"""`dinov2-win COMMAND`, which is the same as `python -m dinov2_win.COMMAND`."""
+
+import importlib
+import sys
+
+from dinov2_win import __version__
+from dinov2_win.runtime import system
+
+COMMANDS = ("train", "evaluate", "export", "embed", "visualize", "doctor", "benchmark")
+
+
+def main() -> int:
+    system.tolerate_any_text()
+    name, *arguments = system.command_line() or ["--help"]
+    if name in COMMANDS:
+        return importlib.import_module(f"dinov2_win.{name}").main(arguments)
+    if name == "--version":
+        print(__version__)
+    elif name in ("-h", "--help"):
+        print("usage: dinov2-win COMMAND [--help]\n")
+        for command in COMMANDS:
+            print(f"  {command:10} {importlib.import_module(f'dinov2_win.{command}').__doc__}")
+    else:
+        print(f"Error: there is no command '{name}'. Choose from {', '.join(COMMANDS)}.", file=sys.stderr)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Pictures of what a model sees and has learnt, and the report of a run."""

@@ -1,0 +1,94 @@
+"""Train a DINOv2 backbone on a folder of images. Running the same command again resumes."""
+
+import argparse
+import contextlib
+import sys
+from pathlib import Path
+
+from dinov2_win.cli import launching
+from dinov2_win.cli.parsing import INTERRUPTED, Parser, command, positive, read_layers
+from dinov2_win.config import Config, build_config, with_values
+from dinov2_win.config.validation import check_image_settings
+from dinov2_win.data.specs import locate, parse_spec
+from dinov2_win.errors import UserError
+from dinov2_win.runtime import files
+from dinov2_win.runtime.launcher import launch
+from dinov2_win.training.folder import claimed
+from dinov2_win.training.request import Request
+
+
+def build_parser() -> Parser:
+    parser = Parser("train", __doc__)
+    parser.add_settings("a preset or a YAML file (default: finetune with --init, vits14 with --data)")
+    add = parser.add_argument
+    add("--data", "--train-dataset", metavar="DIR|SPEC", help="the images; without them, a short trial is run")
+    add("--val-data", "--val-dataset", metavar="DIR|SPEC", help="class folders, for a k-NN score")
+    add("--output-dir", "--output_dir", metavar="DIR", help="default: runs/<config>-<data folder>")
+    add("--init", "--pretrained-weights", metavar="WEIGHTS", help="continue from these, such as dinov2_vits14")
+    add("--steps", type=positive, metavar="N", help="the run's length; every warm-up scales with it")
+    add("--stop-at", type=positive, metavar="STEP", help="pause there with a checkpoint, leaving the schedules alone")
+    add("--no-resume", action="store_true", help="move an earlier run in the output folder aside, and start afresh")
+    add("--eval-only", action="store_true", help="export the teacher and exit")
+    add("--eval", nargs="?", help=argparse.SUPPRESS)  # the original takes it, to no effect
+    launching.add_device_options(parser)
+    launching.add_cluster_options(parser)
+    return parser
+
+
+@command
+def main(argv: list[str]) -> int:
+    args = build_parser().parse_intermixed_args(argv)
+    request = _request(args)
+    config = request.config
+    most_ranks = max(1, config.micro_batches // args.nnodes) if config.train.global_batch_size else None
+    options = launching.launch_options(args, config, most_ranks)
+    if not parse_spec(config.train.dataset_path).has_images:
+        if args.data is not None or args.slurm:
+            raise UserError("The dataset names no folder. Give --data FOLDER.")
+        launch("dinov2_win.training.trial:run", request, options=options)
+        return 0
+
+    for spec in filter(None, (config.train.dataset_path, config.evaluation.dataset_path)):
+        locate(spec)
+    folder = files.writable_folder(config.train.output_dir or _default_folder(args, config))
+    if args.slurm:
+        launching.submit("train", argv, args, folder)
+        return 0
+    request.config = with_values(config, {"train.output_dir": files.plain(folder)})
+    init = config.student.pretrained_weights
+    with claimed(folder, not args.no_resume, init) if options.leads else contextlib.nullcontext():
+        reached = launch("dinov2_win.training.run:train", request, options=options, saves_on_interrupt=True)
+    return 0 if all(reached) else INTERRUPTED
+
+
+def _request(args: argparse.Namespace) -> Request:
+    args.config = args.config or ("finetune" if args.init else "vits14" if args.data else None)
+    flags = {
+        "train.dataset_path": args.data,
+        "evaluation.dataset_path": args.val_data,
+        "train.output_dir": args.output_dir,
+        "student.pretrained_weights": args.init,
+        "train.steps": args.steps,
+    }
+    from_file, typed = read_layers(args, flags)
+    if typed.keys() & {"optim.epochs", "train.OFFICIAL_EPOCH_LENGTH", "train.passes"}:  # another way to say the length
+        from_file = {key: value for key, value in from_file.items() if key not in ("train.steps", "train.passes")}
+    own_data = (
+        "train.dataset_path" in typed and parse_spec(str(typed["train.dataset_path"].value)).kind != "FashionMNIST"
+    )
+    if own_data and str(from_file.get("evaluation.dataset_path", [""])[0]).startswith("FashionMNIST:"):
+        del from_file["evaluation.dataset_path"]  # the demo's clothes say nothing about other images
+    config = build_config(from_file, typed)
+    if not config.student.pretrained_weights:
+        check_image_settings(config)
+    return Request(config, frozenset(typed), args.stop_at, args.eval_only)
+
+
+def _default_folder(args: argparse.Namespace, config: Config) -> Path:
+    spec = parse_spec(config.train.dataset_path)
+    data = files.full_path(spec.root).name if spec.root else "fashion_mnist"
+    return Path("runs", f"{Path(args.config or 'default').stem}-{data}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,120 @@
+"""Spreading finished networks over the ranks with DDP or FSDP2. Nothing else knows which is in use."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from dinov2_win.data.loader import MicroBatch
+from dinov2_win.runtime.torch_private import forget_forward_order
+from dinov2_win.runtime.world import World
+from dinov2_win.training.network import Network, Outputs
+from dinov2_win.training.timing import StepClock
+
+
+class Pair:
+    """Student and teacher on one device, with uninitialised fp32 weights. They come in on the meta device."""
+
+    sharded = False
+
+    def __init__(self, student: Network, teacher: Network, world: World) -> None:
+        self.student: Callable[[MicroBatch], Outputs] = student.to_empty(device=world.device)
+        self.teacher: Callable[[MicroBatch], Outputs] = teacher.to_empty(device=world.device)
+        self.student_weights: dict[str, Tensor] = dict(student.named_parameters())
+        self.teacher_weights: dict[str, Tensor] = dict(teacher.named_parameters())
+
+    def micro_batch(self, last: bool) -> contextlib.AbstractContextManager[Any]:
+        """Around the student's forward and backward pass. Gradients are averaged over ranks by the `last` one."""
+        return contextlib.nullcontext()
+
+    def release_teacher(self) -> None:
+        """After the teacher's last forward pass of a step."""
+
+    def clear_gradients(self) -> None:
+        for weight in self.student_weights.values():
+            weight.grad = None
+
+
+class Replicated(Pair):
+    def __init__(self, student: Network, teacher: Network, world: World) -> None:
+        super().__init__(student, teacher, world)
+        self.student = self._ddp = nn.parallel.DistributedDataParallel(
+            student, process_group=world.device_group, gradient_as_bucket_view=True, init_sync=False
+        )
+
+    def micro_batch(self, last: bool) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if last else self._ddp.no_sync()
+
+    def clear_gradients(self) -> None:
+        self._ddp.zero_grad(set_to_none=False)  # they are DDP's buckets: new ones would take the memory twice
+
+
+class Sharded(Pair):
+    """With `full`, each module is gathered for each use. Otherwise once a step, so ranks may do unequal work."""
+
+    sharded = True
+
+    def __init__(
+        self, student: Network, teacher: Network, world: World, dtype: torch.dtype, full: bool, clock: StepClock
+    ) -> None:
+        mesh = DeviceMesh.from_group(cast(Any, world.device_group), world.device.type)
+        policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for network in (student, teacher):
+            for module in filter(None, (*network.backbone.blocks, network.dino_head, network.ibot_head, network)):
+                fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=full)
+                module.register_forward_pre_hook(lambda *_: clock.gathering.start(), prepend=True)
+                module.register_forward_pre_hook(lambda *_: clock.gathering.stop())
+        super().__init__(student, teacher, world)
+        self._full, self._root = full, cast(FSDPModule, student)
+        self._teacher_modules = [module for module in teacher.modules() if isinstance(module, FSDPModule)]
+
+    @contextlib.contextmanager
+    def micro_batch(self, last: bool) -> Iterator[None]:
+        self._root.set_requires_gradient_sync(last or self._full)
+        self._root.set_reshard_after_backward(last or self._full)
+        yield
+
+    def release_teacher(self) -> None:
+        """No backward pass does this for the teacher, and weights that stay gathered would miss the EMA."""
+        for module in self._teacher_modules:
+            module.reshard()
+            forget_forward_order(module)
+
+
+def parallelize(
+    student: Network, teacher: Network, world: World, strategy: str, dtype: torch.dtype, clock: StepClock
+) -> Pair:
+    if world.size == 1:
+        return Pair(student, teacher, world)
+    clock.watch_backward(student.backbone.patch_embed)
+    if strategy == "ddp":
+        return Replicated(student, teacher, world)
+    return Sharded(student, teacher, world, dtype, strategy == "fsdp_full", clock)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part, sharing its memory."""
+    with torch.no_grad():
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+@torch.no_grad()
+def whole(part: Tensor, like: Tensor) -> Tensor:
+    """All ranks' `part`s together, given that they are split as `like` is."""
+    if not isinstance(like, DTensor):
+        return part.detach()
+    split = DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+    return split.full_tensor()
+
+
+def own_part(tensor: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `whole`."""
+    if not isinstance(like, DTensor):
+        return tensor
+    rows, rank = -(-len(tensor) // like.device_mesh.size()), like.device_mesh.get_local_rank()
+    return tensor[rank * rows : (rank + 1) * rows]

@@ -1,0 +1,13 @@
+"""What the `train` command hands to its ranks. Does not import torch."""
+
+from dataclasses import dataclass
+
+from dinov2_win.config import Config
+
+
+@dataclass
+class Request:
+    config: Config  # as the user gave it, with `auto` still open
+    typed: frozenset[str] = frozenset()  # the keys that were set on the command line
+    stop_at: int | None = None
+    eval_only: bool = False

@@ -1,0 +1,191 @@
+"""What each rank does for `train`: set up or resume, then step, measure and save until done."""
+
+import contextlib
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+from dinov2_win.data.damage import DamageReport
+from dinov2_win.data.specs import open_dataset
+from dinov2_win.evaluation.features import Extractor, Resources
+from dinov2_win.pictures.report import Report
+from dinov2_win.runtime import files, logs
+from dinov2_win.runtime.world import World
+from dinov2_win.training import folder, guard, settings, state
+from dinov2_win.training.journal import Journal
+from dinov2_win.training.monitor import Monitor
+from dinov2_win.training.planner import Planner
+from dinov2_win.training.progress import Progress
+from dinov2_win.training.request import Request
+from dinov2_win.training.step import Trainer
+from dinov2_win.training.stepper import Stepper
+from dinov2_win.weights import checkpoints
+from dinov2_win.weights.locate import TEACHER_FILE
+from dinov2_win.weights.writing import write_teacher
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT_SECONDS = 15 * 60
+
+
+def train(world: World, request: Request) -> bool:
+    """Returns False if the run was interrupted."""
+    run = Run(world, request)
+    with contextlib.closing(run):
+        if request.eval_only:
+            run.export(run.folder / "eval" / f"manual_{run.trainer.steps_done}" / TEACHER_FILE)
+            return True
+        return run.train(min(request.stop_at or run.config.total_steps, run.config.total_steps))
+
+
+class Run:
+    """All ranks make the same calls. Only the first one touches the run's files."""
+
+    def __init__(self, world: World, request: Request) -> None:
+        asked = request.config
+        self.world, self.folder = world, files.writable_folder(asked.train.output_dir)
+        logs.log_to_folder(self.folder, world.rank)
+        self.data = open_dataset(asked.train.dataset_path)
+        val = open_dataset(asked.evaluation.dataset_path) if asked.evaluation.dataset_path else None
+        settings.check_machines_agree(world, request, {"--data": self.data} | ({"--val-data": val} if val else {}))
+
+        checkpoint = checkpoints.newest(self.folder / folder.CHECKPOINTS) if world.first else None
+        saved = world.announce(checkpoint and checkpoint.state)
+        if saved:
+            self.config = settings.for_resume(request, saved["settings"], self.data)
+        else:
+            self.config, initial = settings.for_new_run(world, request, self.data)
+        self._settings = settings.record(request, self.config, self.data)
+        self._introduce()
+        self.monitor = Monitor(self.config, self.data, val, saved and saved["history"])
+        self.trainer = Trainer(world, self.config, Planner(world, self.config).plan())
+        if saved:
+            self._settings["asked"] = saved["settings"]["asked"]
+            state.restore(self.trainer, saved, checkpoint.tensors() if checkpoint else ())
+            log.info("Resuming at step %d.", self.trainer.steps_done)
+        else:
+            state.initialise(self.trainer, initial)
+
+        self._damage = {self.data.description: DamageReport(len(self.data), self.config.data.max_damaged_fraction)}
+        self._saved_at = 0.0
+        if world.first:
+            folder.write_config(self.folder, self.config)
+            self._journal = Journal(self.folder, self.trainer.steps_done)
+            self._report = Report(self.folder / folder.REPORT, self.folder / folder.PICTURES, self.config, self.data)
+
+    def train(self, last_step: int) -> bool:
+        interrupted = self.trainer.steps_done < last_step and self._loop(last_step)
+        done, total = self.trainer.steps_done, self.config.total_steps
+        self.export(self.folder / TEACHER_FILE)
+        self._update_report()
+        if done < total:
+            log.info(
+                "Paused at step %d of %d. The same command resumes%s.",
+                done,
+                total,
+                "" if interrupted else ", without --stop-at",
+            )
+        else:
+            log.info("The run is complete, after %d steps. %s", total, self.monitor.verdict())
+        if self.world.first:
+            log.info("Weights: %s\nReport: %s", self.folder / TEACHER_FILE, self.folder / folder.REPORT)
+        return done == total or not interrupted
+
+    def export(self, path: Path) -> None:
+        backbone, tensors = state.teacher(self.trainer)
+        if self.world.first:
+            write_teacher(files.writable_folder(path.parent) / path.name, tensors, backbone)
+
+    def close(self) -> None:
+        if self.world.first:
+            self._journal.close()
+
+    def _introduce(self) -> None:
+        config = self.config
+        log.info(
+            "Training on %s: %d steps of %d images (%d x %d) make %.1f passes over its %d images.",
+            self.data.description,
+            config.total_steps,
+            config.global_batch,
+            config.micro_batches,
+            config.train.batch_size_per_gpu,
+            config.total_steps * config.global_batch / len(self.data),
+            len(self.data),
+        )
+
+    def _loop(self, last_step: int) -> bool:
+        """Returns whether it was interrupted."""
+        trainer, config = self.trainer, self.config
+        with (
+            Stepper(trainer, self.data, self._damage[self.data.description]) as stepper,
+            Progress(self.world, config, trainer.steps_done) as progress,
+        ):
+            measured = self._measure() if trainer.steps_done == 0 else {}
+            while True:
+                values, times, interrupted, now = stepper.step()
+                step = trainer.steps_done
+                leaving = interrupted or step == last_step
+                trainer.guard.check(min(step, 3) if step == config.total_steps else guard.PATIENCE)
+                worth_a_line = (step - 1) % config.train.log_every == 0 or leaving
+                progress.advance(times, values["total_loss"], worth_a_line)
+                if step == config.total_steps or not interrupted:
+                    measured |= self._measure()
+                if self.world.first and (worth_a_line or measured):
+                    values |= progress.mean_times()._asdict() | {"current_batch_size": config.train.batch_size_per_gpu}
+                    self._journal.add(step - 1, values | measured)
+                self._keep(step, now, leaving, report=bool(measured))
+                if leaving:
+                    return interrupted
+                measured = {}
+
+    def _keep(self, step: int, now: float, leaving: bool, report: bool) -> None:
+        """Write whatever is due after `step`."""
+        period, every = self.config.evaluation.eval_period_iterations, self.config.train.checkpoint_every
+        overdue = now - self._saved_at > CHECKPOINT_SECONDS
+        due = (overdue or (every and step % every == 0)) and not self.trainer.guard.failures
+        if due or leaving:
+            self._save()
+            self._saved_at = now
+        if period and step % period == 0:
+            with files.best_effort("export the teacher"):
+                self.export(self.folder / "eval" / f"training_{step - 1}" / TEACHER_FILE)
+        if due and not leaving:
+            with files.best_effort("export the teacher"):
+                self.export(self.folder / TEACHER_FILE)
+        if (due or report) and not leaving:
+            self._update_report()
+
+    def _measure(self) -> dict[str, float]:
+        step, plan = self.trainer.steps_done, self.trainer.plan
+        if not self.monitor.due(step):
+            return {}
+        backbone, tensors = state.teacher(self.trainer)
+        extractor = Extractor(self.world, backbone, Resources(plan.dtype, workers=plan.workers), self.config.data)
+        extractor.damage = self._damage
+        values, bank = self.monitor.measure(extractor, step)
+        if self.world.first:
+            self._report.draw(extractor, self.monitor.bank_data, bank, at_start=step == 0)
+            if self.monitor.history.best_step == step:
+                with files.best_effort("keep the best teacher"):
+                    write_teacher(self.folder / folder.BEST_TEACHER, tensors, backbone)
+        return values
+
+    def _save(self) -> None:
+        trainer, tensors = self.trainer, state.tensors(self.trainer)
+        if self.world.first:
+            content: dict[str, Any] = state.counters(trainer) | {
+                "backbone": state.described(trainer.config, {}).metadata(),
+                "settings": self._settings,
+                "history": dataclasses.asdict(self.monitor.history),
+            }
+            keep = self.config.train.keep_checkpoints
+            path = checkpoints.write(self.folder / folder.CHECKPOINTS, trainer.steps_done, content, tensors, keep)
+            log.info("Saved %s.", path)
+        for _ in tensors:  # the other ranks only contribute their parts
+            pass
+
+    def _update_report(self) -> None:
+        if self.world.first:
+            with files.best_effort("update the report"):
+                self._report.write(self.trainer.steps_done, self.monitor.verdict(), self._journal.rows())

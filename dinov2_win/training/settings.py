@@ -1,0 +1,137 @@
+"""The settings that shape a run's result: fixed when it first starts, and held to on every machine and resume."""
+
+import dataclasses
+import logging
+import math
+from typing import Any
+
+from dinov2_win.config import Config, flatten, with_values
+from dinov2_win.config.schema import ARCHITECTURES
+from dinov2_win.config.validation import check_image_settings
+from dinov2_win.data.bands import measure_bands
+from dinov2_win.data.dataset import Dataset
+from dinov2_win.errors import UserError
+from dinov2_win.model.architecture import Architecture
+from dinov2_win.runtime.world import World
+from dinov2_win.training.request import Request
+from dinov2_win.weights.backbone import Backbone, Tensors
+from dinov2_win.weights.locate import HINTS
+from dinov2_win.weights.reading import read_weights
+
+log = logging.getLogger(__name__)
+
+_INIT, _MICRO_BATCH, _GLOBAL_BATCH = "student.pretrained_weights", "train.batch_size_per_gpu", "train.global_batch_size"
+# These may differ from one machine to the next.
+_LOCAL = (
+    *("train.dataset_path", "train.output_dir", "train.num_workers", "train.attention", "train.compile"),
+    *("evaluation.dataset_path", "parallel.stream_signals", "parallel.timeout"),
+)
+# And these from one start to the next.
+_FREE = (
+    *_LOCAL,
+    *("version", "evaluation.", "parallel.", "data.max_", "train.precision", "train.activation_checkpointing"),
+    *("train.checkpoint_every", "train.keep_checkpoints", "train.log_every"),
+)
+
+
+def check_machines_agree(world: World, request: Request, datasets: dict[str, Dataset]) -> None:
+    ours = {key: value for key, value in flatten(request.config).items() if not key.startswith((*_LOCAL, _INIT))}
+    ours |= {"--stop-at": request.stop_at, "--eval-only": request.eval_only}
+    ours |= {name: dataset.fingerprint() for name, dataset in datasets.items()}
+    first, *others = world.collect(ours)
+    for rank, theirs in enumerate(others, 1):
+        if keys := sorted(key for key in first | theirs if first.get(key) != theirs.get(key)):
+            listing = "".join(
+                f"\n  {key}: {first.get(key)} on rank 0, {theirs.get(key)} on rank {rank}" for key in keys
+            )
+            raise UserError(f"The machines differ in their config or data. Give each the same.{listing}")
+
+
+def for_new_run(world: World, request: Request, dataset: Dataset) -> tuple[Config, Tensors]:
+    """The config with nothing left open that shapes the result, and on the first rank any initial weights."""
+    config, initial = request.config, {}
+    if world.first:
+        backbone = None
+        if config.student.pretrained_weights:
+            hints = {key: getattr(config.student, key) for key in HINTS if f"student.{key}" in request.typed}
+            backbone = read_weights(config.student.pretrained_weights, hints)
+            config = _adopt(config, request.typed, backbone)
+        check_image_settings(config)
+        if backbone:
+            backbone = backbone.with_channels(config.student.in_chans).resized(config.crops.global_crops_size)
+            initial = {f"backbone.{name}": tensor for name, tensor in backbone.tensors.items()}
+        config = dataclasses.replace(config, data=measure_bands(dataset, config.student.in_chans, config.data))
+        train = config.train
+        batch, steps = train.global_batch_size or train.batch_size_per_gpu * world.size, train.steps
+        if steps is None and train.passes:
+            fewest, most = train.steps_min_max
+            steps = min(max(math.ceil(train.passes * len(dataset) / batch), fewest), most)
+        config = with_values(config, {_GLOBAL_BATCH: batch, "train.steps": steps})
+    return _on_this_machine(request.config, world.announce(flatten(config))), initial
+
+
+def record(request: Request, config: Config, dataset: Dataset) -> dict[str, Any]:
+    """What a checkpoint keeps for `for_resume`."""
+    return {"asked": flatten(request.config), "settled": flatten(config), "data": dataset.fingerprint()}
+
+
+def for_resume(request: Request, saved: dict[str, Any], dataset: Dataset) -> Config:
+    """The saved run's config, with this start's choices of speed and reporting. Any other change is refused."""
+    now, asked, settled = flatten(request.config), saved["asked"], saved["settled"]
+    fixed = {key: value for key, value in settled.items() if not key.startswith(_FREE)}
+    changed = {key for key in fixed if now[key] not in (asked[key], settled[key])}
+    changed -= {key for key in (_INIT, _GLOBAL_BATCH) if not now[key]}
+    size = now[_MICRO_BATCH]
+    if size <= asked[_MICRO_BATCH] and settled[_GLOBAL_BATCH] % size == 0:
+        changed.discard(_MICRO_BATCH)
+    listing = [f"{key}: was {asked[key]!r}, now {now[key]!r}" for key in sorted(changed)]
+    if saved["data"] != dataset.fingerprint():
+        listing.append(f"the data: was {saved['data']}, now {dataset.fingerprint()}")
+    if listing:
+        raise UserError(
+            f"{request.config.train.output_dir} holds a run that differs from this one:\n  "
+            + "\n  ".join(listing)
+            + "\nRestore these to resume it. For a new run, choose another --output-dir or pass --no-resume."
+        )
+    if size != settled[_MICRO_BATCH]:
+        log.warning(
+            "Micro-batches were %d images and are now %d. The global batch, the rates and the order of the images "
+            "stay. KoLeo compares within a micro-batch, and crops and masks are drawn anew, so the result differs a "
+            "little from the original run's.",
+            settled[_MICRO_BATCH],
+            size,
+        )
+    config = with_values(request.config, fixed | {_MICRO_BATCH: size})
+    check_image_settings(config)
+    return config
+
+
+def _on_this_machine(own: Config, first: dict[str, Any]) -> Config:
+    return with_values(own, {key: value for key, value in first.items() if not key.startswith(_LOCAL)})
+
+
+def _adopt(config: Config, typed: frozenset[str], backbone: Backbone) -> Config:
+    """The file's architecture wins over a preset's. Only the number of channels can be adapted."""
+    asked, found = (dataclasses.asdict(arch) for arch in (Architecture.from_config(config), backbone.arch))
+    del found["image_size"]
+    if "student.in_chans" in typed or config.student.in_chans != 3:
+        del found["in_chans"]
+    if asked["layerscale"] and found["layerscale"]:  # only an initial value
+        del found["layerscale"]
+    if "student.arch" in typed:
+        typed |= {"student.embed_dim", "student.depth", "student.num_heads"}
+    changes = {f"student.{key}": value for key, value in found.items() if value != asked[key]}
+    source = config.student.pretrained_weights
+    if conflicts := [f"{key}={value}" for key, value in changes.items() if key in typed]:
+        raise UserError(f"{source} has {', '.join(conflicts)}, which the command line contradicts. Leave that out.")
+    if changes:
+        log.info("Following %s: %s.", source, ", ".join(f"{key}={value}" for key, value in changes.items()))
+    sizes = (found["embed_dim"], found["depth"], found["num_heads"])
+    changes["student.arch"] = next(
+        (name for name, usual in ARCHITECTURES.items() if usual == sizes), config.student.arch
+    )
+    if found.get("in_chans", asked["in_chans"]) == backbone.arch.in_chans:
+        for key in ("mean", "std", "value_range"):
+            if getattr(config.data, key) is None and (values := getattr(backbone.preprocessing, key)):
+                changes[f"data.{key}"] = list(values)
+    return with_values(config, changes)

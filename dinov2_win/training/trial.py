@@ -1,0 +1,49 @@
+"""`train` without data: a few steps on the bundled images, to show what a model needs. Nothing is saved."""
+
+import dataclasses
+import logging
+
+from dinov2_win.config import with_values
+from dinov2_win.data.damage import DamageReport
+from dinov2_win.data.specs import BUNDLED_TRAIN, open_dataset
+from dinov2_win.runtime import hardware
+from dinov2_win.runtime.world import World
+from dinov2_win.training import settings, state
+from dinov2_win.training.planner import Planner
+from dinov2_win.training.request import Request
+from dinov2_win.training.step import Trainer
+from dinov2_win.training.stepper import Stepper
+
+log = logging.getLogger(__name__)
+
+_STEPS = {"cpu": 3, "cuda": 10}
+_CPU_BATCH = 4  # more would only take longer
+
+
+def run(world: World, request: Request) -> None:
+    log.info("This is a trial on the bundled images, as no --data was given. Nothing is saved.")
+    dataset = open_dataset(BUNDLED_TRAIN)
+    config, initial = settings.for_new_run(world, request, dataset)
+    full = config.train.batch_size_per_gpu
+    limit = min(full, _CPU_BATCH) if world.device.type == "cpu" else full
+    for size in (size for size in range(limit, 0, -1) if full % size == 0):
+        config = with_values(config, {"train.batch_size_per_gpu": size, "train.global_batch_size": size * world.size})
+        if (planner := Planner(world, config)).fits():
+            break
+    plan = planner.plan()
+    trainer = Trainer(world, config, dataclasses.replace(plan, workers=min(plan.workers, 4)))
+    state.initialise(trainer, initial)
+    seconds = []
+    with Stepper(trainer, dataset, DamageReport(len(dataset), 0)) as stepper:
+        for step in range(1, _STEPS[world.device.type] + 1):
+            values, times, *_ = stepper.step()
+            seconds.append(times[0].iter_time)
+            log.info("Step %d: loss %.4f, %.2f s.", step, values["total_loss"], seconds[-1])
+    log.info(
+        "The trial is complete: %.2f images/s with %d of the preset's %d images for each rank, and a peak memory of "
+        "%.1f GiB. Add --data FOLDER to train.",
+        config.global_batch * len(seconds[1:]) / sum(seconds[1:]),
+        size,
+        full,
+        max(world.collect(hardware.peak_memory(world.device))) / hardware.GIB,
+    )
