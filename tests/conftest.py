@@ -1,13 +1,18 @@
 import os
 
 import pytest
+from helpers import ROOT, class_folders, train_here
 from hypothesis import settings
+
+from dinov2_win.runtime import logs
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
 
 # Tests run side by side, and start processes of their own.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+HF_HOME = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 
 
 def pytest_runtest_setup(item):
@@ -16,3 +21,36 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("no NVIDIA card")
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    """No test writes to the checkout or to the user's cache."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HOME", HF_HOME)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+
+
+@pytest.fixture
+def printed(capsys):
+    """A function for what has been logged since its last call."""
+    logs.start_logging()
+    return lambda: capsys.readouterr().out
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    return class_folders(tmp_path_factory.mktemp("photos"), {"red": 9, "green": 9, "blue": 8})
+
+
+@pytest.fixture(scope="session")
+def other_photos(tmp_path_factory):
+    return class_folders(tmp_path_factory.mktemp("other"), {"red": 4, "green": 4, "blue": 4}, seed=1)
+
+
+@pytest.fixture(scope="session")
+def finished_run(photos, other_photos, tmp_path_factory):
+    """Eight undisturbed steps of three micro-batches, on one rank."""
+    folder = tmp_path_factory.mktemp("run")
+    train_here(photos, folder, "--val-data", other_photos, "train.global_batch_size=12", "evaluation.knn_every=4")
+    return folder

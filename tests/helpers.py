@@ -1,19 +1,23 @@
 """What many tests share: starting ranks and commands, and making images."""
 
 import contextlib
+import importlib
+import io
 import json
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
 from PIL import Image
 
 from dinov2_win.config import build_config, parse_overrides, read_settings
+from dinov2_win.runtime import launcher, logs, rank
 from dinov2_win.runtime.launcher import Launch, launch
-from dinov2_win.runtime.placement import Connection
+from dinov2_win.runtime.placement import Connection, Placement
 
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "data" / "tiny.yaml"
@@ -47,6 +51,41 @@ def run(words, status=0, **options):
     assert done.returncode == status, output
     assert status != 2 or "Traceback" not in output, output
     return output
+
+
+def here(name, *arguments, status=0):
+    """Like `command` on one rank, but in this process, which saves importing torch again."""
+
+    def only_rank(entry, given, options):
+        return [rank.run(entry, given, Placement(None), options.connection)]
+
+    output = io.StringIO()
+    with (
+        mock.patch.object(launcher, "_attempt", only_rank),
+        contextlib.redirect_stdout(output),
+        contextlib.redirect_stderr(output),
+    ):
+        found = importlib.import_module(f"dinov2_win.{name}").main(list(map(str, arguments)))
+    logs.start_logging()  # closes the log file
+    assert found == status, output.getvalue()
+    return output.getvalue()
+
+
+def train_here(data, output, *arguments, status=0):
+    return here("train", *train_arguments(data, output, *arguments), status=status)
+
+
+def saved_tensors(run_folder):
+    from dinov2_win.weights import checkpoints
+
+    return dict(checkpoints.newest(Path(run_folder) / "checkpoints").tensors())
+
+
+def assert_identical(first_run, second_run):
+    first, second = saved_tensors(first_run), saved_tensors(second_run)
+    assert first.keys() == second.keys()
+    assert [name for name in first if not first[name].equal(second[name])] == []
+    np.testing.assert_array_equal(losses(first_run), losses(second_run))
 
 
 def train_arguments(data, output, *arguments):

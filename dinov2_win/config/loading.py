@@ -119,7 +119,8 @@ def _value(node: yaml.Node, origin: str) -> Any:
 
 
 def _checked(settings: Iterator[tuple[str, Setting]]) -> Settings:
-    result = {}
+    result: Settings = {}
+    renamed: Settings = {}
     for written_key, setting in settings:
         if translated := original.translate(written_key, setting.value):
             key, value = translated
@@ -127,9 +128,9 @@ def _checked(settings: Iterator[tuple[str, Setting]]) -> Settings:
                 raise UserError(f"{setting.origin}: {key} is a section. Put `key: value` lines under it, indented.")
             if key not in _DEFAULTS:
                 raise UserError(f"{setting.origin}: there is no setting {key}. Did you mean {_nearest(key)}?")
-            if key == written_key or key not in result:
-                result[key] = Setting(value, setting.origin)
-    return result
+            (result if key == written_key else renamed)[key] = Setting(value, setting.origin)
+    # Our name wins over the original's, unless it is left empty.
+    return result | {key: setting for key, setting in renamed.items() if not (key in result and result[key].value)}
 
 
 def _nearest(key: str) -> str:

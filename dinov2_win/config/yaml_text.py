@@ -85,7 +85,8 @@ def _check_size(text: str, origin: str) -> None:
             anchor, start = open_collections.pop()
             anchor_sizes[anchor] = nodes - start
         if nodes > MAX_NODES or len(open_collections) > MAX_DEPTH:
+            line = event.start_mark.line + 1 if event.start_mark else 1
             raise UserError(
-                f"{origin}, line {event.start_mark.line + 1}: too large or too deeply nested for a config "
+                f"{origin}, line {line}: too large or too deeply nested for a config "
                 "(or an alias has no finished anchor)."
             )

@@ -13,33 +13,31 @@ log = logging.getLogger(__name__)
 
 _JUNK = {"__macosx", "$recycle.bin", "system volume information", "@eadir"}
 # Files that people would expect to be trained on, so that passing over them deserves a word.
-_UNSUPPORTED = set(
-    [
-        "heic",
-        "heif",
-        "avif",
-        "jxl",
-        "jp2",
-        "j2k",
-        "dcm",
-        "nii",
-        "psd",
-        "svg",
-        "exr",
-        "tga",
-        "cr2",
-        "cr3",
-        "nef",
-        "arw",
-        "dng",
-        "raf",
-        "orf",
-        "raw",
-        "gz",
-        "tgz",
-        "zip",
-    ]
-)
+_UNSUPPORTED = [
+    "heic",
+    "heif",
+    "avif",
+    "jxl",
+    "jp2",
+    "j2k",
+    "dcm",
+    "nii",
+    "psd",
+    "svg",
+    "exr",
+    "tga",
+    "cr2",
+    "cr3",
+    "nef",
+    "arw",
+    "dng",
+    "raf",
+    "orf",
+    "raw",
+    "gz",
+    "tgz",
+    "zip",
+]
 
 
 def is_junk(name: str) -> bool:

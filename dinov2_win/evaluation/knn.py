@@ -63,7 +63,7 @@ def evaluate(
     """`shots` lists the numbers of training images for each class to try as well."""
     labels, ks = train.targets(bank.indices), sorted(set(ks))
     scores = classify(world, bank.values, labels, queries, val, sorted({*ks, DEFAULT_K}), temperature)
-    result = scores[DEFAULT_K] | {"k": {k: _mean([score]) for k, score in scores.items()}}
+    result: dict[str, Any] = scores[DEFAULT_K] | {"k": {k: _mean([score]) for k, score in scores.items()}}
     for count in (count for count in shots if count > 0):
         few_ks = [*(k for k in ks if k < count), count]
         trials = []

@@ -68,7 +68,7 @@ class Group(torch_private.NamedGroup):
 
         return self._submit(action, tensors, [], opts)
 
-    allreduce_coalesced = allreduce  # type: ignore[assignment]
+    allreduce_coalesced = allreduce
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
         return self.allreduce(tensors if self.rank() == opts.rootRank else [t.clone() for t in tensors], opts)
@@ -83,7 +83,7 @@ class Group(torch_private.NamedGroup):
 
         return self._submit(action, tensors, [], opts)
 
-    def barrier(self, opts: Any = None) -> Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Work:
         token = torch.zeros(1)
         return self._submit(lambda: self._all_reduce(token, None), [token], [], opts)
 
@@ -133,7 +133,7 @@ class Group(torch_private.NamedGroup):
 
         return self._submit(action, outputs, parts, opts)
 
-    def alltoall(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
+    def alltoall(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None) -> Work:
         """One tensor to and from each rank; any may be empty."""
 
         def action() -> None:
@@ -154,7 +154,7 @@ class Group(torch_private.NamedGroup):
         parts = outputs[0] if self.rank() == opts.rootRank else self._only(tensors[0], None)
         return self.alltoall(parts, self._only(tensors[0], opts.rootRank), opts)
 
-    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         parts = list(output.data.view(self.size(), -1)) if self.rank() == opts.rootRank else []
         return self.gather([parts], [tensor], opts)
 

@@ -4,12 +4,13 @@ import logging
 import os
 import socket
 from datetime import timedelta
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
 from dinov2_win.errors import RunError, UserError
-from dinov2_win.runtime import backend, hardware, network, rendezvous, system
+from dinov2_win.runtime import backend, hardware, network, rendezvous, system, torch_private
 from dinov2_win.runtime.placement import Connection, Placement, TcpAddress, inherited_placement, parse_address
 from dinov2_win.runtime.stores import Exchange
 from dinov2_win.runtime.world import World
@@ -53,7 +54,7 @@ def join_existing_group(options: Connection) -> World:
     world, _ = _locate(_GroupExchange(), rank, socket.gethostname(), host, options)
     world.backend = "gloo" if options.backend == "gloo" else "shm"
     if size > 1:
-        world.host_group = dist.new_group(backend=backend.NAMES[world.backend], timeout=_limit(options))
+        world.host_group = _new_group(world.backend, _limit(options))
         world.device_group = world.host_group
         if world.device.type == "cuda" and "nccl" in dist.get_backend():
             world.backend, world.device_group = "nccl", dist.group.WORLD
@@ -71,6 +72,20 @@ def init_default_group(rank: int | None, size: int | None, url: str | None, name
     elif place is None or (rank, size, url) != (None, None, None):
         raise ValueError("Pass all of rank, world_size and url, or pass none and start with torchrun or srun.")
     return connect(place, Connection(backend=name), always_group=True).device
+
+
+def tested_backend(world: World) -> str:
+    _self_test(world)
+    return world.backend
+
+
+def rival_groups(world: World) -> tuple[dict[str, Any], Any]:
+    """For comparing speeds on one machine: a group for each backend that works here, and one of plain Gloo."""
+    groups = {world.backend: world.device_group}
+    for name in list(backend.NAMES)[world.backend == "gloo" :]:
+        groups[name] = groups.get(name) or _new_group(name)
+    store = dist.PrefixStore("plain", torch_private.default_store())
+    return groups, torch_private.create_gloo(store, world.rank, world.size, timedelta(minutes=5), "127.0.0.1")
 
 
 class _GroupExchange:
@@ -134,7 +149,11 @@ def _create_groups(name: str, store: dist.Store, world: World, options: Connecti
     world.backend = name
     world.device_group = world.host_group = dist.group.WORLD
     if name == "nccl":
-        world.host_group = dist.new_group(backend=backend.NAMES["gloo"], timeout=limit)
+        world.host_group = _new_group("gloo", limit)
+
+
+def _new_group(name: str, limit: timedelta | None = None) -> dist.ProcessGroup:
+    return cast(dist.ProcessGroup, dist.new_group(backend=backend.NAMES[name], timeout=limit))
 
 
 def _limit(options: Connection) -> timedelta:

@@ -57,6 +57,12 @@ def common_precision(precisions: list[str]) -> str:
     return max(precisions, key=list(DTYPES).index)
 
 
+def allow_tf32(device: torch.device, dtype: torch.dtype) -> None:
+    """In half precision the logits stay fp32, but their products need be no finer than their inputs."""
+    if device.type == "cuda" and dtype != torch.float32:
+        torch.set_float32_matmul_precision("high")
+
+
 def worker_count(device: torch.device, ranks: int) -> int:
     """Loader workers for each of a machine's `ranks`, from its cores and half its free memory."""
     if device.type == "cpu":

@@ -1,5 +1,7 @@
 """Every private torch name that the project uses, so that an upgrade has one place to break."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -50,6 +52,29 @@ def create_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta, add
     return gloo(store, rank, size, options)
 
 
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def fake_group(size: int) -> dist.ProcessGroup | None:
+    """Make this process the first of `size` ranks whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+    return dist.group.WORLD
+
+
+@contextlib.contextmanager
+def fake_memory() -> Iterator[Callable[[], int]]:
+    """New tensors get shapes but no memory. Yields a function for the most bytes that they would have held."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.distributed._tools.mem_tracker import MemTracker
+
+    tracker = MemTracker()
+    with FakeTensorMode(allow_non_fake_inputs=True), tracker:
+        yield lambda: tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
+
+
 def premultiplier(op: dist.ReduceOp) -> Any:
     """The factor of a PREMUL_SUM."""
     state: Any = op.__getstate__()
@@ -60,7 +85,7 @@ class NamedGroup(dist.ProcessGroup):
     """What torch expects of a process group besides collectives."""
 
     def __init__(self, rank: int, size: int, backend_name: str, gloo: Any) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._backend_name, self._name = backend_name, ""
         # For the CPU alone. Object collectives, `monitored_barrier` and `async_save` look for such a backend.
         self._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
@@ -80,7 +105,7 @@ class NamedGroup(dist.ProcessGroup):
         self._name = name
 
     _set_group_name = setGroupName
-    group_name = property(getGroupName)  # type: ignore[assignment]
+    group_name = property(getGroupName)
 
     def _set_group_desc(self, description: str) -> None:
         self._description = description

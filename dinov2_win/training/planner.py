@@ -54,8 +54,7 @@ class Planner:
             raise UserError(self._advice())
         plan = Plan(self._precision, *layout, workers=world.workers(config.train.num_workers))
         hardware.cap_allocator(world.device, self._own_budget)
-        if world.device.type == "cuda" and plan.precision != "fp32":
-            torch.set_float32_matmul_precision("high")  # TF32 for the logits, which is still finer than their inputs
+        hardware.allow_tf32(world.device, plan.dtype)
         where = (config, world.device, plan.dtype)
         plan = dataclasses.replace(plan, attention=choose_attention(*where), compile=choose_compile(*where))
         log.info("Devices: %s.", ", ".join(world.collect(hardware.device_name(world.device))))

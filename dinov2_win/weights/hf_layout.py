@@ -63,7 +63,7 @@ def read_config(config: dict[str, Any], processor: dict[str, Any]) -> dict[str, 
 def write(backbone: Backbone) -> tuple[Tensors, dict[str, dict[str, Any]]]:
     """Their tensors, and the JSON files by name."""
     arch, preprocessing = backbone.arch, backbone.preprocessing
-    tensors = {}
+    tensors: Tensors = {}
     for name, tensor in backbone.tensors.items():
         name = _renamed(name, _NAMES)
         if ".attn.qkv." in name:

@@ -1,0 +1,1 @@
+"""Measuring this machine, for `benchmark` and `doctor`."""

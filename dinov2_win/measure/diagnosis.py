@@ -1,0 +1,145 @@
+"""The checks of `doctor`. Whatever needs torch runs in a child process, since importing it may be what fails."""
+
+import importlib.metadata
+import ipaddress
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from dinov2_win import __version__
+from dinov2_win.errors import RunError
+from dinov2_win.runtime import cards, files, network, system
+from dinov2_win.runtime.launcher import Launch, launch
+from dinov2_win.runtime.placement import Connection
+
+_GIB = 2**30
+_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+class Finding(NamedTuple):
+    text: str
+    fix: str = ""  # none is needed if all is well
+
+
+def machine() -> dict[str, str]:
+    memory, commit = psutil.virtual_memory(), system.commit_memory()
+    paging = commit[0] - memory.total if commit else psutil.swap_memory().total
+    found = [f"{card.name} ({card.mebibytes / 1024:.0f} GiB, driver {card.driver})" for card in cards.find_cards()]
+    packages = ", ".join(f"{name} {_version(name)}" for name in ("torch", "torchvision", "numpy", "pillow"))
+    return {
+        "System": f"{platform.platform()}, {system.usable_cores()} cores",
+        "Versions": f"dinov2_win {__version__}, Python {platform.python_version()}, {packages}",
+        "Cards": ", ".join(found) or "no NVIDIA card or driver",
+        "Memory": f"{memory.total / _GIB:.1f} GiB, {memory.available / _GIB:.1f} free",
+        "Page file": f"{max(paging, 0) / _GIB:.1f} GiB",
+        "Disk": f"{shutil.disk_usage('.').free / _GIB:.0f} GiB free here",
+        "Long paths": "on" if system.long_paths_enabled() else "off, which only matters to other programs",
+    }
+
+
+def findings(device: str) -> Iterator[Finding]:
+    yield from _resources()
+    yield from _variables()
+    for check in (_torch, _all_reduce, _training):
+        finding = check(device)
+        yield finding
+        if finding.fix:  # the later checks would fail for the same reason
+            return
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "missing"
+
+
+def _resources() -> Iterator[Finding]:
+    if shutil.disk_usage(".").free < 5 * _GIB:
+        yield Finding("This disk is nearly full.", "Free some space: a ViT-S run keeps about 3 GiB, a ViT-L run 25.")
+    commit, video = system.commit_memory(), sum(card.mebibytes for card in cards.find_cards()) << 20
+    if commit and commit[1] < video + 8 * _GIB:
+        yield Finding(
+            f"Only {commit[1] / _GIB:.0f} GiB of commit memory are free, and video memory counts against it.",
+            "Enlarge the page file: System > Advanced system settings > Performance > Advanced > Virtual memory.",
+        )
+
+
+def _variables() -> Iterator[Finding]:
+    if stale := [name for name in _LAUNCHER_VARIABLES if name in os.environ]:
+        yield Finding(
+            f"These variables are set, which only a launcher should do: {', '.join(stale)}.",
+            "Remove them from the environment. `train` ignores them, but other scripts will wait for absent ranks.",
+        )
+    wanted = os.environ.get("GLOO_SOCKET_IFNAME", "")
+    try:
+        ipaddress.ip_address(wanted)
+    except ValueError:
+        return
+    yield Finding(
+        f"GLOO_SOCKET_IFNAME holds the IP address {wanted}, where torch expects an adapter's name.",
+        f"Remove it, or set it to one of: {', '.join(network.adapters())}.",
+    )
+
+
+def _torch(device: str) -> Finding:
+    status, output = _python("-c", "import torch; print(torch.__version__, torch.cuda.device_count())")
+    if status:
+        fix = (
+            system.explain_error(output)
+            or "Install it again: python -m pip install --force-reinstall torch torchvision"
+        )
+        return Finding(f"torch does not import: {_last_line(status, output)}", fix)
+    version, count = output.split()[-2:]
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < (2, 11):
+        return Finding(
+            f"torch {version} is too old. On Windows its Gloo is broken (unsupported gloo device).",
+            "Install torch 2.11 or newer: python -m pip install --upgrade torch torchvision",
+        )
+    if device != "cpu" and count == "0" and cards.visible_cards():
+        found = cards.find_cards()
+        return Finding(
+            f"torch {version} cannot use the {found[0].name}: it may be CPU-only.", cards.torch_advice(found)
+        )
+    return Finding(f"torch {version} imports, and sees {count} cards.")
+
+
+def _all_reduce(device: str) -> Finding:
+    try:
+        options = Launch(2, connection=Connection(device, timeout=120))
+        backend = launch("dinov2_win.runtime.connect:tested_backend", options=options)[0]
+    except RunError as error:
+        return Finding(f"Two ranks cannot add up a tensor. {error}", "See docs/troubleshooting.md, or use --nproc 1.")
+    return Finding(f"Two ranks add up a tensor, over {backend}.")
+
+
+def _training(device: str) -> Finding:
+    with files.scratch_folder() as scratch:
+        arguments = ["--config", "demo", "--steps", "2", "--nproc", "2", "--device", device, "--output-dir", scratch]
+        for more in (["--stop-at", "1"], []):
+            status, output = _python("-m", "dinov2_win.train", *arguments, *more, "evaluation.knn_every=0")
+            if status:
+                fix = system.explain_error(output) or "See docs/troubleshooting.md."
+                return Finding(f"A short run fails: {_last_line(status, output)}", fix)
+        if "Resuming at step 1" not in output or not Path(scratch, "checkpoints", "step_0000002").is_dir():
+            return Finding("A short run did not resume from its checkpoint.", "Exempt run folders from virus scans.")
+    return Finding("Two ranks take a training step, save a checkpoint, and resume from it.")
+
+
+def _python(*arguments: str) -> tuple[int, str]:
+    done = subprocess.run(
+        [sys.executable, *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+    )
+    return done.returncode, done.stdout + done.stderr * bool(done.returncode)
+
+
+def _last_line(status: int, output: str) -> str:
+    return (output.strip().splitlines() or [system.explain_exit(status)])[-1]

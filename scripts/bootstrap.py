@@ -1,0 +1,90 @@
+"""Runs a command in the project's environment, which it sets up first if need be. Standard library only.
+
+    bootstrap.py two-ranks [train's arguments]
+    bootstrap.py test [pytest's arguments]
+    bootstrap.py COMMAND [its arguments]
+
+DINOV2_WIN_PYTHON names an interpreter to use as it is, instead of .venv.
+"""
+
+import hashlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+if sys.version_info < (3, 11):  # noqa: UP036
+    sys.exit("Error: dinov2_win needs Python 3.11 or newer. Install it from python.org.")
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+from dinov2_win.errors import UserError  # noqa: E402
+from dinov2_win.runtime import cards, system  # noqa: E402
+
+
+def environment(for_tests: bool) -> str:
+    """The interpreter in .venv. A set-up that was cut short, or that setup.cfg has outdated, is done again."""
+    folder = ROOT / ".venv"
+    python = str(folder / ("Scripts/python.exe" if system.WINDOWS else "bin/python"))
+    digest = hashlib.sha256((ROOT / "setup.cfg").read_bytes() + os.fsencode(ROOT)).hexdigest()[:12]
+    plain, full = (folder / f"ready-{digest}{suffix}" for suffix in ("", "-dev"))
+    if full.exists() or (plain.exists() and not for_tests):
+        return python
+    print(f"Setting up {folder}. This downloads PyTorch, once.")
+    found, install = cards.find_cards(), [python, "-m", "pip", "install", "--disable-pip-version-check"]
+    # On Windows, the package that pip finds by itself cannot use a GPU.
+    source = ["--index-url", cards.torch_index(found)] if found else []
+    steps = [] if plain.exists() else [[sys.executable, "-m", "venv", str(folder)]]
+    steps += [[*install, *source, "torch>=2.11", "torchvision"], [*install, "-e", ".[dev]" if for_tests else "."]]
+    for step in steps:
+        if subprocess.run(step, cwd=ROOT).returncode:
+            raise UserError(f"Set-up failed at: {' '.join(step)}\nFix what is reported above, and run this again.")
+    (full if for_tests else plain).touch()
+    return python
+
+
+def two_ranks(arguments: list[str]) -> list[str]:
+    flags = {argument.partition("=")[0] for argument in arguments}
+    if not flags & {"--config", "--config-file", "--data", "--train-dataset", "--init", "--pretrained-weights"}:
+        arguments = ["--config", "demo.yaml", *arguments]
+    if flags & {"--nproc", "--gpus"}:
+        return arguments
+    if (count := cards.visible_cards()) < 2:
+        where = (
+            "one NVIDIA card, so two ranks will share it" if count else "no NVIDIA card, so two ranks will use the CPU"
+        )
+        print(f"Fewer than two GPUs: this machine has {where}.")
+    return ["--nproc", "2", *arguments]
+
+
+def main() -> int:
+    system.tolerate_any_text()
+    name, *arguments = system.command_line() or ["--help"]
+    python = os.environ.get("DINOV2_WIN_PYTHON", "").strip('"') or environment(for_tests=name == "test")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
+    if name == "test":
+        os.chdir(ROOT)
+        words = [python, "-m", "pytest", "-n", str(min(4, system.usable_cores())), *arguments]
+    else:
+        words = [
+            python,
+            "-m",
+            "dinov2_win",
+            *(["train", *two_ranks(arguments)] if name == "two-ranks" else [name, *arguments]),
+        ]
+    if not system.WINDOWS:
+        os.execvp(python, words)
+    system.own_children()
+    for number in system.interrupt_signals():
+        signal.signal(number, lambda *_: None)  # the command gets them too, and may want to save first
+    return subprocess.run(words).returncode
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except (UserError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

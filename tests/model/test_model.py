@@ -1,0 +1,101 @@
+import dataclasses
+import importlib.util
+
+import numpy as np
+import pytest
+import torch
+from helpers import tiny_config
+
+from dinov2_win.config import build_config, parse_overrides
+from dinov2_win.model.architecture import Architecture
+from dinov2_win.model.attention import sdpa, why_unusable
+from dinov2_win.model.layers import Block
+from dinov2_win.model.packing import draw_subsets, pack, unpack
+from dinov2_win.model.vit import VisionTransformer
+from dinov2_win.training.accelerators import accelerate, choose_attention, choose_compile
+from dinov2_win.weights.backbone import skeleton
+
+ARCH = Architecture(16, depth=2, num_heads=2, patch_size=4, image_size=16)
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "ffn", "count"),
+    [
+        ("small", "mlp", 22_056_576),
+        ("base", "mlp", 86_580_480),
+        ("large", "mlp", 304_368_640),
+        ("giant2", "swiglufused", 1_136_480_768),
+    ],
+)
+def test_the_released_models_parameter_counts(name, ffn, count):
+    settings = [
+        f"student.arch=vit_{name}",
+        f"student.ffn_layer={ffn}",
+        "student.patch_size=14",
+        "crops.global_crops_size=518",
+    ]
+    model = skeleton(Architecture.from_config(build_config(parse_overrides(settings))))
+    assert sum(weight.numel() for weight in model.parameters()) == count
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("ffn", ["mlp", "swiglu", "identity"])
+def test_stochastic_depth_equals_the_plain_formula(ffn, recompute):
+    torch.manual_seed(0)
+    block, layout = Block(dataclasses.replace(ARCH, ffn_layer=ffn)).double(), ((4, 5), (7, 3))
+    block.recompute = recompute
+    x = torch.randn(41, 16, dtype=torch.double, requires_grad=True)
+    attend, feed = draw_subsets(layout, [0.4, 0.4], np.random.default_rng(0), x)
+    assert attend.layout == ((2, 5), (4, 3)) and not torch.equal(attend.rows, feed.rows)
+
+    def gate(subset):  # b / k on the kept sequences, and 0 on the others
+        kept = unpack(torch.zeros(41, 1, dtype=torch.double).index_fill(0, subset.rows, 1), layout)
+        return pack([part / part.mean() for part in kept])
+
+    expected = x + gate(attend) * block.ls1.gamma * block.attn(block.norm1(x), layout, None)
+    expected = expected + gate(feed) * block.ls2.gamma * block.mlp(block.norm2(expected), None)
+    found, inputs = block(x, layout, attend, feed), [x, *block.parameters()]
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in (found, expected)))
+
+
+def test_crops_never_attend_to_each_other():
+    model, crops = VisionTransformer(ARCH), [torch.randn(2, 3, 16, 16), torch.randn(3, 3, 8, 8)]
+    for together, images in zip(model.encode(crops), crops):
+        torch.testing.assert_close(together[-1], model.encode([images[-1:]])[0][0])
+
+
+def test_a_kernel_is_judged_by_a_real_call(printed):
+    assert why_unusable(sdpa, CPU, torch.float32) is None
+    assert "differ" in why_unusable(lambda q, k, v: sdpa(k, q, v), CPU, torch.float32)
+    assert (
+        choose_attention(tiny_config("train.attention=xformers"), CPU, torch.float32) == "sdpa"
+    )  # it has no CPU kernel
+    assert "Going without xFormers" in printed()
+
+
+def test_compile_falls_back_without_triton(printed, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert not choose_compile(tiny_config("train.steps=5000"), torch.device("cuda"), torch.bfloat16)
+    assert "triton-windows" in printed()
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.cuda)]
+)
+def test_compiled_blocks_give_the_same_gradients(device):
+    if not choose_compile(tiny_config("train.compile=true"), torch.device(device), torch.float32):
+        pytest.skip("no compiler")
+    model, crops = (
+        VisionTransformer(ARCH).to(device),
+        [torch.randn(4, 3, side, side, device=device) for side in (16, 8)],
+    )
+
+    def gradients():
+        tokens = model.encode(crops, drop_rates=[0.4, 0.4], rng=np.random.default_rng(0))
+        return torch.autograd.grad(sum(x[..., 0].mean() for x in tokens), list(model.blocks.parameters()))
+
+    eager = gradients()
+    accelerate(model, "sdpa", recompute=True, compiled=True)
+    torch.testing.assert_close(gradients(), eager, atol=1e-4, rtol=1e-3)

@@ -1,0 +1,148 @@
+import concurrent.futures
+import ctypes
+import faulthandler
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, background, on_ranks, wait_until
+
+from dinov2_win.errors import RunError, UserError
+from dinov2_win.runtime import cards, hardware, system, waiting
+from dinov2_win.runtime.cards import Card
+from dinov2_win.runtime.placement import TcpAddress, inherited_placement, parse_address
+
+
+def misbehave(world, how):
+    world.barrier()
+    if world.rank == 1:
+        if how == "raise":
+            raise OSError("[WinError 1455] The paging file is too small")
+        if how == "crash" and os.name == "nt":
+            ctypes.WinDLL("kernel32").TerminateProcess(ctypes.c_void_p(-1), ctypes.c_uint(0xC0000005))
+        if how == "crash":
+            faulthandler.disable()
+            ctypes.string_at(0)
+        time.sleep(600)
+    world.barrier()
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ("raise", r"(?s)Rank 1: .*misbehave.*Enlarge the page file"),
+        pytest.param(
+            "crash", r"Rank 1 ended with exit code (-11|0xC0000005) .*access violation", marks=pytest.mark.windows
+        ),
+        ("hang", r"(?s)No progress for 12 s.*Rank 1 hangs.*misbehave"),
+    ],
+)
+def test_one_ranks_failure_stops_all_and_is_named(how, message):
+    with pytest.raises(RunError, match=message):
+        on_ranks(misbehave, 2, how, timeout=12 if how == "hang" else 120)
+
+
+def add_up(world, number):
+    return sum(world.collect(number))
+
+
+def test_two_jobs_run_at_once_whatever_the_environment_says(monkeypatch):
+    for name, value in {
+        "RANK": "3",
+        "WORLD_SIZE": "8",
+        "MASTER_ADDR": "stale",
+        "MASTER_PORT": "1",
+        "GLOO_SOCKET_IFNAME": "127.0.0.1",
+    }.items():
+        monkeypatch.setenv(name, value)
+    assert inherited_placement() is None
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        assert list(pool.map(lambda number: on_ranks(add_up, 2, number), (1, 10))) == [[2, 2], [20, 20]]
+
+
+def ignore_requests(world):
+    Path("started").touch()
+    waiting.stop_requested.wait()
+    Path("asked").touch()
+    time.sleep(600)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Ctrl+C cannot be sent to one process")
+def test_a_second_interrupt_exits_at_once():
+    program = (
+        f"import sys; sys.path += {[str(ROOT / 'tests'), str(Path(__file__).parent)]}\n"
+        "from dinov2_win.runtime.launcher import Launch, launch\n"
+        "launch('test_launcher:ignore_requests', options=Launch(), saves_on_interrupt=True)"
+    )
+    with background([sys.executable, "-c", program], "output") as process:
+        for sign in ("started", "asked"):
+            wait_until(Path(sign).exists)
+            process.send_signal(signal.SIGINT)
+        assert process.wait(30) == -signal.SIGINT
+
+
+def test_time_asleep_does_not_count_against_a_deadline(monkeypatch):
+    deadline, woken = waiting.Deadline(10), time.monotonic() + 8 * 3600
+    monkeypatch.setattr(time, "monotonic", lambda: woken)
+    assert not deadline.passed()
+
+
+@pytest.mark.windows
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("tcp://10.0.0.1:123", TcpAddress("10.0.0.1", 123)),
+        ("desk-1:123", TcpAddress("desk-1", 123)),
+        ("env://", TcpAddress("first", 77)),
+        ("file:///E:/x", "E:/x"),
+        ("file://D:/x", "D:/x"),
+        (r"D:\x", r"D:\x"),
+        (r"\\server\share\x", r"\\server\share\x"),
+        ("file://server/share/a%20b", "//server/share/a b"),
+        ("file:///tmp/x", "/tmp/x"),
+    ],
+)
+def test_addresses_as_people_type_them(text, expected, monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", "first")
+    monkeypatch.setenv("MASTER_PORT", "77")
+    assert parse_address(text) == expected
+
+
+@pytest.mark.parametrize(
+    ("driver", "capabilities", "expected"),
+    [
+        ("581.1", [8.9], "cu130"),
+        ("581.1", [8.9, 6.1], "cu126"),
+        ("560.9", [8.6], "cu126"),
+        ("572.1", [12.0], "too old"),
+        ("581.1", [12.0, 6.1], "both"),
+    ],
+)
+def test_the_torch_build_suits_driver_and_cards(driver, capabilities, expected):
+    assert expected in cards.torch_advice([Card("card", 8192, driver, capability) for capability in capabilities])
+
+
+def test_a_card_that_torch_cannot_use_is_no_silent_reason_for_the_cpu(monkeypatch):
+    monkeypatch.setattr(cards, "find_cards", lambda: (Card("RTX 4090", 24564, "581.1", 8.9),))
+    monkeypatch.setattr(hardware.torch.cuda, "is_available", lambda: False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with pytest.raises(UserError, match=r"(?s)RTX 4090.*cu130.*--device cpu"):
+        hardware.choose_device("auto", 0)
+
+
+@pytest.mark.windows
+@pytest.mark.skipif(os.name != "nt", reason="Windows' own calls")
+def test_windows_stays_awake_and_a_trailing_backslash_is_no_escape(tmp_path):
+    state = ctypes.WinDLL("kernel32").SetThreadExecutionState
+    with system.undisturbed():
+        assert state(ctypes.c_uint(0x80000001)) & 1
+    assert system.commit_memory()[0] > 0
+    (script := tmp_path / "show.py").write_text("from dinov2_win.runtime import system; print(system.command_line())")
+    line = rf'"{sys.executable}" "{script}" --data "D:\my data\" --steps 3'
+    assert subprocess.check_output(line, stdin=subprocess.DEVNULL, text=True).strip() == str(
+        ["--data", "D:\\my data\\", "--steps", "3"]
+    )

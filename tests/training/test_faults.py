@@ -1,0 +1,85 @@
+"""Real runs, killed, interrupted and left running."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import (
+    ROOT,
+    assert_identical,
+    background,
+    command_line,
+    gone,
+    metrics,
+    run,
+    train_arguments,
+    train_here,
+    wait_until,
+)
+
+ENDLESS = ("--steps", 100_000, "evaluation.knn_every=0")
+
+
+def ranks_of(process):
+    return [
+        child for child in psutil.Process(process.pid).children(recursive=True) if "spawn_main" in str(child.cmdline())
+    ]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_random_kills_end_with_the_weights_of_an_undisturbed_run(strategy):
+    output = run([sys.executable, ROOT / "scripts" / "soak.py", "--kills", "2", "--strategy", strategy])
+    assert "2 kills" in output and "identical" in output
+
+
+def test_a_killed_rank_is_restarted_and_a_first_interrupt_saves(photos):
+    words = command_line(
+        "train", *train_arguments(photos, "run", *ENDLESS, "--max-restarts", 1, "train.checkpoint_every=2")
+    )
+    with background(words, "output") as process:
+        wait_until(lambda: len(metrics("run")) > 3)
+        [rank] = ranks_of(process)
+        rank.kill()
+        wait_until(lambda: "Resuming at step" in Path("output").read_text())
+        if os.name == "nt":  # Ctrl+C cannot be sent to one process there
+            return
+        process.send_signal(signal.SIGINT)
+        assert process.wait(120) == 130
+    steps = len(metrics("run"))
+    assert f"Paused at step {steps}" in Path("output").read_text()
+    train_here(photos, "undisturbed", *ENDLESS, "--stop-at", steps)
+    assert_identical("run", "undisturbed")
+
+
+@pytest.mark.windows
+def test_nothing_outlives_a_killed_launcher_and_all_listen_on_loopback(photos):
+    words = command_line("train", *train_arguments(photos, "run", *ENDLESS, "--nproc", 2, "train.num_workers=1"))
+    with background(words, "output") as process:
+        wait_until(lambda: metrics("run") or process.poll() is not None)
+        family = psutil.Process(process.pid).children(recursive=True)
+        assert len(family) >= 4, Path("output").read_text()
+        if os.name != "nt":  # Wine does not list sockets by process
+            assert {socket.laddr.ip for member in family for socket in member.net_connections()} == {"127.0.0.1"}
+    wait_until(lambda: gone(family), 30)
+
+
+@pytest.mark.slow
+def test_memory_and_handles_stay_flat_over_2000_steps(photos, other_photos):
+    settings = ("--nproc", 2, "--val-data", other_photos, "parallel.strategy=fsdp", "train.num_workers=1")
+    often = ("evaluation.knn_every=50", "train.checkpoint_every=50", "train.log_every=10", "parallel.balance=false")
+    with background(
+        command_line("train", *train_arguments(photos, "run", "--steps", 2400, *settings, *often)), "output"
+    ) as process:
+
+        def usage_at(step):
+            wait_until(lambda: (rows := metrics("run")) and rows[-1]["iteration"] >= step, 900)
+            family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+            handles = sum(member.num_handles() if os.name == "nt" else member.num_fds() for member in family)
+            return sum(member.memory_info().rss for member in family), handles
+
+        (early_bytes, early_handles), (late_bytes, late_handles) = usage_at(310), usage_at(2310)
+    assert late_bytes - early_bytes < 25 << 20
+    assert late_handles - early_handles <= 2

@@ -1,0 +1,172 @@
+"""Several machines, and other launchers than ours."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch.distributed as dist
+import torch.multiprocessing
+from helpers import background, command_line, losses, metrics, run, train_arguments, train_here, wait_until
+
+from dinov2_win import train
+from dinov2_win.weights.checkpoints import newest
+
+BATCH = "train.global_batch_size=12"
+needs_namespaces = pytest.mark.skipif(not (shutil.which("ip") and os.geteuid() == 0), reason="needs root and iproute2")
+
+
+def node(number, url, data, *arguments, folder="node"):
+    where = ("--nnodes", 2, "--node-rank", number, "--dist-url", url)
+    return command_line("train", *train_arguments(data, f"{folder}{number}", *where, *arguments))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def text(name):
+    return Path(name).read_text(errors="replace")
+
+
+def test_unequal_nodes_wait_for_each_other_and_match_one_process(photos, finished_run):
+    url = f"tcp://127.0.0.1:{free_port()}"
+    with background(node(0, url, photos, BATCH), "output") as first:
+        wait_until(lambda: "Nodes joined: [0]. Waiting for: [1]" in text("output"))
+        run(node(1, url, shutil.copytree(photos, "copy"), BATCH, "--nproc", 2, "--interface", "127.0.0.1"))
+        assert first.wait(120) == 0
+    np.testing.assert_allclose(losses("node0"), losses(finished_run), atol=2e-5)
+    assert [path.name for path in Path("node1").iterdir()] == ["logs"]
+
+
+def test_nodes_that_differ_are_refused(photos, other_photos, tmp_path):
+    url = (tmp_path / "meeting").as_uri()
+    with background(node(0, url, photos), "output") as first:
+        output = run(node(1, url, other_photos, "optim.base_lr=0.5"), status=2)
+        assert first.wait(120) == 2
+    for said in (output, text("output")):
+        assert "--data: 26 images" in said and "optim.base_lr: 0.02 on rank 0, 0.5 on rank 1" in said
+
+
+def test_a_node_alone_gives_up_with_advice(photos):
+    output = run(node(1, f"127.0.0.1:{free_port()}", photos, "parallel.timeout=3"), status=1)
+    assert "Waiting for node 0" in output and "firewall" in output
+
+
+@pytest.mark.skipif(os.name == "nt", reason="torchrun needs libuv")
+def test_under_torchrun(photos, finished_run):
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    assert "CPU, CPU" in run([*torchrun, *command_line("train", *train_arguments(photos, "run", BATCH))[1:]])
+    np.testing.assert_allclose(losses("run"), losses(finished_run), atol=2e-5)
+
+
+def inside_a_group(rank, url, arguments):
+    dist.init_process_group("gloo", url, rank=rank, world_size=2)
+    assert train.main(arguments) == 0 and dist.is_initialized()
+    dist.destroy_process_group()
+
+
+def test_inside_a_process_group_that_exists(photos, finished_run, tmp_path):
+    arguments = list(map(str, train_arguments(photos, "run", BATCH, "parallel.strategy=fsdp")))
+    torch.multiprocessing.spawn(inside_a_group, ((tmp_path / "meeting").as_uri(), arguments), nprocs=2)
+    np.testing.assert_allclose(losses("run"), losses(finished_run), atol=2e-5)
+
+
+class Hosts:
+    """Two network namespaces, joined by one link."""
+
+    def __init__(self, stack):
+        self.stack, self.names = stack, [f"dinov2-{os.getpid()}-{number}" for number in range(2)]
+        for name in self.names:
+            run(["ip", "netns", "add", name])
+            stack.callback(run, ["ip", "netns", "delete", name])
+        self.ip(0, f"link add wire type veth peer name wire netns {self.names[1]}")
+        for number in range(2):
+            for words in (f"address add 10.77.0.{number + 1}/24 dev wire", "link set wire up", "link set lo up"):
+                self.ip(number, words)
+
+    def ip(self, number, words):
+        run(["ip", "-n", self.names[number], *words.split()])
+
+    def start(self, photos, *arguments, folder="node"):
+        lines = [
+            node(n, "10.77.0.1:29500", photos, "--nproc", 2, "train.global_batch_size=16", *arguments, folder=folder)
+            for n in range(2)
+        ]
+        return [
+            self.stack.enter_context(background(["ip", "netns", "exec", name, *line], f"output{n}"))
+            for n, (name, line) in enumerate(zip(self.names, lines))
+        ]
+
+    def bytes_on_the_link(self):
+        counters = [f"/sys/class/net/wire/statistics/{way}_bytes" for way in ("rx", "tx")]
+        return sum(map(int, subprocess.check_output(["ip", "netns", "exec", self.names[0], "cat", *counters]).split()))
+
+
+@pytest.fixture
+def hosts():
+    with contextlib.ExitStack() as stack:
+        yield Hosts(stack)
+
+
+@pytest.mark.slow
+@needs_namespaces
+def test_two_hosts_survive_a_kill_and_a_cut_link(hosts, photos):
+    settings = (
+        "--steps",
+        40,
+        "train.checkpoint_every=4",
+        "parallel.strategy=fsdp",
+        "parallel.timeout=20",
+        "optim.base_lr=0.002",
+    )
+    first, second = hosts.start(photos, *settings)
+    wait_until(lambda: len(metrics("node0")) > 5)
+    second.kill()
+    assert first.wait(30) == 1 and "Lost contact" in text("output0")
+
+    both = hosts.start(photos, *settings)
+    wait_until(lambda: len(metrics("node0")) > 15)
+    hosts.ip(1, "link set wire down")
+    assert [process.wait(90) for process in both] == [1, 1]
+    assert all("network link" in text(f"output{n}") and "Traceback" not in text(f"output{n}") for n in range(2))
+
+    hosts.ip(1, "link set wire up")
+    assert [process.wait(300) for process in hosts.start(photos, *settings)] == [0, 0]
+    assert "Resuming at step" in text("output1")
+    train_here(photos, "alone", "train.global_batch_size=16", *settings)
+    np.testing.assert_allclose(losses("node0"), losses("alone"), atol=2e-5)
+
+
+@pytest.mark.slow
+@needs_namespaces
+def test_a_gradient_crosses_the_link_once_for_each_machine(hosts, photos):
+    found = {}
+    for backend in ("shm", "gloo"):
+        before = hosts.bytes_on_the_link()
+        settings = (
+            "--steps",
+            40,
+            f"parallel.backend={backend}",
+            "parallel.strategy=ddp",
+            "dino.head_hidden_dim=1024",
+            "evaluation.knn_every=0",
+        )
+        assert [process.wait(300) for process in hosts.start(photos, *settings, folder=backend)] == [0, 0]
+        gradient = sum(tensor.nbytes for _, tensor in newest(Path(f"{backend}0/checkpoints")).tensors("student"))
+        found[backend] = (hosts.bytes_on_the_link() - before) / 40 / gradient
+    print(f"Gradients on the link in each step, both ways together: {found}")
+    assert found["shm"] < 2.1 and found["gloo"] > 1.4 * found["shm"]

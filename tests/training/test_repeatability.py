@@ -1,0 +1,73 @@
+"""The result depends on the config and the data, not on ranks, strategy or interruptions."""
+
+import numpy as np
+import pytest
+from helpers import assert_identical, losses, metrics, saved_tensors, train, train_here
+
+BATCH = "train.global_batch_size=12"
+
+
+def assert_equal_to_rounding(first_run, second_run):
+    np.testing.assert_allclose(losses(first_run), losses(second_run), atol=2e-5)
+    first, second = saved_tensors(first_run), saved_tensors(second_run)
+    for name in first:
+        if name.startswith(("teacher", "student", "centre")) and not name.endswith("qkv.bias"):
+            assert (first[name] - second[name]).norm() <= 2e-4 * first[name].norm(), name
+
+
+def test_a_run_may_change_ranks_and_strategy_at_every_resume(photos, finished_run):
+    train(photos, "run", BATCH, "--nproc", 2, "--stop-at", 2, "parallel.strategy=fsdp", "train.num_workers=1")
+    train(
+        photos,
+        "run",
+        "--nproc",
+        3,
+        "--stop-at",
+        4,
+        "parallel.strategy=fsdp_full",
+        "train.activation_checkpointing=true",
+    )
+    train_here(photos, "run", "--stop-at", 5)
+    train(photos, "run", "--nproc", 2, "parallel.strategy=ddp", "parallel.backend=gloo")
+    assert_equal_to_rounding(finished_run, "run")
+
+
+def test_three_ranks_under_ddp_with_sinkhorn_equal_one(photos, other_photos):
+    settings = ("train.global_batch_size=16", "train.centering=sinkhorn_knopp", "--val-data", other_photos)
+    train_here(photos, "one", *settings)
+    train(photos, "three", *settings, "--nproc", 3)
+    assert_equal_to_rounding("one", "three")
+    assert metrics("one")[-1]["knn_top1"] == metrics("three")[-1]["knn_top1"]
+
+
+def test_resuming_is_bit_identical(photos, finished_run):
+    assert "Paused at step 3" in train_here(photos, "run", BATCH, "--stop-at", 3)
+    assert "Resuming at step 3" in train_here(photos, "run", BATCH)
+    assert_identical(finished_run, "run")
+    assert "is complete" in train_here(photos, "run", BATCH)  # and takes no further step
+    assert_identical(finished_run, "run")
+
+
+def test_the_seed_matters(photos, finished_run):
+    train_here(photos, "run", BATCH, "train.seed=1")
+    assert np.abs(losses("run") - losses(finished_run)).max() > 0.01
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_follows_fp32_and_keeps_fp32_weights(precision, photos, finished_run):
+    train_here(photos, "run", BATCH, f"train.precision={precision}")
+    np.testing.assert_allclose(losses("run")[:2], losses(finished_run)[:2], rtol=0.03, atol=0.02)
+    assert np.isfinite(losses("run")).all()
+    assert {str(tensor.dtype) for tensor in saved_tensors("run").values()} == {"torch.float32"}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "fsdp_full"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_cuda_ranks_follow_the_cpu(precision, strategy, photos, finished_run):
+    settings = (BATCH, "--device", "cuda", f"train.precision={precision}", f"parallel.strategy={strategy}")
+    train(photos, "run", *settings, "--nproc", 3, "--stop-at", 4, "train.num_workers=1")
+    train_here(photos, "run", *settings, "train.num_workers=0")
+    steps, tolerance = (8, 5e-3) if precision == "fp32" else (2, 0.1)
+    np.testing.assert_allclose(losses("run")[:steps], losses(finished_run)[:steps], atol=tolerance)
+    assert np.isfinite(losses("run")).all()

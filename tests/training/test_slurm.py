@@ -1,0 +1,96 @@
+"""Against a real one-node Slurm, which these tests start in a network namespace of their own."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import (
+    assert_identical,
+    background,
+    command_line,
+    losses,
+    metrics,
+    run,
+    train_arguments,
+    train_here,
+    wait_until,
+)
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not (shutil.which("slurmctld") and os.geteuid() == 0), reason="needs root and Debian's slurm-wlm"
+    ),
+]
+
+SETTINGS = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmUser=root
+AuthInfo=socket={folder}/munge
+StateSaveLocation={folder}
+SlurmdSpoolDir={folder}
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+ProctrackType=proctrack/linuxproc
+SchedulerParameters=requeue_delay=1,sched_interval=1
+SlurmdParameters=config_overrides
+NodeName={host} NodeAddr=127.0.0.1 CPUs=2
+PartitionName=all Nodes=ALL Default=YES
+"""
+
+
+@pytest.fixture
+def slurm(tmp_path_factory, monkeypatch):
+    """A function that runs a command on the cluster's login node."""
+    folder, namespace = tmp_path_factory.mktemp("slurm"), f"dinov2-slurm-{os.getpid()}"
+    (folder / "slurm.conf").write_text(SETTINGS.format(folder=folder, host=socket.gethostname().partition(".")[0]))
+    (folder / "key").write_bytes(os.urandom(64))
+    monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    inside = ["ip", "netns", "exec", namespace]
+    with contextlib.ExitStack() as stack:
+        run(["ip", "netns", "add", namespace])
+        stack.callback(run, ["ip", "netns", "delete", namespace])
+        for words in ("link set lo up", "address add 10.77.0.1/32 dev lo"):  # Slurm resolves nothing without the second
+            run(["ip", "-n", namespace, *words.split()])
+        places = [f"--{kind}-file={folder / kind}" for kind in ("key", "pid", "seed")]
+        stack.enter_context(background(["munged", "-Ff", f"--socket={folder}/munge", *places], folder / "munged.log"))
+        wait_until((folder / "munge").exists, 30)
+        for daemon in ("slurmctld", "slurmd"):
+            stack.enter_context(background([*inside, daemon, "-D"], folder / f"{daemon}.log"))
+        wait_until(lambda: "idle" in run([*inside, "sinfo"]), 60)
+        yield lambda *words: run([*inside, *map(str, words)])
+        run([*inside, "scancel", "--user=root"])
+
+
+def test_a_submitted_run_saves_requeues_and_finishes(slurm, photos, other_photos):
+    job, settings = ("--slurm", "--ngpus", 0, "--timeout", 20), ("--steps", 300)
+    assert "Submitted job 1" in slurm(
+        *command_line("train", *train_arguments(photos, "run", *settings, *job, "--no-resume"))
+    )
+    wait_until(lambda: len(metrics("run")) > 10)
+    slurm("scancel", "--signal=USR2", 1)  # the warning that comes before pre-emption or the time limit
+    wait_until(lambda: "Restarts=1" in (state := slurm("scontrol", "show", "job", 1)) and "PENDING" in state, 120)
+    slurm("scontrol", "update", "JobId=1", "StartTime=now")
+    wait_until(lambda: "COMPLETED" in slurm("scontrol", "show", "job", 1))
+    log = Path("run/logs/log.txt").read_text()
+    assert "Paused at step" in log and "Resuming at step" in log
+    train_here(photos, "undisturbed", *settings)
+    assert_identical("run", "undisturbed")
+
+    data = ("--train-data", photos, "--val-data", other_photos, "--output-dir", "out")
+    slurm(*command_line("evaluate", "knn", "--weights", "run", *data, *job))
+    wait_until(lambda: "COMPLETED" in slurm("scontrol", "show", "job", 2))
+    assert json.loads(Path("out/results.json").read_text())["images"] == 12
+
+
+def test_under_srun(slurm, photos, finished_run):
+    words = command_line("train", *train_arguments(photos, "run", "train.global_batch_size=12"))
+    assert "CPU, CPU" in slurm("srun", "--ntasks=2", *words)
+    np.testing.assert_allclose(losses("run"), losses(finished_run), atol=2e-5)
