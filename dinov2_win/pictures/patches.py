@@ -41,6 +41,7 @@ def attention_maps(extractor: Extractor, pixels: np.ndarray) -> list[Image.Image
     """The mean over the last block's heads, then each head."""
     heads = extractor.model.class_attention(_input(extractor, pixels))[0].float().cpu().nan_to_num()
     maps = torch.cat([heads.mean(0, keepdim=True), heads])
+    maps -= maps.amin(1, keepdim=True)
     heat = (maps / maps.quantile(0.99, dim=1, keepdim=True).clamp(min=1e-12)).numpy()
     colours = np.stack([np.interp(heat, np.linspace(0, 1, len(_HEAT)), channel) for channel in _HEAT.T], axis=-1)
     return [_enlarged(x.reshape(len(pixels) // extractor.model.arch.patch_size, -1, 3), pixels) for x in colours]

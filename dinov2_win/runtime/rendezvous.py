@@ -45,15 +45,19 @@ def _tcp_store(address: TcpAddress, first: bool, timeout: float) -> dist.Store:
     if not first:
         _await_listener(address, timeout)
     try:
+        # Left to itself, the store listens on every adapter, even for a meeting on loopback.
+        private = first and host in ("127.0.0.1", "localhost")
+        listener = socket.create_server(("127.0.0.1", port)).detach() if private else None
         return dist.TCPStore(
             "127.0.0.1" if first else host,
             port,
             is_master=first,
             timeout=timedelta(seconds=timeout),
             wait_for_workers=False,
+            master_listen_fd=listener,
             use_libuv=not system.WINDOWS,  # the Windows build lacks it
         )
-    except RuntimeError as error:
+    except (OSError, RuntimeError) as error:
         advice = "Is another run using that port? Choose another in --dist-url." if first else _ADVICE
         raise RunError(f"Cannot meet at {host}:{port}: {str(error).splitlines()[0]} {advice}") from error
 

@@ -84,7 +84,8 @@ def test_the_standard_view_is_torchvisions(size, tmp_path):
     job = ViewJob([Source("a", str(tmp_path / "a.png"))], Preprocessing(), 10**8)
     assert cut_views(job, buffer) == {}
     theirs = transforms.CenterCrop(224)(transforms.Resize(256, transforms.InterpolationMode.BICUBIC)(image))
-    assert np.abs(job.array(buffer)[0].astype(int) - np.asarray(theirs)).max() <= 1
+    error = np.abs(job.array(buffer)[0].astype(int) - np.asarray(theirs))
+    assert error.max() <= 2 and error.mean() < 0.01  # each of the two passes rounds to 8 bits
 
 
 def test_metric_types():

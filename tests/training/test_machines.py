@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch.distributed as dist
 import torch.multiprocessing
@@ -39,6 +40,11 @@ def test_unequal_nodes_wait_for_each_other_and_match_one_process(photos, finishe
     url = f"tcp://127.0.0.1:{free_port()}"
     with background(node(0, url, photos, BATCH), "output") as first:
         wait_until(lambda: "Nodes joined: [0]. Waiting for: [1]" in text("output"))
+        family = psutil.Process(first.pid).children(recursive=True)
+        assert {found.laddr.ip for member in family for found in member.net_connections()} <= {
+            "127.0.0.1",
+            "::ffff:127.0.0.1",
+        }
         run(node(1, url, shutil.copytree(photos, "copy"), BATCH, "--nproc", 2, "--interface", "127.0.0.1"))
         assert first.wait(120) == 0
     np.testing.assert_allclose(losses("node0"), losses(finished_run), atol=2e-5)
@@ -57,20 +63,6 @@ def test_nodes_that_differ_are_refused(photos, other_photos, tmp_path):
 def test_a_node_alone_gives_up_with_advice(photos):
     output = run(node(1, f"127.0.0.1:{free_port()}", photos, "parallel.timeout=3"), status=1)
     assert "Waiting for node 0" in output and "firewall" in output
-
-
-@pytest.mark.skipif(os.name == "nt", reason="torchrun needs libuv")
-def test_under_torchrun(photos, finished_run):
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    ]
-    assert "CPU, CPU" in run([*torchrun, *command_line("train", *train_arguments(photos, "run", BATCH))[1:]])
-    np.testing.assert_allclose(losses("run"), losses(finished_run), atol=2e-5)
 
 
 def inside_a_group(rank, url, arguments):
@@ -170,3 +162,12 @@ def test_a_gradient_crosses_the_link_once_for_each_machine(hosts, photos):
         found[backend] = (hosts.bytes_on_the_link() - before) / 40 / gradient
     print(f"Gradients on the link in each step, both ways together: {found}")
     assert found["shm"] < 2.1 and found["gloo"] > 1.4 * found["shm"]
+
+
+@pytest.mark.slow
+@needs_namespaces
+def test_under_torchrun(hosts, photos, finished_run):
+    torchrun = ["ip", "netns", "exec", hosts.names[0], sys.executable, "-m", "torch.distributed.run"]
+    torchrun += ["--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29500"]
+    assert "CPU, CPU" in run([*torchrun, *command_line("train", *train_arguments(photos, "run", BATCH))[1:]])
+    np.testing.assert_allclose(losses("run"), losses(finished_run), atol=2e-5)
