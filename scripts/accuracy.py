@@ -74,7 +74,7 @@ def released(source: Path, work: Path) -> bool:
     theirs = 100 * LogisticRegression(C=strength, max_iter=5000, tol=1e-7).fit(*features(train)).score(*features(val))
     knn, linear, logreg = (result["top1"] for result in results.values())
     print(f"released: k-NN {knn:.1f}, quick linear {linear:.1f}, logreg {logreg:.1f} (scikit-learn {theirs:.1f})")
-    return abs(knn - 85.6) <= 0.6 and linear >= 86 and abs(logreg - theirs) <= 0.5
+    return round(abs(knn - 85.6), 6) <= 0.6 and linear >= 86 and round(abs(logreg - theirs), 6) <= 0.5
 
 
 def main() -> int:

@@ -42,6 +42,7 @@ def play_theirs(photos: str) -> None:
         num_workers=0,
         accelerator="cpu",
         precision="32-true",
+        model_args={"drop_path_rate": 0.0},
     )
 
 
@@ -74,6 +75,7 @@ def peak_gib(pid: int) -> float:
 
 def compare(their_python: str, rounds: int, scratch: Path) -> None:
     from dinov2_win.measure.photos import write_photos
+    from dinov2_win.runtime import system
 
     photos = write_photos(scratch / "photos", (500, 375), BATCH * (rounds + 2))
     players: dict[str, subprocess.Popen[str]] = {}
@@ -84,6 +86,8 @@ def compare(their_python: str, rounds: int, scratch: Path) -> None:
             "ours": sys.executable,
             "checkpointing": sys.executable,
         }.items():
+            if name == "ours":  # as our launcher does for its ranks; lightly-train has started by now
+                system.tune_allocator_of_children()
             words = [python, __file__, str(photos), "--play", name]
             players[name] = subprocess.Popen(
                 words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, errors="replace"

@@ -1,11 +1,14 @@
 """A GPU's peak memory without a GPU: the real step on fake tensors, under torch's memory tracker."""
 
+import sys
+
 import numpy as np
 import torch
 
 from dinov2_win.config import Config, with_values
 from dinov2_win.data.loader import MicroBatch
 from dinov2_win.data.masks import draw_masks
+from dinov2_win.model import layers
 from dinov2_win.runtime import torch_private
 from dinov2_win.runtime.hardware import GIB
 from dinov2_win.runtime.world import World
@@ -22,7 +25,7 @@ def peak_memory(_: World, config: Config, ranks: int, strategy: str, recompute: 
     config = with_values(config, {"train.global_batch_size": size * ranks})
     plan, rng = Plan("bf16", strategy, recompute), np.random.default_rng(0)
     estimate = MemoryModel(config, ranks, plan.dtype, "cuda").peak(strategy, recompute, size)
-    losses.CHUNK_LOGITS["cpu"] = losses.CHUNK_LOGITS["cuda"]
+    losses.CHUNK_LOGITS["cpu"], layers.WORTH_RECOMPUTING = losses.CHUNK_LOGITS["cuda"], sys.maxsize  # as on a GPU
     group = torch_private.fake_group(ranks) if ranks > 1 else None
     world = World(size=ranks, device_group=group, host_group=group)
     shapes = [(2 * size, crops.global_crops_size), (crops.local_crops_number * size, crops.local_crops_size)]

@@ -18,6 +18,10 @@ class Projection(NamedTuple):
     prototypes: Tensor  # [K, bottleneck]
 
 
+class HeadLinear(Linear):
+    product = staticmethod(F.linear)  # the number of rows changes at every step, and oneDNN builds a kernel for each
+
+
 class Prototypes(nn.Module):
     """A weight-normalised linear layer: a trained length and a direction for each prototype."""
 
@@ -36,7 +40,7 @@ class ProjectionHead(nn.Module):
     def __init__(self, width: int, settings: Head) -> None:
         super().__init__()
         widths = [width, *[settings.head_hidden_dim] * (settings.head_nlayers - 1), settings.head_bottleneck_dim]
-        layers = [layer for a, b in pairwise(widths) for layer in (Linear(a, b), nn.GELU())][:-1]
+        layers = [layer for a, b in pairwise(widths) for layer in (HeadLinear(a, b), nn.GELU())][:-1]
         self.mlp = nn.Sequential(*layers) if len(layers) > 1 else layers[0]
         self.last_layer = Prototypes(settings.head_bottleneck_dim, settings.head_n_prototypes)
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dinov2_win.errors import RunError, UserError
-from dinov2_win.runtime import files, rank, system, waiting
+from dinov2_win.runtime import cards, files, rank, system, waiting
 from dinov2_win.runtime.placement import Address, Connection, Placement
 
 log = logging.getLogger(__name__)
@@ -52,6 +52,8 @@ def launch(entry: str, *arguments: Any, options: Launch, saves_on_interrupt: boo
         if options.inherited or _inside_group():
             return [rank.run(entry, arguments, None if _inside_group() else options.inherited, options.connection)]
         system.own_children()
+        if options.connection.device == "cpu" or not cards.visible_cards():
+            system.tune_allocator_of_children()
         for attempt in range(1, options.max_restarts + 1):
             try:
                 return _attempt(entry, arguments, options)

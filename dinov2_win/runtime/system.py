@@ -147,5 +147,15 @@ def prepare_for_torch() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
+def tune_allocator_of_children() -> None:
+    """For ranks that compute on the CPU, under glibc, which reads this only as a process starts.
+
+    Freed memory is kept, since faulting it in again takes a third of a step. The caches of small blocks are off, since
+    those lodge between freed tensors and keep their space from being reused.
+    """
+    settings = ("mmap_threshold=0x2000000", "trim_threshold=0x100000000", "tcache_count=0", "mxfast=0")
+    os.environ.setdefault("GLIBC_TUNABLES", ":".join(f"glibc.malloc.{setting}" for setting in settings))
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -10,7 +10,7 @@ from torch import Tensor
 from dinov2_win.model.head import Projection
 
 STUDENT_TEMPERATURE = 0.1
-CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 26}  # how many exist at once
+CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 26}  # how many exist at once
 
 
 def row_chunks(projection: Projection) -> Iterator[slice]:
@@ -48,7 +48,7 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, Tensor, None, None]:
         code_grads, prototype_grads = ctx.saved_tensors
-        return code_grads * grad, prototype_grads * grad, None, None
+        return code_grads * grad, prototype_grads.mul_(grad), None, None
 
 
 def koleo(features: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ class MemoryModel:
             network = Network(config)
         self._config, self._ranks, self._size = config, ranks, dtype.itemsize
         self._chunk, self._drop_rates = CHUNK_LOGITS[device_type], network.drop_rates
+        self._on_cpu = device_type == "cpu"
         self.parameters = sum(weight.numel() for weight in network.parameters())
         self._prototypes = sum(w.numel() for name, w in network.named_parameters() if name.endswith("weight_v"))
 
@@ -36,7 +37,8 @@ class MemoryModel:
         local_grid, extra = crops.local_crops_size // arch.patch_size, 1 + arch.num_register_tokens
         patches = batch * (2 * arch.grid**2 + crops.local_crops_number * local_grid**2)
         tokens = patches + batch * (2 + crops.local_crops_number) * extra
-        in_block = tokens * (9 * width + arch.hidden_dim * (4 if arch.ffn_layer == "swiglu" else 2))
+        hidden = arch.hidden_dim * (2 if arch.ffn_layer == "swiglu" else 1)
+        in_block = tokens * (9 * width + hidden * (1 if self._on_cpu else 2))  # a CPU does not keep it activated
         blocks = [in_block * (1 - rate) for rate in self._drop_rates]
         kept = arch.depth * tokens * width + max(blocks) if recompute else sum(blocks)
         pixels = (rounds + 1) * patches * arch.patch_size**2 * arch.in_chans

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from dinov2_win.config import build_config, parse_overrides, read_settings
 from dinov2_win.data.loader import MicroBatch
+from dinov2_win.model import layers, products
 from dinov2_win.runtime.world import World
 from dinov2_win.training import losses, state
 from dinov2_win.training.balance import Balancer
@@ -77,11 +78,13 @@ def replay_each(world, cases, strategies):
     return len(cases)
 
 
-@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(("as_at_full_size", "recompute"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_reference_in_one_process(case, recompute, monkeypatch):
-    if recompute:
-        monkeypatch.setitem(losses.CHUNK_LOGITS, "cpu", 500)  # several chunks, as at full size
+def test_reference_in_one_process(case, as_at_full_size, recompute, monkeypatch):
+    if as_at_full_size:  # the paths that only large tensors take
+        monkeypatch.setitem(losses.CHUNK_LOGITS, "cpu", 500)
+        monkeypatch.setattr(layers, "WORTH_RECOMPUTING", 0)
+        monkeypatch.setattr(products, "WORTH_A_DETOUR", 0)
     replay(World(), case, Plan(recompute=recompute))
 
 
