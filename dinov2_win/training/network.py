@@ -42,8 +42,9 @@ class Network(nn.Module):
         masked = batch.masked if self.uses_patches else batch.masked[:0]
         rows = masked + (masked // batch.masks.shape[1] + 1) * self.backbone.first_patch
         patches = tokens[0].flatten(0, 1).index_select(0, rows)
-        features = classes[: len(batch.masks)]
+        features = classes[: len(batch.masks)].clone()  # FSDP warns of views among the outputs
         if self.ibot_head is not None:  # called even without patches: every rank must join a sharded module
             return Outputs(features, self.dino_head(classes), self.ibot_head(patches))
         codes, prototypes = self.dino_head(torch.cat([classes, patches]))
-        return Outputs(features, *(Projection(part, prototypes) for part in codes.split([len(classes), len(patches)])))
+        parts = codes.split([len(classes), len(patches)])
+        return Outputs(features, *(Projection(part.clone(), prototypes) for part in parts))

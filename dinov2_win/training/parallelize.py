@@ -28,6 +28,9 @@ class Pair:
         self.student_weights: dict[str, Tensor] = dict(student.named_parameters())
         self.teacher_weights: dict[str, Tensor] = dict(teacher.named_parameters())
 
+    def start_step(self) -> None:
+        """Before the teacher's first forward pass."""
+
     def micro_batch(self, last: bool) -> contextlib.AbstractContextManager[Any]:
         """Around the student's forward and backward pass. Gradients are averaged over ranks by the `last` one."""
         return contextlib.nullcontext()
@@ -71,7 +74,14 @@ class Sharded(Pair):
                 module.register_forward_pre_hook(lambda *_: clock.gathering.stop())
         super().__init__(student, teacher, world)
         self._full, self._root = full, cast(FSDPModule, student)
-        self._teacher_modules = [module for module in teacher.modules() if isinstance(module, FSDPModule)]
+        self._teacher_modules, self._student_modules = (
+            [module for module in network.modules() if isinstance(module, FSDPModule)] for network in (teacher, student)
+        )
+
+    def start_step(self) -> None:
+        """Gather in the background. One module at a time, the ranks would wait for each other at every block."""
+        for module in [] if self._full else self._teacher_modules + self._student_modules:
+            module.unshard(async_op=True)
 
     @contextlib.contextmanager
     def micro_batch(self, last: bool) -> Iterator[None]:

@@ -44,6 +44,7 @@ class Trainer:
     def backward(self, batches: Sequence[MicroBatch]) -> dict[str, Tensor]:
         """Leave the whole step's mean gradient in the student. Returns this rank's part of the mean losses."""
         config, clock = self.config, self.clock
+        self.pair.start_step()
         self.objective.set_targets(self._teach(batches), rates_at(config, self.steps_done).teacher_temp)
         weight = self._loss_scale * self.world.size / config.micro_batches  # DDP and FSDP divide by the ranks
         losses: dict[str, Tensor] = {}
