@@ -95,7 +95,7 @@ def _gated(hidden: Tensor) -> Tensor:
 def _activate_and_project(
     activate: Callable[[Tensor], Tensor], hidden: Tensor, layer: Linear, gain: Tensor | None
 ) -> Tensor:
-    """A CPU activates again in backward, for 2% of its time and a quarter of a block's memory. No product is repeated."""
+    """A CPU activates again in backward, which is cheap there and saves a quarter of a block's memory."""
 
     def finish(hidden: Tensor) -> Tensor:
         return layer(activate(hidden), gain)
