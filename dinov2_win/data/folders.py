@@ -54,7 +54,7 @@ class ImageFolder(Dataset):
         self.root = root
         self.archives: list[str] = []
         self.unsupported: Counter[str] = Counter()
-        self._real_root = Path(os.path.realpath(root))
+        self._real_root = _resolved(root) or root
         self._visited = {self._real_root}
         folders = [""]
         while folders:
@@ -90,13 +90,20 @@ class ImageFolder(Dataset):
 
     def _is_new(self, folder: str) -> bool:
         """False for links and junctions that lead back into the tree, above it, or to somewhere seen before."""
-        real = Path(os.path.realpath(self.root / folder))
-        if real == self._real_root / folder:
+        real = _resolved(self.root / folder)
+        if real is None or real == self._real_root / folder:
             return True
         if real in self._visited or real.is_relative_to(self._real_root) or self._real_root.is_relative_to(real):
             return False
         self._visited.add(real)
         return True
+
+
+def _resolved(path: Path) -> Path | None:
+    try:
+        return Path(os.path.realpath(path))
+    except OSError:  # not every Windows file system can say
+        return None
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

@@ -70,7 +70,12 @@ def fake_memory() -> Iterator[Callable[[], int]]:
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.distributed._tools.mem_tracker import MemTracker
 
-    tracker = MemTracker()
+    class TotalsTracker(MemTracker):
+        """Without the breakdown by module, which cannot follow a frozen teacher."""
+
+        _pre_fw_hook = _post_fw_hook = _pre_bw_hook = _post_bw_hook = lambda *_: None
+
+    tracker = TotalsTracker()
     with FakeTensorMode(allow_non_fake_inputs=True), tracker:
         yield lambda: tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
 

@@ -19,33 +19,37 @@ class MemoryModel:
         self._prototypes = sum(w.numel() for name, w in network.named_parameters() if name.endswith("weight_v"))
 
     def peak(self, strategy: str, recompute: bool, batch: int) -> int:
-        """In bytes, for micro-batches of `batch` images."""
+        """In bytes, for micro-batches of `batch` images. The peak comes at the loss, or at either end of backward."""
+        count, whole, size = self.parameters, strategy == "ddp", self._size
         rounds = -(-self._config.global_batch // (batch * self._ranks))  # micro-batches for each rank
-        return int(self._weights(strategy, recompute, rounds) + self._activations(recompute, batch, rounds))
-
-    def _weights(self, strategy: str, recompute: bool, rounds: int) -> float:
-        count, whole = self.parameters, strategy == "ddp"
-        state = 20 * count / (1 if whole else self._ranks)  # student, gradient, two moments and teacher
-        gathered = (self._size + 4 * (rounds > 1)) * count if strategy == "fsdp" else 0
+        held = count / (1 if whole else self._ranks)
+        state = 16 * held + (size * count if strategy == "fsdp" else 0)  # student, teacher, two moments; gathered
+        gradient = 4 * held + (4 * count if strategy == "fsdp" and rounds > 1 else 0)
+        standing = gradient if rounds > 1 or (whole and self._ranks > 1) else 0  # there before backward starts
         # Backward keeps the weights that were cast, or had LayerScale folded in.
-        altered = 0 if recompute else self._size * count * (1 if whole and self._size < 4 else 0.4)
-        return state + gathered + altered + 4 * 4 * self._prototypes  # normalised twice, and two gradients
+        altered = 0 if recompute else size * count * (1 if whole and size < 4 else 0.4)
+        pixels, kept, block = self._backbone(recompute, batch)
+        at_loss = standing + altered + kept + max(self._heads(batch), block)
+        return int(state + (rounds + 1) * pixels + max(at_loss, gradient + block))
 
-    def _activations(self, recompute: bool, batch: int, rounds: int) -> float:
-        config, arch = self._config, Architecture.from_config(self._config)
-        crops, ibot, width = config.crops, config.ibot, arch.embed_dim
-        local_grid, extra = crops.local_crops_size // arch.patch_size, 1 + arch.num_register_tokens
+    def _backbone(self, recompute: bool, batch: int) -> tuple[float, float, float]:
+        """The bytes of a micro-batch's crops, of what forward keeps, and of one block at work."""
+        arch, crops = Architecture.from_config(self._config), self._config.crops
+        local_grid, width = crops.local_crops_size // arch.patch_size, arch.embed_dim
         patches = batch * (2 * arch.grid**2 + crops.local_crops_number * local_grid**2)
-        tokens = patches + batch * (2 + crops.local_crops_number) * extra
+        tokens = patches + batch * (2 + crops.local_crops_number) * (1 + arch.num_register_tokens)
         hidden = arch.hidden_dim * (2 if arch.ffn_layer == "swiglu" else 1)
-        in_block = tokens * (9 * width + hidden * (1 if self._on_cpu else 2))  # a CPU does not keep it activated
-        blocks = [in_block * (1 - rate) for rate in self._drop_rates]
-        kept = arch.depth * tokens * width + max(blocks) if recompute else sum(blocks)
-        pixels = (rounds + 1) * patches * arch.patch_size**2 * arch.in_chans
+        in_block = 9 * width + hidden * (1 if self._on_cpu else 2)  # a CPU does not keep it activated
+        kept = 2 * width + sum(width if recompute else in_block * (1 - rate) for rate in self._drop_rates)
+        pixels = patches * arch.patch_size**2 * arch.in_chans
+        return self._size * pixels, self._size * tokens * kept, self._size * tokens * (in_block + hidden)
 
-        masked = 2 * batch * arch.grid**2 * ibot.mask_sample_probability * sum(ibot.mask_ratio_min_max) / 2
-        rows = masked + batch * (2 + crops.local_crops_number)
-        heads = rows * 2 * (config.dino.head_nlayers - 1) * config.dino.head_hidden_dim
-        count = max(config.dino.head_n_prototypes, ibot.head_n_prototypes * ibot.separate_head)
+    def _heads(self, batch: int) -> float:
+        config, dino, ibot = self._config, self._config.dino, self._config.ibot
+        patches = (config.crops.global_crops_size // config.student.patch_size) ** 2
+        masked = patches * ibot.mask_sample_probability * sum(ibot.mask_ratio_min_max)
+        rows = batch * (masked + 2 + config.crops.local_crops_number)
+        count = max(dino.head_n_prototypes, ibot.head_n_prototypes * ibot.separate_head)
         logits = 3 * min(self._chunk, rows * count) + 5 * batch * count
-        return self._size * (kept + 3 * tokens * width + pixels + heads) + 4 * logits
+        hidden = rows * 2 * (dino.head_nlayers - 1) * dino.head_hidden_dim
+        return self._size * hidden + 4 * (logits + 4 * self._prototypes)  # normalised twice, and two gradients
