@@ -50,6 +50,7 @@ def slurm(tmp_path_factory, monkeypatch):
     """A function that runs a command on the cluster's login node."""
     folder, namespace = tmp_path_factory.mktemp("slurm"), f"dinov2-slurm-{os.getpid()}"
     (folder / "slurm.conf").write_text(SETTINGS.format(folder=folder, host=socket.gethostname().partition(".")[0]))
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # unlike v2, it leaves the system's groups alone
     (folder / "key").write_bytes(os.urandom(64))
     monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
