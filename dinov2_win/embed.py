@@ -7,6 +7,7 @@ from dinov2_win.cli.parsing import Parser, command, config_and_hints, positive
 from dinov2_win.data.specs import locate
 from dinov2_win.runtime import files
 from dinov2_win.runtime.launcher import launch
+from dinov2_win.weights.locate import locate_weights
 
 
 def build_parser() -> Parser:
@@ -27,6 +28,7 @@ def main(argv: list[str]) -> None:
     config, hints = config_and_hints(args, {"evaluation.image_size": args.image_size})
     locate(args.data)
     files.writable_file(args.output, (".npz", ".csv"))
+    locate_weights(args.weights)  # a long download would look like a hung rank
     launch("dinov2_win.evaluation.embedding:embed", args, config, hints, options=launching.launch_options(args, config))
 
 

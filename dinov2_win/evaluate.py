@@ -8,6 +8,7 @@ from dinov2_win.cli.parsing import Parser, above_zero, command, config_and_hints
 from dinov2_win.data.specs import locate
 from dinov2_win.runtime import files
 from dinov2_win.runtime.launcher import launch
+from dinov2_win.weights.locate import locate_weights
 
 METRICS = ("mean_accuracy", "mean_per_class_accuracy", "per_class_accuracy", "imagenet_real_accuracy")
 
@@ -67,6 +68,7 @@ def main(argv: list[str]) -> None:
     config, hints = config_and_hints(args, flags)
     for spec in (args.train_data, args.val_data, *args.test_datasets):
         locate(spec)
+    locate_weights(args.weights)  # a long download would look like a hung rank
     folder = files.writable_folder(args.output_dir)
     if args.slurm:
         launching.submit("evaluate", argv, args, folder)

@@ -13,8 +13,10 @@ from dinov2_win.data.specs import locate, parse_spec
 from dinov2_win.errors import UserError
 from dinov2_win.runtime import files
 from dinov2_win.runtime.launcher import launch
-from dinov2_win.training.folder import claimed
+from dinov2_win.training.folder import CHECKPOINTS, claimed
 from dinov2_win.training.request import Request
+from dinov2_win.weights.checkpoints import saved_folders
+from dinov2_win.weights.locate import locate_weights
 
 
 def build_parser() -> Parser:
@@ -45,6 +47,8 @@ def main(argv: list[str]) -> int:
     if not parse_spec(config.train.dataset_path).has_images:
         if args.data is not None or args.slurm:
             raise UserError("The dataset names no folder. Give --data FOLDER.")
+        if config.student.pretrained_weights:
+            locate_weights(config.student.pretrained_weights)
         launch("dinov2_win.training.trial:run", request, options=options)
         return 0
 
@@ -56,6 +60,11 @@ def main(argv: list[str]) -> int:
         return 0
     request.config = with_values(config, {"train.output_dir": files.plain(folder)})
     init = config.student.pretrained_weights
+    if options.leads and (args.no_resume or not saved_folders(folder / CHECKPOINTS)):
+        if init:
+            locate_weights(init)  # a long download would look like a hung rank
+        elif args.eval_only:
+            raise UserError(f"--eval-only needs a checkpoint to export, or --init, and {folder} offers none.")
     with claimed(folder, not args.no_resume, init) if options.leads else contextlib.nullcontext():
         reached = launch("dinov2_win.training.run:train", request, options=options, saves_on_interrupt=True)
     return 0 if all(reached) else INTERRUPTED

@@ -7,6 +7,7 @@ from dinov2_win.cli.parsing import Parser, command, config_and_hints, positive
 from dinov2_win.runtime import files
 from dinov2_win.runtime.launcher import Launch, launch
 from dinov2_win.runtime.placement import Connection
+from dinov2_win.weights.locate import locate_weights
 
 
 def build_parser() -> Parser:
@@ -36,6 +37,8 @@ def main(argv: list[str]) -> None:
     args.data = args.data or config.train.dataset_path or parser.error(f"{args.kind} needs --data")
     args.output = os.path.join(args.output_dir, args.output or f"{args.kind}.png")
     files.writable_file(args.output, (".png", ".jpg", ".jpeg"))
+    if args.weights:
+        locate_weights(args.weights)  # a long download would look like a hung rank
     launch("dinov2_win.pictures.drawing:draw", args, config, hints, options=Launch(connection=Connection(args.device)))
 
 

@@ -32,6 +32,8 @@ def environment(for_tests: bool) -> str:
     plain, full = (folder / f"ready-{digest}{suffix}" for suffix in ("", "-dev"))
     if full.exists() or (plain.exists() and not for_tests):
         return python
+    if trouble := cards.driver_trouble():
+        print(f"Warning: {trouble} Then delete {folder}, to get the torch build for your cards.")
     print(f"Setting up {folder}. This downloads PyTorch, once.")
     found, install = cards.find_cards(), [python, "-m", "pip", "install", "--disable-pip-version-check"]
     # On Windows, the package that pip finds by itself cannot use a GPU.

@@ -14,6 +14,7 @@ from dinov2_win.data.augment import normalise
 from dinov2_win.data.damage import DamageReport, Skipped, too_many
 from dinov2_win.data.dataset import Dataset
 from dinov2_win.data.views import Preprocessing, ViewJob, cut_views
+from dinov2_win.errors import UserError
 from dinov2_win.runtime.transfer import upload
 from dinov2_win.runtime.workers import Workers
 from dinov2_win.runtime.world import World
@@ -22,6 +23,7 @@ from dinov2_win.weights.backbone import Backbone
 log = logging.getLogger(__name__)
 
 PROBE_BLOCKS = 4
+_TURNS_APART = 16
 
 
 class Features(NamedTuple):
@@ -41,6 +43,7 @@ class Extractor:
         self.world, self.preprocessing, self.resources = world, backbone.preprocessing, resources
         self.model = backbone.build(world.device, resources.dtype).requires_grad_(False)
         self.damage: dict[str, DamageReport] = {}  # by dataset
+        self.strict = True  # refuse features that are not finite
         self._limits = limits or Data()
 
     def width(self, for_probe: bool) -> int:
@@ -52,19 +55,24 @@ class Extractor:
         indices = np.arange(len(dataset)) if indices is None else indices
         size, world = self.resources.batch_size, self.world
         mine = [slice(start, start + size) for start in range(world.rank * size, len(indices), world.size * size)]
-        values, readable = (
-            torch.zeros(len(indices), self.width(for_probe)),
-            torch.zeros(len(indices), dtype=torch.uint8),
-        )
+        values = torch.zeros(len(indices), self.width(for_probe))
+        readable = torch.zeros(len(indices), dtype=torch.uint8)
         skipped: Skipped = {}
         jobs = (self.job(dataset, indices[rows]) for rows in mine)
-        workers = min(self.resources.workers, len(mine) // 2)
-        for rows, (found, good, failures) in zip(mine, self.stream(jobs, size, workers, for_probe), strict=True):
+        stream = self.stream(jobs, size, min(self.resources.workers, len(mine) // 2), for_probe)
+        for turn, (rows, (found, good, failures)) in enumerate(zip(mine, stream, strict=True), 1):
             values[rows], readable[rows] = found, torch.from_numpy(good)
             skipped |= failures
-        self.report_damage(dataset, skipped, len(indices))
+            if turn % _TURNS_APART == 0 and turn * world.size * size <= len(indices):
+                world.barrier()  # a rank that finished far ahead would take the others for hung
+        skipped = self.report_damage(dataset, skipped, len(indices))
         kept = world.sum(readable).bool()
-        world.sum(values)
+        if not kept.any():
+            raise too_many(skipped)
+        if not world.sum(values).isfinite().all() and self.strict:
+            raise UserError(
+                "Some features are not finite. Try train.precision=fp32; if they stay so, the weights are bad."
+            )
         return Features(values, indices) if kept.all() else Features(values[kept], indices[kept.numpy()])
 
     def job(self, dataset: Dataset, indices: Sequence[int] | np.ndarray, seeds: list[int] | None = None) -> ViewJob:
@@ -82,12 +90,12 @@ class Extractor:
                 found = self._probe_features(images) if for_probe else self.model(images)
                 yield found.float(), good, {job.sources[position].name: why for position, why in failures.items()}
 
-    def report_damage(self, dataset: Dataset, skipped: Skipped, images_read: int) -> None:
+    def report_damage(self, dataset: Dataset, skipped: Skipped, images_read: int) -> Skipped:
+        """From this rank's `skipped`, among all ranks' `images_read`. Returns all ranks'."""
         skipped = {name: why for found in self.world.collect(skipped) for name, why in found.items()}
-        if skipped and len(skipped) == images_read:
-            raise too_many(skipped)
         report = DamageReport(len(dataset), self._limits.max_damaged_fraction)
         self.damage.setdefault(dataset.description, report).add(skipped, images_read)
+        return skipped
 
     def _probe_features(self, images: Tensor) -> Tensor:
         """The last blocks' class tokens, earliest first, then the mean patch token."""

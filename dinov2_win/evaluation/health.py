@@ -12,6 +12,6 @@ def spread(features: Tensor) -> Tensor:
 
 def effective_rank(features: Tensor) -> float:
     """How many directions the features vary in: the exponential of the entropy of their singular values."""
-    unit = F.normalize(features.double().nan_to_num(), dim=1)
+    unit = F.normalize(features.nan_to_num(0, 0, 0).double(), dim=1)
     singular = torch.linalg.svdvals(unit - unit.mean(0))
     return float(torch.special.entr(singular / singular.sum().clamp(min=1e-12)).sum().exp())

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dinov2_win.data.damage import Skipped
 from dinov2_win.data.sampler import Sampler
 from dinov2_win.data.views import ViewJob
 from dinov2_win.errors import UserError
@@ -110,13 +109,10 @@ class Probe:
             for step, rows in enumerate(self._positions(len(indices)), first):
                 yield self.extractor.job(self.train.dataset, indices[rows[mine]], (step * size + mine).tolist())
 
-        skipped: Skipped = {}
         stream = self.extractor.stream(jobs(), len(mine), self.extractor.resources.workers, for_probe=True)
         for rows, (found, good, failures) in zip(self._positions(len(indices)), stream, strict=True):
             features, readable = found.new_zeros(size, found.shape[1]), torch.zeros(size)
             features[mine], readable[mine] = found, torch.from_numpy(good).float()
             kept = world.sum(readable).bool().numpy()
-            if not kept.all():
-                skipped |= failures
-                self.extractor.report_damage(self.train.dataset, skipped, (self.step - first + 1) * size)
+            self.extractor.report_damage(self.train.dataset, failures, size)
             yield world.sum(features)[kept], self.train.targets(indices[rows[kept]]).to(world.device)

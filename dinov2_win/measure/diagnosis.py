@@ -31,7 +31,7 @@ class Finding(NamedTuple):
 
 def machine() -> dict[str, str]:
     memory, commit = psutil.virtual_memory(), system.commit_memory()
-    paging = commit[0] - memory.total if commit else psutil.swap_memory().total
+    paging = commit.limit - memory.total if commit else psutil.swap_memory().total
     found = [f"{card.name} ({card.mebibytes / 1024:.0f} GiB, driver {card.driver})" for card in cards.find_cards()]
     packages = ", ".join(f"{name} {_version(name)}" for name in ("torch", "torchvision", "numpy", "pillow"))
     return {
@@ -63,12 +63,14 @@ def _version(package: str) -> str:
 
 
 def _resources() -> Iterator[Finding]:
+    if trouble := cards.driver_trouble():
+        yield Finding("The NVIDIA driver does not answer.", trouble)
     if shutil.disk_usage(".").free < 5 * _GIB:
         yield Finding("This disk is nearly full.", "Free some space: a ViT-S run keeps about 3 GiB, a ViT-L run 25.")
     commit, video = system.commit_memory(), sum(card.mebibytes for card in cards.find_cards()) << 20
-    if commit and commit[1] < video + 8 * _GIB:
+    if commit and commit.free < video + 8 * _GIB:
         yield Finding(
-            f"Only {commit[1] / _GIB:.0f} GiB of commit memory are free, and video memory counts against it.",
+            f"Only {commit.free / _GIB:.0f} GiB of commit memory are free, and video memory counts against it.",
             "Enlarge the page file: System > Advanced system settings > Performance > Advanced > Virtual memory.",
         )
 
@@ -93,16 +95,13 @@ def _variables() -> Iterator[Finding]:
 def _torch(device: str) -> Finding:
     status, output = _python("-c", "import torch; print(torch.__version__, torch.cuda.device_count())")
     if status:
-        fix = (
-            system.explain_error(output)
-            or "Install it again: python -m pip install --force-reinstall torch torchvision"
-        )
+        fix = system.explain_error(output) or f"Run: {cards.pip_install('--force-reinstall torch torchvision')}"
         return Finding(f"torch does not import: {_last_line(status, output)}", fix)
     version, count = output.split()[-2:]
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < (2, 11):
         return Finding(
             f"torch {version} is too old. On Windows its Gloo is broken (unsupported gloo device).",
-            "Install torch 2.11 or newer: python -m pip install --upgrade torch torchvision",
+            f"Install torch 2.11 or newer: {cards.pip_install('--upgrade torch torchvision')}",
         )
     if device != "cpu" and count == "0" and cards.visible_cards():
         found = cards.find_cards()

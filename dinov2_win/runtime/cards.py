@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,18 +18,36 @@ class Card(NamedTuple):
     capability: float
 
 
-@functools.cache
 def find_cards() -> tuple[Card, ...]:
+    rows = [line.rsplit(", ", 3) for line in _ask_driver()[0].splitlines() if line.count(", ") >= 3]
+    return tuple(Card(name, int(_number(size)), driver, _number(cc)) for name, size, driver, cc in rows)
+
+
+def driver_trouble() -> str:
+    """A message if there is an NVIDIA driver that does not answer."""
+    problem = _ask_driver()[1]
+    return problem and f"nvidia-smi fails ({problem}), so no GPU can be used. Update the NVIDIA driver, and restart."
+
+
+@functools.cache
+def _ask_driver() -> tuple[str, str]:
+    """Its answer, or else its complaint."""
     program = shutil.which("nvidia-smi")
     if program is None:
-        return ()
+        return "", ""
     query = [program, "--query-gpu=name,memory.total,driver_version,compute_cap", "--format=csv,noheader,nounits"]
     try:
-        answer = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=60, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ()
-    rows = [[cell.strip() for cell in line.rsplit(",", 3)] for line in answer.splitlines() if line.count(",") >= 3]
-    return tuple(Card(name, int(size) if size.isdigit() else 0, driver, float(cc)) for name, size, driver, cc in rows)
+        done = subprocess.run(
+            query, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=60
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        return "", str(error)
+    complaint = (done.stdout + done.stderr).strip().partition("\n")[0] or f"exit code {done.returncode}"
+    return ("", complaint) if done.returncode else (done.stdout, "")
+
+
+def _number(text: str) -> float:
+    return float(text) if text.replace(".", "").isdigit() else 0  # or "[N/A]"
 
 
 def visible_cards() -> int:
@@ -51,8 +70,13 @@ def torch_index(cards: Sequence[Card]) -> str:
     return "https://download.pytorch.org/whl/cu126"
 
 
+def pip_install(arguments: str) -> str:
+    """The command for this very interpreter: the `python` of the user's console may be another."""
+    return f"{subprocess.list2cmdline([sys.executable])} -m pip install {arguments}"
+
+
 def torch_advice(cards: Sequence[Card]) -> str:
     try:
-        return f"Run: python -m pip install --force-reinstall torch torchvision --index-url {torch_index(cards)}"
+        return f"Run: {pip_install(f'--force-reinstall torch torchvision --index-url {torch_index(cards)}')}"
     except UserError as error:
         return str(error)

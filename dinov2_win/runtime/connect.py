@@ -157,8 +157,8 @@ def _new_group(name: str, limit: timedelta | None = None) -> dist.ProcessGroup:
 
 
 def _limit(options: Connection) -> timedelta:
-    """A little beyond the launcher's own limit, as the launcher can say more about a hang."""
-    return timedelta(seconds=options.timeout + 15)
+    """Beyond the launcher's own limit, as the launcher can say more about a hang."""
+    return timedelta(days=7) if options.watched else timedelta(seconds=options.timeout + 15)
 
 
 def _self_test(world: World) -> None:

@@ -52,7 +52,7 @@ def write_atomically(path: Path, content: str | bytes | Callable[[BinaryIO], obj
     def write() -> None:
         with partial.open("wb") as file:
             if callable(content):
-                content(file)
+                _call_writer(content, file)
             else:
                 file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
             file.flush()
@@ -66,6 +66,15 @@ def write_atomically(path: Path, content: str | bytes | Callable[[BinaryIO], obj
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _call_writer(writer: Callable[[BinaryIO], object], file: BinaryIO) -> None:
+    try:
+        writer(file)
+    except RuntimeError as error:  # `torch.save` hides a full disk behind its own failure to finish
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
 
 
 def describe(error: OSError) -> str:

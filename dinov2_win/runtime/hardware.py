@@ -27,6 +27,8 @@ def choose_device(wanted: str, local_rank: int) -> torch.device:
             f"This machine has an {found[0].name}, but torch {torch.__version__} cannot use it. "
             f"{cards.torch_advice(found)}\nTo use the processor anyway, pass --device cpu."
         )
+    if wanted != "cpu" and (trouble := cards.driver_trouble()):
+        raise UserError(f"{trouble}\nTo use the processor anyway, pass --device cpu.")
     if wanted == "cuda":
         raise UserError("--device cuda was given, but no NVIDIA card is visible. Run `dinov2-win doctor`.")
     return torch.device("cpu")
@@ -74,19 +76,28 @@ def free_host_memory() -> int:
     """Bytes that can still be allocated, given RAM, Windows' commit limit and a container's limit."""
     limits = [psutil.virtual_memory().available]
     if commit := system.commit_memory():
-        limits.append(commit[1])
+        limits.append(commit.free)
     container = Path("/sys/fs/cgroup/memory.max")
     if container.exists() and (text := container.read_text().strip()).isdigit():
         limits.append(int(text))
     return min(limits)
 
 
-def free_memory(device: torch.device) -> int:
+def free_memory(device: torch.device, device_ranks: int, machine_ranks: int) -> int:
+    """One rank's share."""
     if device.type == "cpu":
-        return free_host_memory()
+        return free_host_memory() // device_ranks
     free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - GIB // 2  # room for kernels
-    commit = system.commit_memory()  # Windows backs video memory with commit memory
-    return min(free, commit[1]) if commit else free
+    commit = system.commit_memory()  # Windows backs the video memory of all cards with it
+    return min(free // device_ranks, commit.free // machine_ranks) if commit else free // device_ranks
+
+
+def commit_advice(budget: int) -> str:
+    """A sentence if it is Windows' commit limit that holds a machine's ranks to `budget` bytes."""
+    commit = system.commit_memory()
+    return (
+        " Windows' commit memory is the limit: enlarge the page file." if commit and commit.free < budget + GIB else ""
+    )
 
 
 def cap_allocator(device: torch.device, budget: int) -> None:

@@ -11,7 +11,7 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dinov2_win.errors import RunError, UserError
@@ -119,13 +119,14 @@ class _Child:
 
 def _attempt(entry: str, arguments: tuple[Any, ...], options: Launch) -> list[Any]:
     children: list[_Child] = []
+    connection = replace(options.connection, watched=options.nodes == 1)
     with files.scratch_folder() as scratch:
         address = options.address if options.nodes > 1 else os.path.join(scratch, "rendezvous")
         try:
             for index in range(options.ranks):
                 machine = f"{socket.gethostname()}/{options.node}"
                 place = Placement(address, options.node, options.nodes, index, options.ranks, machine)
-                children.append(_Child(entry, pickle.dumps(arguments), place, options.connection))
+                children.append(_Child(entry, pickle.dumps(arguments), place, connection))
             _watch(children, options.connection.timeout)
         finally:
             for child in children:

@@ -42,6 +42,7 @@ class Connection:
     interface: str | None = None
     timeout: float = 600
     stream_signals: bool | None = None
+    watched: bool = False  # one launcher sees every rank, and so can tell a slow one from a hung one
 
 
 def parse_address(text: str) -> Address:

@@ -1,5 +1,6 @@
 """How the ranks that share a segment tell each other that a slot is ready: 32-bit counters in that segment."""
 
+import contextlib
 import ctypes
 import sys
 import time
@@ -108,7 +109,10 @@ def page_lock(memory: np.ndarray, owner: object) -> None:
     """Let the current device copy straight to and from `memory`, for as long as `owner` lives."""
     torch.zeros(1, device="cuda")  # creates the context
     runtime = torch.cuda.cudart()
-    _check(int(runtime.cudaHostRegister(memory.ctypes.data, memory.nbytes, 3)))  # portable and mapped
+    if status := int(runtime.cudaHostRegister(memory.ctypes.data, memory.nbytes, 3)):  # portable and mapped
+        with contextlib.suppress(RuntimeError):  # CUDA reports the failure again at the next kernel: let it be this one
+            torch.ones(1, device="cuda")
+    _check(status)
     weakref.finalize(owner, lambda: runtime.cudaHostUnregister(memory.ctypes.data)).atexit = False
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dinov2_win.errors import RunError, UserError
-from dinov2_win.runtime import launcher
+from dinov2_win.runtime import cards, launcher
 from dinov2_win.runtime.placement import slurm_address
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def submit(command: str, arguments: list[str], request: Request, folder: Path) -
     try:
         import submitit
     except ImportError as error:
-        raise UserError("Submitting to Slurm needs submitit: python -m pip install submitit") from error
+        raise UserError(f"Submitting to Slurm needs submitit: {cards.pip_install('submitit')}") from error
     try:
         executor = submitit.SlurmExecutor(folder / "slurm" / "%j", max_num_timeout=30)
     except RuntimeError as error:

@@ -6,10 +6,12 @@ import functools
 import io
 import os
 import re
+import shutil
 import signal
 import struct
 import sys
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 WINDOWS = sys.platform == "win32"
 
@@ -112,26 +114,39 @@ def command_line() -> list[str]:
     return arguments
 
 
-def commit_memory() -> tuple[int, int] | None:
-    """Windows' limit on committed memory (RAM plus page file) and what is left of it, in bytes."""
+class Commit(NamedTuple):
+    """Bytes of Windows' committed memory."""
+
+    limit: int  # RAM plus today's page file
+    free: int  # with what a page file that Windows manages can still grow by
+
+
+def commit_memory() -> Commit | None:
     if sys.platform == "win32":
         status = ctypes.create_string_buffer(struct.pack("I", 64), 64)  # MEMORYSTATUSEX
         ctypes.WinDLL("kernel32").GlobalMemoryStatusEx(status)
-        limit, free = struct.unpack_from("QQ", status, 24)
-        return limit, free
+        ram, _, limit, free = struct.unpack_from("4Q", status, 8)
+        page_files = _registry(r"Session Manager\Memory Management", "PagingFiles") or []
+        if any(entry.startswith("?") or entry.endswith(" 0 0") for entry in page_files):
+            disk = shutil.disk_usage(os.environ.get("SYSTEMROOT", "C:\\"))
+            largest = min(3 * ram, disk.total // 8)
+            free += max(0, min(largest - (limit - ram), disk.free // 2))
+        return Commit(limit, free)
     return None
 
 
 def long_paths_enabled() -> bool:
+    return not WINDOWS or bool(_registry("FileSystem", "LongPathsEnabled"))
+
+
+def _registry(key: str, name: str) -> Any:
     if sys.platform == "win32":
         import winreg
 
-        try:
-            with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, r"SYSTEM\CurrentControlSet\Control\FileSystem") as key:
-                return bool(winreg.QueryValueEx(key, "LongPathsEnabled")[0])
-        except OSError:
-            return False
-    return True
+        path = rf"SYSTEM\CurrentControlSet\Control\{key}"
+        with contextlib.suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, path) as opened:
+            return winreg.QueryValueEx(opened, name)[0]
+    return None
 
 
 def prepare_for_torch() -> None:

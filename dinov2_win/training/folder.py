@@ -1,6 +1,7 @@
 """A run's folder: one run at a time, and nothing in it is ever thrown away. Does not import torch."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import shutil
@@ -25,7 +26,12 @@ REPORT = "report.html"
 PICTURES = ".pictures"  # hidden, so that a dataset which contains the run does not take them in
 
 _CONFIG_HEADER = "# The settings of this run, written by dinov2_win at every start.\n"
-_WORK = (CHECKPOINTS, TEACHER_FILE, BEST_TEACHER, "eval", METRICS, TENSORBOARD, REPORT, PICTURES, "logs")
+# By pattern, since the user may have an `eval` or `logs` of their own there.
+_EXPORTS = f"eval/*/{TEACHER_FILE}"
+_WORK = (
+    *(f"{CHECKPOINTS}/step_*", TEACHER_FILE, BEST_TEACHER.replace(".", "*."), _EXPORTS),
+    *(METRICS, f"{TENSORBOARD}/events.*", REPORT, PICTURES, "logs/log.txt*"),
+)
 
 
 @contextlib.contextmanager
@@ -39,7 +45,7 @@ def claimed(folder: Path, resume: bool, init: str) -> Iterator[None]:
     try:
         # Weights without a checkpoint cannot be resumed, and a fresh start would overwrite them.
         orphaned = not checkpoints.saved_folders(folder / CHECKPOINTS)
-        if not resume or (orphaned and any((folder / name).exists() for name in (TEACHER_FILE, "eval"))):
+        if not resume or (orphaned and _matching(folder, (TEACHER_FILE, _EXPORTS))):
             _set_aside(folder, init)
         yield
     finally:
@@ -54,11 +60,20 @@ def write_config(folder: Path, config: Config) -> None:
         files.write_atomically(path, _CONFIG_HEADER + dump_config(config))
 
 
+def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return [path for pattern in patterns for path in folder.glob(pattern)]
+
+
 def _set_aside(folder: Path, init: str) -> None:
-    present = [folder / name for name in _WORK if (folder / name).exists()]
+    present = _matching(folder, _WORK)
     if not present:
         return
-    if init and ((source := files.full_path(init)) == folder or any(map(source.is_relative_to, present))):
+    source = files.full_path(init)
+    if (
+        init
+        and source.is_relative_to(folder)
+        and any(p.is_relative_to(source) or source.is_relative_to(p) for p in present)
+    ):
         raise UserError(f"The initial weights belong to the run in {folder}. Choose another --output-dir.")
     target = next(path for n in itertools.count(1) if not (path := folder / f"earlier-{n}").exists())
     moved = []
@@ -67,10 +82,11 @@ def _set_aside(folder: Path, init: str) -> None:
         for path in folder.glob("config*.yaml"):
             shutil.copy(path, target)
         for path in present:
-            files.retry(lambda path=path: path.rename(target / path.name))  # type: ignore[misc]
-            moved.append(path)
+            (new := target / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+            files.retry(functools.partial(path.rename, new))
+            moved.append((new, path))
     except OSError as error:
-        for path in moved:
-            (target / path.name).rename(path)
+        for new, path in moved:
+            new.rename(path)
         raise UserError(f"Cannot move the earlier run in {folder} aside: {files.describe(error)}") from error
     log.info("The earlier run's work is now in %s.", target)

@@ -12,6 +12,7 @@ from dinov2_win.errors import UserError
 from dinov2_win.evaluation import health, knn
 from dinov2_win.evaluation.features import Extractor, Features
 from dinov2_win.evaluation.metrics import Labelled
+from dinov2_win.training.folder import BEST_TEACHER
 
 log = logging.getLogger(__name__)
 
@@ -21,9 +22,10 @@ _COLLAPSED_SPREAD = 0.02
 
 @dataclass
 class History:
-    """Kept in checkpoints. Scores on other images or at another size do not compare, hence `basis`."""
+    """Kept in checkpoints, one for each basis: scores on other images or at another size do not compare."""
 
-    basis: str
+    best_file: str
+    first_step: int = 0
     first: dict[str, float] | None = None
     latest: dict[str, float] | None = None
     best_top1: float = -1
@@ -31,7 +33,7 @@ class History:
 
 
 class Monitor:
-    def __init__(self, config: Config, data: Dataset, val: Dataset | None, saved: dict[str, Any] | None) -> None:
+    def __init__(self, config: Config, data: Dataset, val: Dataset | None, saved: dict[str, Any]) -> None:
         settings, self._total = config.evaluation, config.total_steps
         self.every = min(max(self._total // 10, 100), 5000) if settings.knn_every is None else settings.knn_every
         self.bank_data, self._rng = data, np.random.default_rng(0)
@@ -49,7 +51,10 @@ class Monitor:
             sizes = (len(self._query_rows), len(self._bank_rows), self.bank_data.description)
             log.info("k-NN scores %d validation images against %d images of %s.", *sizes)
         basis = repr((val and val.fingerprint(), settings.max_images, settings.image_size, settings.crop_fraction))
-        self.history = History(**saved) if saved and saved["basis"] == basis else History(basis)
+        self.histories = {key: History(**values) for key, values in saved.items()}
+        earlier = sum(history.best_step >= 0 for history in self.histories.values())
+        best_file = BEST_TEACHER.replace(".", f".{earlier + 1}.") if earlier else BEST_TEACHER
+        self.history = self.histories.setdefault(basis, History(best_file))
 
     def due(self, step: int) -> bool:
         return self.every > 0 and (step % self.every == 0 or step == self._total)
@@ -73,7 +78,9 @@ class Monitor:
             log.info("Step %d: k-NN %.2f%%, %s.", step, top1, report)
             if top1 > history.best_top1:
                 history.best_top1, history.best_step = top1, step
-        history.first, history.latest = history.first or values, values
+        if history.first is None:
+            history.first, history.first_step = values, step
+        history.latest = values
         for warning in warnings(history.first, values, step / self._total):
             log.warning("%s", warning)
         return values, bank
@@ -87,9 +94,10 @@ class Monitor:
                 f"The effective rank went from {first['effective_rank']:.1f} to {latest['effective_rank']:.1f}. "
                 "That and the pictures are hints, not proof: give --val-data for a k-NN score."
             )
+        start = f"at step {self.history.first_step}" if self.history.first_step else "before"
         return (
-            f"k-NN went from {first['knn_top1']:.2f}% before to {latest['knn_top1']:.2f}% after. "
-            f"The best was {self.history.best_top1:.2f}%, at step {self.history.best_step}."
+            f"k-NN went from {first['knn_top1']:.2f}% {start} to {latest['knn_top1']:.2f}% after. "
+            f"The best was {self.history.best_top1:.2f}%, at step {self.history.best_step}: {self.history.best_file}."
         )
 
     def _some(self, rows: np.ndarray, limit: int) -> np.ndarray:

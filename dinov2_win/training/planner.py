@@ -39,7 +39,7 @@ class Planner:
     def __init__(self, world: World, config: Config) -> None:
         self._world, self._config = world, config
         self._precision = world.precision(config.train.precision)
-        self._own_budget = hardware.free_memory(world.device) // world.device_ranks
+        self._own_budget = hardware.free_memory(world.device, world.device_ranks, world.local_size)
         self._budget = min(world.collect(self._own_budget))
         self._memory = MemoryModel(config, world.size, hardware.DTYPES[self._precision], world.device.type)
 
@@ -106,6 +106,7 @@ class Planner:
         config, size = self._config, self._config.train.batch_size_per_gpu
         need = min(self._need(layout, size) for layout in self._layouts(size, True))
         problem = f"This needs about {need / GIB:.1f} GiB for each rank, and {self._budget / GIB:.1f} GiB are free."
+        problem += hardware.commit_advice(self._budget * self._world.local_size)
         for batch in (b for b in range(size, 0, -1) if size % b == 0):
             if layout := self._fitting(batch, as_configured=False):
                 settings = f"train.activation_checkpointing={str(layout[1]).lower()}"

@@ -58,7 +58,7 @@ class Run:
             self.config, initial = settings.for_new_run(world, request, self.data)
         self._settings = settings.record(request, self.config, self.data)
         self._introduce()
-        self.monitor = Monitor(self.config, self.data, val, saved and saved["history"])
+        self.monitor = Monitor(self.config, self.data, val, saved["histories"] if saved else {})
         self.trainer = Trainer(world, self.config, Planner(world, self.config).plan())
         if saved:
             self._settings["asked"] = saved["settings"]["asked"]
@@ -162,13 +162,13 @@ class Run:
             return {}
         backbone, tensors = state.teacher(self.trainer)
         extractor = Extractor(self.world, backbone, Resources(plan.dtype, workers=plan.workers), self.config.data)
-        extractor.damage = self._damage
+        extractor.damage, extractor.strict = self._damage, False  # a bad score is no reason to stop
         values, bank = self.monitor.measure(extractor, step)
         if self.world.first:
             self._report.draw(extractor, self.monitor.bank_data, bank, at_start=step == 0)
             if self.monitor.history.best_step == step:
                 with files.best_effort("keep the best teacher"):
-                    write_teacher(self.folder / folder.BEST_TEACHER, tensors, backbone)
+                    write_teacher(self.folder / self.monitor.history.best_file, tensors, backbone)
         return values
 
     def _save(self) -> None:
@@ -177,7 +177,7 @@ class Run:
             content: dict[str, Any] = state.counters(trainer) | {
                 "backbone": state.described(trainer.config, {}).metadata(),
                 "settings": self._settings,
-                "history": dataclasses.asdict(self.monitor.history),
+                "histories": {key: dataclasses.asdict(value) for key, value in self.monitor.histories.items()},
             }
             keep = self.config.train.keep_checkpoints
             path = checkpoints.write(self.folder / folder.CHECKPOINTS, trainer.steps_done, content, tensors, keep)

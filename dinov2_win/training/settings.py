@@ -91,7 +91,8 @@ def for_resume(request: Request, saved: dict[str, Any], dataset: Dataset) -> Con
         raise UserError(
             f"{request.config.train.output_dir} holds a run that differs from this one:\n  "
             + "\n  ".join(listing)
-            + "\nRestore these to resume it. For a new run, choose another --output-dir or pass --no-resume."
+            + "\nRestore these to resume it. For a new run, choose another --output-dir, where --init can start from "
+            + "this one's weights, or pass --no-resume."
         )
     if size != settled[_MICRO_BATCH]:
         log.warning(

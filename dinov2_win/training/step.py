@@ -64,7 +64,7 @@ class Trainer:
         copies = 1 if pair.sharded else self.world.size
         squares = {module: (norm / scale) ** 2 / copies for module, norm in self.optimizer.gradient_norms().items()}
         own = torch.stack([*own_losses.values(), *(square.to(self.world.device) for square in squares.values())])
-        totals = iter(self._stack(own).sum(0).tolist())  # the step's only wait for the device
+        totals = iter(self._stack(own).sum(0).tolist())  # here the host waits for the device
         losses = {name: next(totals) for name in own_losses}
         norms = {module: next(totals) ** 0.5 for module in squares}
 

@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
 class Stepper:
     def __init__(self, trainer: Trainer, dataset: Dataset, damage: DamageReport) -> None:
         world, config, plan = trainer.world, trainer.config, trainer.plan
-        self._trainer, self._damage, self._first_step = trainer, damage, trainer.steps_done
+        self._trainer, self._damage = trainer, damage
         self.balancer = Balancer(
             config.micro_batches, world.size, config.parallel.balance and plan.strategy != "fsdp_full"
         )
@@ -52,9 +52,8 @@ class Stepper:
         own = [*times, work, waiting.stop_requested.is_set(), len(damaged), time.monotonic() - self._started]
         news = world.stack(torch.tensor(own))
         *_, works, stops, damages, clocks = news.T.tolist()
-        if any(damages):
-            everyones = {name: why for found in world.collect(damaged) for name, why in found.items()}
-            self._damage.add(everyones, (trainer.steps_done - self._first_step) * trainer.config.global_batch)
+        everyones = world.collect(damaged) if any(damages) else []
+        self._damage.add({name: why for found in everyones for name, why in found.items()}, trainer.config.global_batch)
         ranks = [Times(*row) for row in news[:, : len(times)].tolist()]
         self.balancer.observe(works, ranks[0].iter_time)
         return Outcome(values, ranks, any(stops), clocks[0])

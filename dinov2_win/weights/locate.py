@@ -60,9 +60,12 @@ def _within(folder: Path) -> Path:
 
 
 def _download_repository(repository: str) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     try:
+        cached = [try_to_load_from_cache(repository, name) for name in ("config.json", "model.safetensors")]
+        if all(isinstance(path, str) for path in cached):
+            return Path(str(cached[0])).parent
         return Path(snapshot_download(repository, allow_patterns=["*config.json", "model.safetensors"]))
     except Exception as error:  # the hub's errors have no common base
         raise UserError(

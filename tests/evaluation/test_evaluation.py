@@ -176,3 +176,12 @@ def test_embed_writes_features_with_names_that_stay_text(finished_run, photos):
     np.testing.assert_allclose(
         dinov2_win.load_backbone(finished_run)(normalised[None]).detach()[0], arrays["features"][-1], atol=1e-5
     )
+
+
+def test_features_that_are_not_finite_are_refused(finished_run, photos):
+    content = torch.load(finished_run / "teacher_checkpoint.pth")
+    content["teacher"]["backbone.norm.bias"][0] = torch.nan
+    torch.save(content, "bad.pth")
+    assert "not finite" in here(
+        "embed", "--weights", "bad.pth", "--data", photos, "--output", "a.npz", "--device", "cpu", status=2
+    )

@@ -10,6 +10,7 @@ from helpers import assert_identical, here, losses, picture, train_here
 from PIL import Image
 
 import dinov2_win
+from dinov2_win.data.damage import DamageReport
 from dinov2_win.data.images import Decoding, decode
 from dinov2_win.data.specs import Spec, open_dataset, parse_spec
 from dinov2_win.errors import UserError
@@ -134,3 +135,12 @@ def test_bands_train_evaluate_and_export(bands, from_rgb, finished_run, tmp_path
     exported = read_weights("timm")
     assert exported.arch.in_chans == bands
     assert exported.preprocessing.mean == pytest.approx([0.5] * bands, abs=0.05)  # dim bands keep their contrast
+
+
+def test_damage_below_the_limit_passes_whoever_finds_it_first():
+    report = DamageReport(5000, 0.05)
+    report.add({f"seen by the monitor {n}": "empty" for n in range(25)}, 1000)
+    report.add({"seen by training": "empty"}, 8)
+    report.add({f"later {n}": "empty" for n in range(200)}, 3992)
+    with pytest.raises(UserError, match="256 so far"):
+        report.add({f"last {n}": "empty" for n in range(30)}, 1000)

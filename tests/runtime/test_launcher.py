@@ -9,10 +9,10 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, background, on_ranks, wait_until
+from helpers import ROOT, background, command, on_ranks, wait_until
 
-from dinov2_win.errors import RunError, UserError
-from dinov2_win.runtime import cards, hardware, system, waiting
+from dinov2_win.errors import RunError
+from dinov2_win.runtime import cards, system, waiting
 from dinov2_win.runtime.cards import Card
 from dinov2_win.runtime.placement import TcpAddress, inherited_placement, parse_address
 
@@ -126,12 +126,19 @@ def test_the_torch_build_suits_driver_and_cards(driver, capabilities, expected):
     assert expected in cards.torch_advice([Card("card", 8192, driver, capability) for capability in capabilities])
 
 
-def test_a_card_that_torch_cannot_use_is_no_silent_reason_for_the_cpu(monkeypatch):
-    monkeypatch.setattr(cards, "find_cards", lambda: (Card("RTX 4090", 24564, "581.1", 8.9),))
-    monkeypatch.setattr(hardware.torch.cuda, "is_available", lambda: False)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    with pytest.raises(UserError, match=r"(?s)RTX 4090.*cu130.*--device cpu"):
-        hardware.choose_device("auto", 0)
+@pytest.mark.skipif(os.name == "nt", reason="the stand-in for the driver's program is a shell script")
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        ("echo Driver/library version mismatch; exit 18", "version mismatch"),
+        ("echo RTX 4090, [N/A], 581.1, 8.9", "cu130"),
+    ],
+)
+def test_a_card_that_cannot_be_used_is_no_silent_reason_for_the_cpu(answer, message, tmp_path):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{answer}")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    hidden = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "99"}
+    assert message in command("train", "--config", "demo", status=2, env=os.environ | hidden)
 
 
 @pytest.mark.windows

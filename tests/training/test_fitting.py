@@ -30,7 +30,7 @@ class Cards(World):
 @pytest.fixture
 def plan(monkeypatch):
     def plan(gib, ranks, *overrides):
-        monkeypatch.setattr(hardware, "free_memory", lambda _: gib * hardware.GIB)
+        monkeypatch.setattr(hardware, "free_memory", lambda *_: gib * hardware.GIB)
         found = Planner(Cards(size=ranks), large(f"train.global_batch_size={32 * ranks}", *overrides)).plan()
         return found.strategy, found.recompute
 

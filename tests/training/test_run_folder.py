@@ -103,6 +103,9 @@ def test_a_full_disk_spoils_no_checkpoint(tmp_path, monkeypatch):
     (partial / "a-0.safetensors.partial").symlink_to("/dev/full")
     with pytest.raises(UserError, match="Free some disk space"):
         checkpoints.write(tmp_path / "checkpoints", 3, {}, [("a.b", torch.ones(3))], keep=2)
+    (tmp_path / "teacher.partial").symlink_to("/dev/full")
+    with pytest.raises(UserError, match="Free some disk space"):
+        files.write_atomically(tmp_path / "teacher", lambda file: torch.save(torch.ones(10**6), file))
     assert saved(tmp_path) == ["step_0000001", "step_0000002"]
     assert checkpoints.newest(tmp_path / "checkpoints").folder.name == "step_0000002"
 
@@ -166,6 +169,27 @@ def test_no_resume_keeps_the_earlier_run(photos, finished_run):
     shutil.rmtree("run/checkpoints")  # weights that can no longer be resumed are work too
     train_here(photos, "run", "--steps", 1)
     assert Path("run/earlier-2/teacher_checkpoint.pth").exists()
+
+
+def test_a_users_own_folders_stay_where_they_are(photos, other_photos, tmp_path):
+    shutil.copytree(other_photos, "eval")
+    for more in ([], ["--no-resume"]):
+        train_here(photos, tmp_path, "--val-data", "eval", "--steps", 1, *more)
+    assert contents("eval") == contents(other_photos)
+
+
+def test_other_validation_images_leave_the_best_teacher_alone(photos, other_photos):
+    train_here(photos, "run", "--val-data", other_photos, "--stop-at", 2)
+    best = Path("run/best_teacher_checkpoint.pth").read_bytes()
+    train_here(photos, "run", "--stop-at", 3, "evaluation.knn_every=1")
+    assert "% at step 8 to" in train_here(photos, "run", "--val-data", photos)
+    assert Path("run/best_teacher_checkpoint.pth").read_bytes() == best
+    assert Path("run/best_teacher_checkpoint.2.pth").exists()
+    assert "at step 0: best_teacher_checkpoint.pth" in train_here(photos, "run", "--val-data", other_photos)
+
+
+def test_eval_only_exports_no_random_weights(photos):
+    assert "needs a checkpoint" in train_here(photos, "typo", "--eval-only", status=2)
 
 
 def test_a_users_own_config_in_the_folder_is_not_overwritten(photos, tmp_path):
