@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,6 +16,8 @@ from dinov2_win.config import original, yaml_text
 from dinov2_win.config.schema import Config
 from dinov2_win.config.validation import validate
 from dinov2_win.errors import UserError
+
+log = logging.getLogger(__name__)
 
 PRESETS = Path(__file__).parent.parent / "configs"
 
@@ -53,6 +56,7 @@ def find_config(name: str) -> Path:
 def read_settings(path: Path) -> Settings:
     root = yaml_text.parse(yaml_text.read_text(path), str(path))
     if root is None:
+        log.warning("%s holds no settings, so the defaults apply.", path)
         return {}
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path}, line {root.start_mark.line + 1}: expected sections of `key: value` lines.")

@@ -13,6 +13,7 @@ MAX_DEPTH = 16
 MAX_NODES = 20_000
 
 _QUOTED_VALUE = re.compile(r'(?m)(^[ \t]*|[:,\[][ \t]*)"([^"\n]*\\[^"\n]*)"(?=[ \t]*(?:$|[#,}\]]))')
+_PASTED_SPACES = re.compile(r"(?m)(?:^|(?<=[:,]))[ \xa0]+")  # web pages and e-mail turn spaces into no-break ones
 _DELIBERATE_ESCAPE = re.compile(r"\\\\|\\u[0-9a-fA-F]{4}|\\x[89A-F][0-9A-F]")
 
 
@@ -41,6 +42,7 @@ def read_text(path: Path) -> str:
 
 
 def parse(text: str, origin: str) -> yaml.Node | None:
+    text = _PASTED_SPACES.sub(lambda match: " " * len(match[0]), text)
     text = _QUOTED_VALUE.sub(_keep_backslashes, text)
     try:
         _check_size(text, origin)

@@ -62,6 +62,10 @@ def test_yaml_reads_as_meant_however_it_was_saved(encoding, tmp_path):
     )
 
 
+def test_no_break_spaces_from_a_web_page_are_spaces(tmp_path):
+    assert load(tmp_path, "train:\n\xa0\xa0seed:\xa03").train.seed == 3
+
+
 def test_the_originals_keys_are_taken(tmp_path):
     config = load(
         tmp_path,
