@@ -43,9 +43,9 @@ def register() -> None:
 
 class Group(torch_private.NamedGroup):
     def __init__(self, name: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        gloo = torch_private.create_gloo(dist.PrefixStore("all", store), rank, size, timeout, site.address)
-        super().__init__(rank, size, name, gloo)
-        self._gloo, self._store, self._timeout = Gloo(gloo), store, timeout.total_seconds()
+        gloo = Gloo(dist.PrefixStore("all", store), rank, size, timeout, site.address)
+        super().__init__(rank, size, name, gloo.group)
+        self._gloo, self._store, self._timeout = gloo, store, timeout.total_seconds()
         self._scheduler = Scheduler()
         self._transports: dict[str, Transport] = {}
         self._network: Gloo | None = None
@@ -57,7 +57,7 @@ class Group(torch_private.NamedGroup):
         leaders = [ranks[0] for ranks in self._machines]
         if len(leaders) > 1 and rank in leaders:
             arguments = (dist.PrefixStore("leaders", store), leaders.index(rank), len(leaders), timeout, site.address)
-            self._network = Gloo(torch_private.create_gloo(*arguments))
+            self._network = Gloo(*arguments)
         self._transport(torch.empty(0))
 
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]

@@ -3,16 +3,23 @@
 Tensors are contiguous: `x` [n], or [ranks, n] where there is a part for each rank.
 """
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable
-from typing import Any, Protocol
+from datetime import timedelta
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dinov2_win.runtime.lifeline import Lifeline
 from dinov2_win.runtime.signals import PeerError
+from dinov2_win.runtime.stores import Exchange
+from dinov2_win.runtime.torch_private import create_gloo
+
+_GRACE_SECONDS = 10  # a rank may have done its part and left
 
 OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "SUM": torch.add,
@@ -35,19 +42,20 @@ class Transport(Protocol):
 class Gloo:
     """Sockets. Every tensor is staged through the CPU, since Gloo crashes on CUDA tensors."""
 
-    def __init__(self, group: Any) -> None:
-        self.group = group
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta, address: str) -> None:
+        self.group = create_gloo(dist.PrefixStore("gloo", store), rank, size, timeout, address)
+        self._lifeline = Lifeline(Exchange(store, rank, size, timeout.total_seconds()), rank, size, address)
 
     def all_reduce(self, x: Tensor, op: str) -> None:
         options = dist.AllreduceOptions()
         options.reduceOp = getattr(dist.ReduceOp, op)
         staged = x.cpu()
-        finish(self.group.allreduce([staged], options))
+        self._finish(self.group.allreduce([staged], options))
         x.copy_(staged)
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
         staged = _host_buffer(out)
-        finish(self.group.allgather([list(staged.view(torch.uint8))], [x.cpu().view(torch.uint8)]))
+        self._finish(self.group.allgather([list(staged.view(torch.uint8))], [x.cpu().view(torch.uint8)]))
         out.copy_(staged)
 
     def reduce_scatter(self, out: Tensor, x: Tensor, op: str) -> None:
@@ -57,7 +65,7 @@ class Gloo:
         options = dist.BroadcastOptions()
         options.rootRank = root
         staged = x.cpu() if self.group.rank() == root else _host_buffer(x)
-        finish(self.group.broadcast([staged.view(torch.uint8)], options))
+        self._finish(self.group.broadcast([staged.view(torch.uint8)], options))
         x.copy_(staged)
 
     def all_to_all(self, out: Tensor, x: Tensor, receive: list[int], send: list[int]) -> None:
@@ -65,7 +73,7 @@ class Gloo:
         staged = _host_buffer(out)
         receive, send = ([count * x.element_size() for count in counts] for counts in (receive, send))
         arguments = (staged.view(torch.uint8), x.cpu().view(torch.uint8), receive, send, dist.AllToAllOptions())
-        finish(self.group.alltoall_base(*arguments))
+        self._finish(self.group.alltoall_base(*arguments))
         out.copy_(staged)
 
     def reduce_parts(self, x: Tensor, counts: list[int], op: str) -> Tensor:
@@ -74,6 +82,16 @@ class Gloo:
         received = torch.empty(len(counts), mine, dtype=x.dtype)
         self.all_to_all(received.view(-1), x, [mine] * len(counts), counts)
         return functools.reduce(OPERATIONS[op], received)
+
+    def _finish(self, work: dist.Work) -> None:
+        since_cut = 0
+        while not work.is_completed():
+            with contextlib.suppress(RuntimeError):  # not done yet, or a failure that `finish` reports
+                work.wait(timedelta(seconds=1))
+            since_cut += not work.is_completed() and self._lifeline.cut()
+            if since_cut > _GRACE_SECONDS:
+                raise _lost_contact("its process has ended")
+        finish(work)
 
 
 class Alone:
@@ -139,11 +157,14 @@ def finish(work: dist.Work) -> None:
     try:
         work.wait()
     except RuntimeError as error:
-        reason = re.sub(r"^\[.*?\] ", "", str(error)).split(". ")[0]
-        raise PeerError(
-            f"Lost contact with another rank ({reason}). If it runs on another machine, read the output there "
-            "and check the network link. The same commands resume the run."
-        ) from error
+        raise _lost_contact(re.sub(r"^\[.*?\] ", "", str(error)).split(". ")[0]) from error
+
+
+def _lost_contact(reason: str) -> PeerError:
+    return PeerError(
+        f"Lost contact with another rank ({reason}). If it runs on another machine, read the output there "
+        "and check the network link. The same commands resume the run."
+    )
 
 
 def _host_buffer(like: Tensor) -> Tensor:

@@ -197,14 +197,13 @@ def survivor(rank, url, results):
     dinov2_win.init_distributed(rank, 2, url=url)
     results.put(dist.get_backend())
     dist.barrier()
-    if rank == 1:
-        results.close()
-        results.join_thread()
-        os._exit(0)
-    try:
-        dist.all_reduce(torch.ones(1))
-    except PeerError as error:
-        results.put(str(error))
+    if rank == 0:
+        with pytest.raises(PeerError) as failure:
+            dist.all_reduce(torch.ones(1))
+        results.put(str(failure.value))
+    results.close()
+    results.join_thread()
+    os._exit(0)
 
 
 @pytest.mark.parametrize(
