@@ -16,7 +16,7 @@ WORTH_RECOMPUTING = 8 << 20  # bytes
 
 
 class Linear(nn.Linear):
-    product = staticmethod(linear)
+    product: Callable[..., Tensor] = staticmethod(linear)
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=0.02)

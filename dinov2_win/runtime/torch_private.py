@@ -73,7 +73,7 @@ def fake_memory() -> Iterator[Callable[[], int]]:
     class TotalsTracker(MemTracker):
         """Without the breakdown by module, which cannot follow a frozen teacher."""
 
-        _pre_fw_hook = _post_fw_hook = _pre_bw_hook = _post_bw_hook = lambda *_: None
+        _pre_fw_hook = _post_fw_hook = _pre_bw_hook = _post_bw_hook = lambda *_: None  # type: ignore[assignment]
 
     tracker = TotalsTracker()
     with FakeTensorMode(allow_non_fake_inputs=True), tracker:
