@@ -68,7 +68,8 @@ def main() -> int:
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
     if name == "test":
         os.chdir(ROOT)
-        words = [python, "-m", "pytest", "-n", str(min(4, system.usable_cores())), *arguments]
+        serial = subprocess.run([python, "-c", "import xdist"], capture_output=True).returncode
+        words = [python, "-m", "pytest", *([] if serial else ["-n", str(min(4, system.usable_cores()))]), *arguments]
     else:
         words = [
             python,

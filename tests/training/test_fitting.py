@@ -11,7 +11,9 @@ from dinov2_win.errors import UserError
 from dinov2_win.measure import dry_run, steps
 from dinov2_win.runtime import hardware
 from dinov2_win.runtime.world import World
+from dinov2_win.training import planner
 from dinov2_win.training.balance import Balancer, split
+from dinov2_win.training.memory import MemoryModel
 from dinov2_win.training.planner import Planner
 from dinov2_win.training.timing import Times, bottleneck
 
@@ -29,6 +31,10 @@ class Cards(World):
 
 @pytest.fixture
 def plan(monkeypatch):
+    monkeypatch.setattr(
+        planner, "MemoryModel", lambda config, ranks, dtype, _: MemoryModel(config, ranks, dtype, "cuda")
+    )
+
     def plan(gib, ranks, *overrides):
         monkeypatch.setattr(hardware, "free_memory", lambda *_: gib * hardware.GIB)
         found = Planner(Cards(size=ranks), large(f"train.global_batch_size={32 * ranks}", *overrides)).plan()
