@@ -19,6 +19,7 @@ from dinov2_win.data.specs import BUNDLED_TRAIN, open_dataset
 from dinov2_win.measure.rounds import interleaved
 from dinov2_win.measure.rows import Row, milliseconds
 from dinov2_win.model.attention import KERNELS, why_unusable
+from dinov2_win.model.products import linear
 from dinov2_win.runtime import hardware, system
 from dinov2_win.runtime.world import World
 from dinov2_win.training import state
@@ -62,7 +63,7 @@ def variants(world: World, config: Config, photos: Path, rounds: int) -> list[Ro
     side = 8192 if world.device.type == "cuda" else 3072
     matrix = torch.randn(side, side, device=world.device, dtype=plain.plan.dtype)
     with from_files(plain, str(photos)) as stepper:
-        rivals |= {"sdpa, from JPEG files": stepper.step, "product": lambda: matrix @ matrix}
+        rivals |= {"sdpa, from JPEG files": stepper.step, "product": lambda: linear(matrix, matrix)}
         medians = interleaved(world, rivals, rounds)
     rate, work = 2 * side**3 / medians.pop("product"), _count_flops(rivals["sdpa"])
     return [

@@ -172,5 +172,11 @@ def tune_allocator_of_children() -> None:
     os.environ.setdefault("GLIBC_TUNABLES", ":".join(f"glibc.malloc.{setting}" for setting in settings))
 
 
+def keep_large_blocks() -> None:
+    """Have glibc reuse even blocks above 32 MiB, instead of mapping them afresh. The peak rises by some tenth."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(-4, 0)  # M_MMAP_MAX
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from dinov2_win.data.loader import MicroBatch
+from dinov2_win.runtime.system import keep_large_blocks
 from dinov2_win.runtime.torch_private import forget_forward_order
 from dinov2_win.runtime.world import World
 from dinov2_win.training.network import Network, Outputs
@@ -65,6 +66,8 @@ class Sharded(Pair):
     def __init__(
         self, student: Network, teacher: Network, world: World, dtype: torch.dtype, full: bool, clock: StepClock
     ) -> None:
+        if world.device.type == "cpu":
+            keep_large_blocks()  # FSDP frees its buffers at every step, and a CPU has no caching allocator
         mesh = DeviceMesh.from_group(cast(Any, world.device_group), world.device.type)
         policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for network in (student, teacher):
