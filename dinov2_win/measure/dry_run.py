@@ -12,7 +12,7 @@ from dinov2_win.model import layers
 from dinov2_win.runtime import torch_private
 from dinov2_win.runtime.hardware import GIB
 from dinov2_win.runtime.world import World
-from dinov2_win.training import losses
+from dinov2_win.training import losses, parallelize
 from dinov2_win.training.memory import MemoryModel
 from dinov2_win.training.parallelize import local
 from dinov2_win.training.planner import Plan
@@ -25,7 +25,9 @@ def peak_memory(_: World, config: Config, ranks: int, strategy: str, recompute: 
     config = with_values(config, {"train.global_batch_size": size * ranks})
     plan, rng = Plan("bf16", strategy, recompute), np.random.default_rng(0)
     estimate = MemoryModel(config, ranks, plan.dtype, "cuda").peak(strategy, recompute, size)
-    losses.CHUNK_LOGITS["cpu"], layers.WORTH_RECOMPUTING = losses.CHUNK_LOGITS["cuda"], sys.maxsize  # as on a GPU
+    # Take the paths that a GPU takes.
+    losses.CHUNK_LOGITS["cpu"], layers.WORTH_RECOMPUTING = losses.CHUNK_LOGITS["cuda"], sys.maxsize
+    parallelize.ONE_UNIT_LIMIT = 0
     group = torch_private.fake_group(ranks) if ranks > 1 else None
     world = World(size=ranks, device_group=group, host_group=group)
     shapes = [(2 * size, crops.global_crops_size), (crops.local_crops_number * size, crops.local_crops_size)]

@@ -17,6 +17,8 @@ from dinov2_win.runtime.world import World
 from dinov2_win.training.network import Network, Outputs
 from dinov2_win.training.timing import StepClock
 
+ONE_UNIT_LIMIT = 100_000_000  # parameters up to which FSDP's buffers may span a whole network
+
 
 class Pair:
     """Student and teacher on one device, with uninitialised fp32 weights. They come in on the meta device."""
@@ -70,8 +72,11 @@ class Sharded(Pair):
             keep_large_blocks()  # FSDP frees its buffers at every step, and a CPU has no caching allocator
         mesh = DeviceMesh.from_group(cast(Any, world.device_group), world.device.type)
         policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        # A CPU cannot overlap reductions with backward, so one for each block would only make the ranks wait more often.
+        by_block = full or world.device.type != "cpu" or sum(w.numel() for w in student.parameters()) > ONE_UNIT_LIMIT
         for network in (student, teacher):
-            for module in filter(None, (*network.backbone.blocks, network.dino_head, network.ibot_head, network)):
+            parts = (*network.backbone.blocks, network.dino_head, network.ibot_head) if by_block else ()
+            for module in filter(None, (*parts, network)):
                 fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=full)
                 module.register_forward_pre_hook(lambda *_: clock.gathering.start(), prepend=True)
                 module.register_forward_pre_hook(lambda *_: clock.gathering.stop())

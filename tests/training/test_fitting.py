@@ -11,7 +11,7 @@ from dinov2_win.errors import UserError
 from dinov2_win.measure import dry_run, steps
 from dinov2_win.runtime import hardware
 from dinov2_win.runtime.world import World
-from dinov2_win.training import planner
+from dinov2_win.training import parallelize, planner
 from dinov2_win.training.balance import Balancer, split
 from dinov2_win.training.memory import MemoryModel
 from dinov2_win.training.planner import Planner
@@ -106,7 +106,7 @@ def test_only_a_clear_difference_in_speed_changes_the_split():
 
 
 def change_shares(world, photos):
-    results = []
+    results, parallelize.ONE_UNIT_LIMIT = [], 0  # block by block, as on a GPU
     for strategy, splits in [("ddp", [[2, 2]] * 4), *[(s, [[2, 2], [3, 1], [1, 3], [2, 2]]) for s in ("ddp", "fsdp")]]:
         trainer = steps.make_trainer(world, tiny_config("parallel.balance=false"), rounds=2, strategy=strategy)
         with steps.from_files(trainer, str(photos)) as stepper:

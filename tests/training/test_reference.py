@@ -12,7 +12,7 @@ from dinov2_win.config import build_config, parse_overrides, read_settings
 from dinov2_win.data.loader import MicroBatch
 from dinov2_win.model import layers, products
 from dinov2_win.runtime.world import World
-from dinov2_win.training import losses, state
+from dinov2_win.training import losses, parallelize, state
 from dinov2_win.training.balance import Balancer
 from dinov2_win.training.parallelize import local, whole
 from dinov2_win.training.planner import Plan
@@ -69,8 +69,9 @@ def replay(world, case, plan):
 
 
 def replay_each(world, cases, strategies):
+    """FSDP both block by block, as on a GPU, and as one unit, as small models are on a CPU."""
     for case in cases:
-        for strategy in strategies:
+        for strategy, parallelize.ONE_UNIT_LIMIT in [*((name, 0) for name in strategies), ("fsdp", 10**9)]:
             try:
                 replay(world, case, Plan(strategy=strategy))
             except AssertionError as error:
