@@ -72,7 +72,7 @@ class Sharded(Pair):
             keep_large_blocks()  # FSDP frees its buffers at every step, and a CPU has no caching allocator
         mesh = DeviceMesh.from_group(cast(Any, world.device_group), world.device.type)
         policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        # A CPU cannot overlap reductions with backward, so one for each block would only make the ranks wait more often.
+        # A CPU cannot overlap reductions with backward: one for each block would only make the ranks wait more often.
         by_block = full or world.device.type != "cpu" or sum(w.numel() for w in student.parameters()) > ONE_UNIT_LIMIT
         for network in (student, teacher):
             parts = (*network.backbone.blocks, network.dino_head, network.ibot_head) if by_block else ()
