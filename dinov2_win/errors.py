@@ -11,3 +11,8 @@ class UserError(RunError):
     """The input is at fault, so a restart would not help. The message names the cause and the fix."""
 
     exit_code = 2
+
+
+def check_format_version(source: object, found: int, newest_known: int) -> None:
+    if found > newest_known:
+        raise UserError(f"{source} has format version {found}. Upgrade dinov2_win to read it.")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dinov2_win.config.schema import ARCHITECTURES, CONFIG_VERSION, Config
-from dinov2_win.errors import UserError
+from dinov2_win.errors import UserError, check_format_version
 
 _CHOICES = {
     "student.arch": tuple(ARCHITECTURES),
@@ -43,8 +43,7 @@ _RANGES = ("ibot.mask_ratio_min_max", "crops.global_crops_scale", "crops.local_c
 
 
 def validate(values: dict[str, Any], config: Config) -> None:
-    if config.version > CONFIG_VERSION:
-        raise UserError(f"This config has format version {config.version}. Upgrade dinov2_win to read it.")
+    check_format_version("This config", config.version, CONFIG_VERSION)
     for key, value in values.items():
         if key in _CHOICES and value not in _CHOICES[key]:
             raise UserError(f"{key} cannot be {value!r}. Choose from {', '.join(_CHOICES[key])}.")

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from dinov2_win.runtime.transfer import upload
 
-BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 _BLUR_RADIUS = 4
 
 

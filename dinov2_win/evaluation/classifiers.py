@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from dinov2_win.errors import UserError
+from dinov2_win.errors import UserError, check_format_version
 from dinov2_win.evaluation.features import PROBE_BLOCKS
 from dinov2_win.evaluation.metrics import best_five
 from dinov2_win.runtime.files import write_atomically
@@ -81,6 +81,5 @@ def saved_state(path: Path) -> dict[str, Any]:
             state = json.loads(file.metadata()["dinov2_win"])
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"Cannot read the classifiers in {path} ({error}). Pass --no-resume to start again.") from error
-    if state["version"] > VERSION:
-        raise UserError(f"{path} has format version {state['version']}. Upgrade dinov2_win to read it.")
+    check_format_version(path, state["version"], VERSION)
     return state

@@ -1,6 +1,5 @@
 """Running a backbone over a dataset."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,8 +18,6 @@ from dinov2_win.runtime.transfer import upload
 from dinov2_win.runtime.workers import Workers
 from dinov2_win.runtime.world import World
 from dinov2_win.weights.backbone import Backbone
-
-log = logging.getLogger(__name__)
 
 PROBE_BLOCKS = 4
 _TURNS_APART = 16

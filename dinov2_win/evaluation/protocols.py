@@ -33,7 +33,8 @@ def evaluate(world: World, args: Namespace, config: Config, hints: dict[str, Any
     backbone = load_subject(args.weights, config, hints)
     if args.protocol == "logreg" and not config.evaluation.crop_fraction:
         backbone = backbone.viewing(None, crop_fraction=1.0)
-    inputs = (backbone.digest(), train.dataset.fingerprint(), val.dataset.fingerprint())
+    digest = backbone.digest()
+    inputs = (digest, train.dataset.fingerprint(), val.dataset.fingerprint())
     if len(set(world.collect(inputs))) > 1:
         raise UserError("The machines have different weights or images. Give each the same.")
     extractor = Extractor(world, backbone, resources_for(world, config, args.batch_size), config.data)
@@ -56,7 +57,7 @@ def evaluate(world: World, args: Namespace, config: Config, hints: dict[str, Any
         fitting = (device, getattr(torch, args.train_dtype), args.max_train_iters)
         result = logreg.evaluate((features(train), train), validation, selection, *fitting)
     else:
-        result = _linear(args, extractor, train, val, backbone.digest(), folder)
+        result = _linear(args, extractor, train, val, digest, folder)
 
     if world.first:
         about = {"version": RESULTS_VERSION, "protocol": args.protocol, "weights": args.weights}

@@ -9,7 +9,7 @@ from PIL import Image
 
 
 def write_photos(folder: Path, size: tuple[int, int], count: int) -> Path:
-    """JPEGs with detail at every scale, so that they compress about as a camera's do: to 2 or 3 bits a pixel."""
+    """JPEGs with detail at every scale, since smooth ones would decode faster than a camera's."""
     folder.mkdir(parents=True, exist_ok=True)
     for index in range(count):
         rng, pixels = np.random.default_rng(index), np.full((size[1], size[0], 3), 128, np.float32)

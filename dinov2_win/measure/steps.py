@@ -1,7 +1,6 @@
 """Training steps: each way to take one, on one rank and on several."""
 
 import contextlib
-import dataclasses
 import math
 import multiprocessing
 from collections.abc import Callable
@@ -113,7 +112,7 @@ def balancing(world: World, config: Config, rounds: int) -> list[Row]:
             stack.callback(rival.kill)
         rivals: dict[str, Callable[[], object]] = {}
         for name, balance in (("even split", False), ("balanced", True)):
-            settings = dataclasses.replace(config, parallel=dataclasses.replace(config.parallel, balance=balance))
+            settings = with_values(config, {"parallel.balance": balance})
             rivals[name] = stack.enter_context(from_files(make_trainer(world, settings, rounds=3), BUNDLED_TRAIN)).step
         for _ in range(8):  # time to find the split
             rivals["balanced"]()

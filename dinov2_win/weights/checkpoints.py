@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dinov2_win.errors import UserError
+from dinov2_win.errors import UserError, check_format_version
 from dinov2_win.runtime import files, waiting
 
 if TYPE_CHECKING:
@@ -48,8 +48,7 @@ class Checkpoint:
             content = manifest["content"]
             if text != _manifest(content):
                 raise ValueError("its checksum does not match")
-            if content["version"] > VERSION:
-                raise UserError(f"{folder} has format version {content['version']}. Upgrade dinov2_win to read it.")
+            check_format_version(folder, content["version"], VERSION)
             for name, checksum in content["files"].items():
                 if _checksum(folder / name) != checksum:
                     raise ValueError("its checksum does not match")

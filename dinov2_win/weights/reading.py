@@ -13,7 +13,7 @@ from safetensors import safe_open
 
 from dinov2_win.config import build_config, read_settings
 from dinov2_win.data.views import Preprocessing
-from dinov2_win.errors import UserError
+from dinov2_win.errors import UserError, check_format_version
 from dinov2_win.model.architecture import Architecture
 from dinov2_win.weights import hf_layout, timm_layout
 from dinov2_win.weights.backbone import METADATA_KEY, METADATA_VERSION, Backbone, Tensors, skeleton
@@ -81,8 +81,7 @@ def _backbone_tensors(stored: dict[str, Any]) -> tuple[Tensors, bool]:
 
 
 def _described(path: Path, metadata: dict[str, Any]) -> tuple[Architecture, Preprocessing]:
-    if metadata["version"] > METADATA_VERSION:
-        raise UserError(f"{path} has format version {metadata['version']}. Upgrade dinov2_win to read it.")
+    check_format_version(path, metadata["version"], METADATA_VERSION)
     return Architecture(**metadata["architecture"]), Preprocessing(**metadata["preprocessing"])
 
 
