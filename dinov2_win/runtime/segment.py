@@ -4,6 +4,7 @@ It has no name in any file system, so it vanishes with its last user however tha
 (64 MB in Docker) does not limit it.
 """
 
+import ctypes
 import mmap
 import os
 import sys
@@ -23,7 +24,7 @@ class Segment:
             self.address = address or f"dinov2_win-{uuid.uuid4().hex}"
             mapping = mmap.mmap(-1, size, tagname=self.address)
         elif sys.platform == "linux":
-            descriptor = os.open(address, os.O_RDWR) if address else os.memfd_create("dinov2_win")
+            descriptor = os.open(address, os.O_RDWR) if address else _create_memory_file()
             weakref.finalize(self, os.close, descriptor)
             if address is None:
                 os.posix_fallocate(descriptor, 0, size)  # fail here, not with SIGBUS on first touch
@@ -32,3 +33,12 @@ class Segment:
         else:
             raise OSError("shared memory needs Windows or Linux; set train.num_workers=0")
         self.bytes = np.frombuffer(mapping, np.uint8)
+
+
+def _create_memory_file() -> int:
+    """Call the C library's `memfd_create`. conda builds Python for older systems, so its `os` lacks that function."""
+    close_on_exec = 1  # MFD_CLOEXEC
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"dinov2_win", close_on_exec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"cannot create shared memory: {os.strerror(ctypes.get_errno())}")
+    return descriptor

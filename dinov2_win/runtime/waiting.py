@@ -8,7 +8,10 @@ _beats = 0
 
 
 class Deadline:
-    """Counts only time spent awake. Poll it at least once a second."""
+    """Counts only time spent awake. Poll it at least once a second.
+
+    The clock is `perf_counter`, since on Windows before Python 3.13 `monotonic` ticks only every 15.6 ms.
+    """
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -16,10 +19,10 @@ class Deadline:
 
     def reset(self) -> None:
         self.waited = 0.0
-        self._polled = time.monotonic()
+        self._polled = time.perf_counter()
 
     def passed(self) -> bool:
-        now = time.monotonic()
+        now = time.perf_counter()
         self.waited += min(now - self._polled, 2.0)
         self._polled = now
         return self.waited > self.seconds
