@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from helpers import ROOT, class_folders, train_here
@@ -13,6 +14,9 @@ settings.load_profile("quick")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 HF_HOME = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+# The card simulator is compiled once, although each test has a cache folder of its own.
+os.environ.setdefault("CARDSIM_CACHE", os.path.expanduser(os.environ.get("XDG_CACHE_HOME", "~/.cache") + "/cardsim"))
+os.environ.setdefault("CARDSIM_PYTHON", sys.executable)
 
 
 def pytest_runtest_setup(item):
