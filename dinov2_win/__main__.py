@@ -4,13 +4,16 @@ import importlib
 import sys
 
 from dinov2_win import __version__
+from dinov2_win.cli import startup
 from dinov2_win.runtime import system
 
 COMMANDS = ("train", "evaluate", "export", "embed", "visualize", "doctor", "benchmark")
 
 
 def main() -> int:
+    startup.exit_on_interrupt()
     system.tolerate_any_text()
+    system.tolerate_lost_output()
     name, *arguments = system.command_line() or ["--help"]
     if name in COMMANDS:
         return importlib.import_module(f"dinov2_win.{name}").main(arguments)

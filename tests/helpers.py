@@ -4,6 +4,8 @@ import contextlib
 import importlib
 import io
 import json
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -149,3 +151,24 @@ def class_folders(root, counts, seed=0):
         for index in range(count):
             picture([seed, index, len(name)], tint=tints[name]).save(root / name / f"{index}.jpg")
     return root
+
+
+# For `background`: a console or process group that the test is not in, so that `press_ctrl_c` spares the test.
+OWN_CONSOLE = {"creationflags": subprocess.CREATE_NO_WINDOW} if sys.platform == "win32" else {"process_group": 0}
+
+_PRESS_ON_WINDOWS = """
+import ctypes, sys
+kernel = ctypes.WinDLL("kernel32")
+kernel.FreeConsole()
+assert kernel.AttachConsole(int(sys.argv[1]))
+assert kernel.SetConsoleCtrlHandler(None, True)
+assert kernel.GenerateConsoleCtrlEvent(0, 0)
+"""
+
+
+def press_ctrl_c(process):
+    """Interrupt a process that was started with `OWN_CONSOLE` and all its descendants, as the keys would."""
+    if sys.platform == "win32":
+        run([sys.executable, "-c", _PRESS_ON_WINDOWS, str(process.pid)])
+    else:
+        os.killpg(process.pid, signal.SIGINT)

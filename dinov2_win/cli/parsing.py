@@ -6,13 +6,12 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from dinov2_win.cli.startup import INTERRUPTED  # first, to guard the imports below
 from dinov2_win.config import Config, build_config, find_config, parse_overrides, read_settings
 from dinov2_win.config.loading import Setting, Settings
 from dinov2_win.errors import RunError, UserError
-from dinov2_win.runtime import files, logs, system
+from dinov2_win.runtime import files, interrupts, logs, system
 from dinov2_win.weights.locate import HINTS
-
-INTERRUPTED = 130
 
 
 class Parser(argparse.ArgumentParser):
@@ -40,7 +39,8 @@ def command(function: Callable[[list[str]], int | None]) -> Callable[..., int]:
         logs.start_logging()
         system.prepare_for_torch()
         try:
-            return function(system.command_line() if argv is None else list(argv)) or 0
+            with interrupts.raising_keyboard_interrupt():
+                return function(system.command_line() if argv is None else list(argv)) or 0
         except RunError as error:
             print(f"Error: {files.plain(error)}", file=sys.stderr)
             return error.exit_code

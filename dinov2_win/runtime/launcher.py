@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import multiprocessing
-import multiprocessing.connection
 import os
 import pickle
 import signal
@@ -12,10 +11,11 @@ import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from multiprocessing.connection import Connection as Pipe
 from typing import Any
 
 from dinov2_win.errors import RunError, UserError
-from dinov2_win.runtime import cards, files, rank, system, waiting
+from dinov2_win.runtime import cards, files, interrupts, rank, system, waiting
 from dinov2_win.runtime.placement import Address, Connection, Placement
 
 log = logging.getLogger(__name__)
@@ -80,10 +80,7 @@ def _interrupts(graceful: bool) -> Iterator[None]:
 
     signals_received.clear()
     waiting.stop_requested.clear()
-    with contextlib.ExitStack() as undo:
-        if threading.current_thread() is threading.main_thread():
-            for number in system.interrupt_signals():
-                undo.callback(signal.signal, number, signal.signal(number, handle))
+    with interrupts.handled_by(handle, system.interrupt_signals()):
         yield
 
 
@@ -96,11 +93,14 @@ class _Child:
         context = multiprocessing.get_context("spawn")
         their_orders, self.orders = context.Pipe(duplex=False)
         self.reports, their_reports = context.Pipe(duplex=False)
-        arguments = (their_orders, their_reports, entry, pickled, place, connection)
+        their_job, job = context.Pipe(duplex=False)
+        arguments = (their_orders, their_reports, their_job, entry, place, connection)
         self.process = context.Process(target=rank.supervised, args=arguments)
-        self.process.start()
-        their_orders.close()
-        their_reports.close()
+        interrupts.start_child(self.process)
+        for pipe in (their_orders, their_reports, their_job):
+            pipe.close()
+        # A large job blocks until the rank has started. On the main thread, Windows would break that off for Ctrl+C.
+        threading.Thread(target=_send_job, args=(job, pickled), daemon=True).start()
 
     def read(self) -> RunError | None:
         """Take in the pending reports; return the error among them."""
@@ -115,6 +115,11 @@ class _Child:
                 else:
                     self.status = message
         return None
+
+
+def _send_job(pipe: Pipe, pickled: bytes) -> None:
+    with pipe, contextlib.suppress(OSError):  # a rank that has died is reported by `_watch`
+        pipe.send_bytes(pickled)
 
 
 def _attempt(entry: str, arguments: tuple[Any, ...], options: Launch) -> list[Any]:
@@ -141,11 +146,11 @@ def _attempt(entry: str, arguments: tuple[Any, ...], options: Launch) -> list[An
 def _watch(children: list[_Child], timeout: float) -> None:
     stall, progress, stopping = waiting.Deadline(timeout), 0, False
     while not all(child.finished for child in children):
-        multiprocessing.connection.wait([child.reports for child in children], 0.5)
+        interrupts.wait_for_pipes([child.reports for child in children], 0.5)
         errors = [child.read() for child in children]
         for child in children:  # a death comes first: the others' errors follow from it
             if child.process.exitcode is not None and not child.finished:
-                if stopping:
+                if waiting.stop_requested.is_set():
                     raise KeyboardInterrupt
                 raise RunError(f"{child.name} ended with {system.explain_exit(child.process.exitcode)}.")
         if error := next(filter(None, errors), None):

@@ -22,6 +22,7 @@ class _Console(logging.Handler):
 
 def start_logging(console: bool = True) -> None:
     system.tolerate_any_text()
+    system.tolerate_lost_output()
     logging.raiseExceptions = False  # a full disk or a closed pipe must not fill the screen with tracebacks
     for handler in _logger.handlers:
         handler.close()

@@ -3,7 +3,6 @@
 import faulthandler
 import importlib
 import os
-import pickle
 import sys
 import threading
 import traceback
@@ -44,9 +43,10 @@ def run(entry: str, arguments: tuple[Any, ...], place: Placement | None, options
     return result
 
 
-def supervised(orders: Pipe, reports: Pipe, entry: str, pickled: bytes, place: Placement, options: Connection) -> None:
-    """The main function of a process that the launcher started."""
+def supervised(orders: Pipe, reports: Pipe, job: Pipe, entry: str, place: Placement, options: Connection) -> None:
+    """The main function of a process that the launcher started. The arguments of `entry` come through `job`."""
     system.become_child()
+    system.tolerate_lost_output()
     system.own_children()
     system.prepare_for_torch()
     faulthandler.enable()
@@ -69,7 +69,7 @@ def supervised(orders: Pipe, reports: Pipe, entry: str, pickled: bytes, place: P
     contact.start()
     outcome: Finished | RunError
     try:
-        outcome = Finished(run(entry, pickle.loads(pickled), place, options))
+        outcome = Finished(run(entry, job.recv(), place, options))
     except RunError as error:
         outcome = RunError(*error.args) if error.exit_code == RunError.exit_code else error
     except BaseException:

@@ -41,7 +41,9 @@ _ERRORS = {
         "Set train.activation_checkpointing=true, or lower train.batch_size_per_gpu; the run resumes with either."
     ),
     r"unsupported gloo device": "This torch build's Gloo is broken. Install torch 2.11 or newer.",
-    r"no kernel image is available": "This torch build lacks your card. `dinov2-win doctor` names the right one.",
+    r"no kernel image is available": (
+        "This torch build lacks your card. Install another: cu130 serves RTX 20 and newer, cu126 GTX 10 to RTX 40."
+    ),
 }
 
 
@@ -70,7 +72,9 @@ def own_children() -> None:
 def become_child() -> None:
     """Leave interrupts to the parent, and on Linux die with it."""
     for number in interrupt_signals():
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, signal.SIG_IGN)  # also drops one that came while `interrupts.start_child` blocked it
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, interrupt_signals())
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
@@ -91,8 +95,11 @@ def undisturbed() -> Iterator[None]:
             kernel.GetStdHandle.restype = ctypes.c_void_p
             console, mode = ctypes.c_void_p(kernel.GetStdHandle(-10)), ctypes.c_uint()
             if kernel.GetConsoleMode(console, ctypes.byref(mode)):
-                kernel.SetConsoleMode(console, mode.value & ~0x40 | 0x80)  # ENABLE_QUICK_EDIT_MODE off
-                undo.callback(kernel.SetConsoleMode, console, mode.value | 0x80)
+                # With mouse input and no QuickEdit, Windows Terminal sends us the wheel and clicks that should scroll
+                # and select.
+                quick_edit, mouse_input, extended_flags = 0x40, 0x10, 0x80
+                kernel.SetConsoleMode(console, mode.value & ~(quick_edit | mouse_input) | extended_flags)
+                undo.callback(kernel.SetConsoleMode, console, mode.value | extended_flags)
         yield
 
 
@@ -101,6 +108,28 @@ def tolerate_any_text() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
+
+
+class _LossyOutput(io.FileIO):
+    """Drops what it cannot write. A closed pipe is EPIPE on Linux, but EINVAL on Windows."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
+def tolerate_lost_output() -> None:
+    """Go on when the reader of our output has left, as `head` does, and as `tee` does on Ctrl+C.
+
+    This is done below the streams, since multiprocessing and Python's own exit flush them too.
+    """
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is not None and stream is getattr(sys, f"__{name}__") and not stream.isatty():
+            buffer = io.BufferedWriter(_LossyOutput(stream.fileno(), "w", closefd=False))
+            setattr(sys, name, io.TextIOWrapper(buffer, stream.encoding, stream.errors, line_buffering=True))
 
 
 def command_line() -> list[str]:

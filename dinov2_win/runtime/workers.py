@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dinov2_win.errors import RunError
-from dinov2_win.runtime import system, waiting
+from dinov2_win.runtime import interrupts, system, waiting
 from dinov2_win.runtime.segment import Segment
 
 Job = TypeVar("Job")
@@ -75,7 +75,7 @@ class _Worker:
         self._results, their_results = context.Pipe(duplex=False)
         arguments = (their_jobs, their_results, self._segment.address, slots, buffer_bytes)
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
-        self._process.start()
+        interrupts.start_child(self._process)
         their_jobs.close()
         their_results.close()
 
@@ -90,6 +90,7 @@ class _Worker:
     def receive(self) -> tuple[Any, Any, np.ndarray]:
         job, slot = self.pending.popleft()
         try:
+            interrupts.wait_for_pipes([self._results])
             result = self._results.recv()
         except (EOFError, OSError):
             raise self._death() from None
@@ -112,6 +113,7 @@ class _Worker:
 
 def _serve(jobs: Connection, results: Connection, address: str, slots: int, buffer_bytes: int) -> None:
     system.become_child()
+    system.tolerate_lost_output()
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
     buffers = Segment(slots * buffer_bytes, address).bytes.reshape(slots, -1)
     inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()

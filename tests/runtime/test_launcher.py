@@ -2,14 +2,13 @@ import concurrent.futures
 import ctypes
 import faulthandler
 import os
-import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, background, command, on_ranks, wait_until
+from helpers import OWN_CONSOLE, ROOT, background, command, on_ranks, press_ctrl_c, run, wait_until
 
 from dinov2_win.errors import RunError
 from dinov2_win.runtime import cards, system, waiting
@@ -71,24 +70,28 @@ def ignore_requests(world):
     time.sleep(600)
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Ctrl+C cannot be sent to one process")
+@pytest.mark.windows
 def test_a_second_interrupt_exits_at_once():
     program = (
         f"import sys; sys.path += {[str(ROOT / 'tests'), str(Path(__file__).parent)]}\n"
+        "from dinov2_win.cli.parsing import command\n"
         "from dinov2_win.runtime.launcher import Launch, launch\n"
-        "launch('test_launcher:ignore_requests', options=Launch(), saves_on_interrupt=True)"
+        "main = command(lambda _: launch('test_launcher:ignore_requests', options=Launch(), saves_on_interrupt=True))\n"
+        "sys.exit(main())"
     )
-    with background([sys.executable, "-c", program], "output") as process:
+    with background([sys.executable, "-c", program], "output", **OWN_CONSOLE) as process:
         for sign in ("started", "asked"):
             wait_until(Path(sign).exists)
-            process.send_signal(signal.SIGINT)
-        assert process.wait(30) == -signal.SIGINT
+            press_ctrl_c(process)
+        assert process.wait(30) == 130
 
 
 def test_time_asleep_does_not_count_against_a_deadline(monkeypatch):
-    deadline, woken = waiting.Deadline(10), time.monotonic() + 8 * 3600
-    monkeypatch.setattr(time, "monotonic", lambda: woken)
+    deadline = waiting.Deadline(10)
+    woken = time.perf_counter() + 8 * 3600
+    monkeypatch.setattr(time, "perf_counter", lambda: woken)
     assert not deadline.passed()
+    assert deadline.waited >= 1  # so it did read that clock
 
 
 @pytest.mark.windows
@@ -139,6 +142,32 @@ def test_a_card_that_cannot_be_used_is_no_silent_reason_for_the_cpu(answer, mess
     (tmp_path / "nvidia-smi").chmod(0o755)
     hidden = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "99"}
     assert message in command("train", "--config", "demo", status=2, env=os.environ | hidden)
+
+
+def test_the_advice_for_a_missing_kernel_names_the_builds():
+    advice = system.explain_error("CUDA error: no kernel image is available for execution on the device")
+    assert "cu130" in advice and "cu126" in advice
+    assert "doctor" not in advice  # which prints this advice itself
+
+
+@pytest.mark.windows
+@pytest.mark.skipif(os.name != "nt", reason="Windows' own calls")
+def test_quick_edit_and_mouse_input_are_off_together_and_come_back():
+    program = """
+import ctypes, msvcrt
+from dinov2_win.runtime import system
+
+kernel, keyboard, mode = ctypes.WinDLL("kernel32"), open("CONIN$", "r+b", 0), ctypes.c_uint()
+handle = ctypes.c_void_p(msvcrt.get_osfhandle(keyboard.fileno()))
+kernel.SetStdHandle(-10, handle)
+kernel.SetConsoleMode(handle, 0xD7)
+with system.undisturbed():
+    kernel.GetConsoleMode(handle, ctypes.byref(mode))
+    print(hex(mode.value))
+kernel.GetConsoleMode(handle, ctypes.byref(mode))
+print(hex(mode.value))
+"""
+    assert run([sys.executable, "-c", program], **OWN_CONSOLE).split() == ["0x87", "0xd7"]
 
 
 @pytest.mark.windows

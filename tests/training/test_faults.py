@@ -1,19 +1,21 @@
 """Real runs, killed, interrupted and left running."""
 
 import os
-import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
 from helpers import (
+    OWN_CONSOLE,
     ROOT,
     assert_identical,
     background,
     command_line,
     gone,
     metrics,
+    press_ctrl_c,
     run,
     train_arguments,
     train_here,
@@ -39,19 +41,45 @@ def test_a_killed_rank_is_restarted_and_a_first_interrupt_saves(photos):
     words = command_line(
         "train", *train_arguments(photos, "run", *ENDLESS, "--max-restarts", 1, "train.checkpoint_every=2")
     )
-    with background(words, "output") as process:
+    with background(words, "output", **OWN_CONSOLE) as process:
         wait_until(lambda: len(metrics("run")) > 3)
         [rank] = ranks_of(process)
         rank.kill()
         wait_until(lambda: "Resuming at step" in Path("output").read_text())
-        if os.name == "nt":  # Ctrl+C cannot be sent to one process there
-            return
-        process.send_signal(signal.SIGINT)
+        press_ctrl_c(process)
         assert process.wait(120) == 130
     steps = len(metrics("run"))
     assert f"Paused at step {steps}" in Path("output").read_text()
     train_here(photos, "undisturbed", *ENDLESS, "--stop-at", steps)
     assert_identical("run", "undisturbed")
+
+
+@pytest.mark.windows
+def test_ctrl_c_saves_and_the_same_command_resumes(photos):
+    words = command_line("train", *train_arguments(photos, "run", *ENDLESS, "--nproc", 2, "train.num_workers=1"))
+    with background(words, "output", **OWN_CONSOLE) as process:
+        wait_until(lambda: len(metrics("run")) > 2 or process.poll() is not None)
+        press_ctrl_c(process)
+        assert process.wait(120) == 130, Path("output").read_text()
+    paused_at = len(metrics("run"))
+    assert f"Paused at step {paused_at}" in Path("output").read_text()
+    assert "Traceback" not in Path("output").read_text()
+
+    # The second time it is as under `| tee`, where Ctrl+C ends the reader of the output too.
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(words, env=environment, **streams, **OWN_CONSOLE) as process:
+        try:
+            assert any(f"Resuming at step {paused_at}".encode() in line for line in process.stdout)
+            process.stdout.close()
+            wait_until(lambda: len(metrics("run")) > paused_at or process.poll() is not None)
+            press_ctrl_c(process)
+            assert process.wait(120) == 130
+        finally:
+            process.kill()
+    steps = len(metrics("run"))
+    assert steps > paused_at
+    assert Path(f"run/checkpoints/step_{steps:07d}").is_dir()
 
 
 @pytest.mark.windows
