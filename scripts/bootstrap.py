@@ -16,12 +16,30 @@ from pathlib import Path
 
 if sys.version_info < (3, 11):  # noqa: UP036
     sys.exit("Error: dinov2_win needs Python 3.11 or newer. Install it from python.org.")
+if sys.maxsize < 2**32:
+    sys.exit("Error: this Python is 32-bit, and PyTorch needs a 64-bit one. Install it from python.org.")
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
+from dinov2_win.cli.startup import INTERRUPTED  # noqa: E402
 from dinov2_win.errors import UserError  # noqa: E402
 from dinov2_win.runtime import cards, system  # noqa: E402
+from dinov2_win.runtime.versions import TESTED_TORCH  # noqa: E402
+
+
+def pip_install(python: str, *arguments: str) -> list[str]:
+    return [python, "-m", "pip", "install", "--disable-pip-version-check", *arguments]
+
+
+def torch_steps(python: str, index: str | None) -> list[list[str]]:
+    """The commands that install torch, from `index` or else from wherever pip looks by itself."""
+    source = ["--index-url", index] if index else []
+    return [
+        # Python 3.11 came with pips that reject PyTorch's index: "inconsistent Name: typing-extensions".
+        pip_install(python, "pip>=23.2"),
+        pip_install(python, *source, TESTED_TORCH, "torchvision"),
+    ]
 
 
 def environment(for_tests: bool) -> str:
@@ -35,11 +53,12 @@ def environment(for_tests: bool) -> str:
     if trouble := cards.driver_trouble():
         print(f"Warning: {trouble} Then delete {folder}, to get the torch build for your cards.")
     print(f"Setting up {folder}. This downloads PyTorch, once.")
-    found, install = cards.find_cards(), [python, "-m", "pip", "install", "--disable-pip-version-check"]
+    found = cards.find_cards()
     # On Windows, the package that pip finds by itself cannot use a GPU.
-    source = ["--index-url", cards.torch_index(found)] if found else []
+    index = cards.torch_index(found) if found else None
     steps = [] if plain.exists() else [[sys.executable, "-m", "venv", str(folder)]]
-    steps += [[*install, *source, "torch>=2.11", "torchvision"], [*install, "-e", ".[dev]" if for_tests else "."]]
+    steps += torch_steps(python, index)
+    steps.append(pip_install(python, "-e", ".[dev]" if for_tests else "."))
     for step in steps:
         if subprocess.run(step, cwd=ROOT).returncode:
             raise UserError(f"Set-up failed at: {' '.join(step)}\nFix what is reported above, and run this again.")
@@ -63,6 +82,7 @@ def two_ranks(arguments: list[str]) -> list[str]:
 
 def main() -> int:
     system.tolerate_any_text()
+    system.tolerate_lost_output()
     name, *arguments = system.command_line() or ["--help"]
     python = os.environ.get("DINOV2_WIN_PYTHON", "").strip('"') or environment(for_tests=name == "test")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
@@ -91,3 +111,6 @@ if __name__ == "__main__":
     except (UserError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
+    except KeyboardInterrupt:
+        print("Stopped.", file=sys.stderr)
+        sys.exit(INTERRUPTED)
