@@ -23,6 +23,7 @@ from dinov2_win.runtime import hardware, system
 from dinov2_win.runtime.world import World
 from dinov2_win.training import state
 from dinov2_win.training.accelerators import why_no_compile
+from dinov2_win.training.memory import MemoryModel
 from dinov2_win.training.planner import Plan
 from dinov2_win.training.step import Trainer
 from dinov2_win.training.stepper import Stepper
@@ -81,6 +82,16 @@ def peak_memory(world: World, config: Config, photos: Path, strategy: str, recom
         for _ in range(2):
             stepper.step()
     return hardware.peak_memory(world.device) / hardware.GIB
+
+
+def estimated_memory(_: World, config: Config, cases: list[tuple[int, str, bool]]) -> list[float]:
+    """Returns a rank's GiB for one micro-batch on a GPU in bf16, for each of (ranks, strategy, checkpointing)."""
+    batch = config.train.batch_size_per_gpu
+    config = with_values(config, {"train.global_batch_size": None})
+    return [
+        MemoryModel(config, ranks, torch.bfloat16, "cuda").peak(strategy, recompute, batch) / hardware.GIB
+        for ranks, strategy, recompute in cases
+    ]
 
 
 def scaling(world: World, config: Config, photos: Path, strategy: str, rounds: int) -> list[Row]:

@@ -52,14 +52,10 @@ class Suite:
         return self._on(2, "steps:balancing", _preset("demo"), self.rounds, device="cpu")[0]
 
     def dry_run(self) -> list[Row]:
-        rows, config = [], build_config(*self.layers)
-        for case in [(1, "ddp", False), (1, "ddp", True), (2, "fsdp", True), (2, "fsdp_full", True)]:
-            tracked, estimated = self._on(1, "dry_run:peak_memory", config, *case, device="cpu")[0]
-            rows += [
-                Row(f"{_label(*case)}, tracked", tracked, "GiB"),
-                Row(f"{_label(*case)}, estimated", estimated, "GiB"),
-            ]
-        return rows
+        """The planner's estimates for a GPU. Nothing is trained, so no GPU is needed."""
+        cases = [(1, "ddp", False), (1, "ddp", True), (2, "fsdp", True), (2, "fsdp_full", True)]
+        estimates = self._on(1, "steps:estimated_memory", build_config(*self.layers), cases, device="cpu")[0]
+        return [Row(f"{_label(*case)}, estimated", gib, "GiB") for case, gib in zip(cases, estimates, strict=True)]
 
     def index(self) -> list[Row]:
         """Two ranks with two workers each."""

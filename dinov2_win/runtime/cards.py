@@ -19,23 +19,36 @@ class Card(NamedTuple):
 
 
 def find_cards() -> tuple[Card, ...]:
-    rows = [line.rsplit(", ", 3) for line in _ask_driver()[0].splitlines() if line.count(", ") >= 3]
+    rows = [line.rsplit(", ", 3) for line in _inventory()[0].splitlines() if line.count(", ") >= 3]
     return tuple(Card(name, int(_number(size)), driver, _number(cc)) for name, size, driver, cc in rows)
 
 
 def driver_trouble() -> str:
     """A message if there is an NVIDIA driver that does not answer."""
-    problem = _ask_driver()[1]
+    problem = _inventory()[1]
     return problem and f"nvidia-smi fails ({problem}), so no GPU can be used. Update the NVIDIA driver, and restart."
 
 
+def free_bytes(uuid: str) -> int | None:
+    """The video memory that no program holds at this moment, or None if the driver does not say."""
+    for line in _ask_driver("uuid,memory.free")[0].splitlines():
+        card, _, mebibytes = line.strip().partition(", ")
+        if card.removeprefix("GPU-") == uuid and mebibytes.isdigit():  # torch leaves the prefix out
+            return int(mebibytes) << 20
+    return None
+
+
 @functools.cache
-def _ask_driver() -> tuple[str, str]:
-    """Its answer, or else its complaint."""
+def _inventory() -> tuple[str, str]:
+    return _ask_driver("name,memory.total,driver_version,compute_cap")
+
+
+def _ask_driver(fields: str) -> tuple[str, str]:
+    """Returns nvidia-smi's answer, with a line for each card, or else its complaint."""
     program = shutil.which("nvidia-smi")
     if program is None:
         return "", ""
-    query = [program, "--query-gpu=name,memory.total,driver_version,compute_cap", "--format=csv,noheader,nounits"]
+    query = [program, f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     try:
         done = subprocess.run(
             query, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=60

@@ -1,5 +1,6 @@
 """This rank's device: choosing it, and measuring its memory."""
 
+import logging
 import os
 import sys
 from pathlib import Path
@@ -10,8 +11,11 @@ import torch
 from dinov2_win.errors import UserError
 from dinov2_win.runtime import cards, system
 
+log = logging.getLogger(__name__)
+
 GIB = 2**30
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}  # from newer cards to older
+KERNEL_BYTES = GIB // 2  # video memory for the kernels that CUDA loads as they are first used
 
 _WORKER_BYTES = GIB * (2 if system.WINDOWS else 1)  # on Windows, importing a CUDA build commits much memory
 
@@ -72,6 +76,19 @@ def worker_count(device: torch.device, ranks: int) -> int:
     return max(0, min(8, max(1, system.usable_cores() // ranks - 1), free_host_memory() // (2 * ranks * _WORKER_BYTES)))
 
 
+def worker_memory_warning(workers: int, ranks: int) -> str | None:
+    """Returns a message if this machine lacks the memory for `workers` loader workers on each of its `ranks`."""
+    needed = workers * ranks * _WORKER_BYTES
+    free = free_host_memory()
+    if needed <= free:
+        return None
+    return (
+        f"This machine's {workers * ranks} loader workers may need {needed / GIB:.0f} GiB of memory, and "
+        f"{free / GIB:.1f} GiB are free. If they fail, lower train.num_workers, or leave it at auto."
+        f"{commit_advice(free)}"
+    )
+
+
 def free_host_memory() -> int:
     """Bytes that can still be allocated, given RAM, Windows' commit limit and a container's limit."""
     limits = [psutil.virtual_memory().available]
@@ -87,9 +104,16 @@ def free_memory(device: torch.device, device_ranks: int, machine_ranks: int) -> 
     """One rank's share."""
     if device.type == "cpu":
         return free_host_memory() // device_ranks
-    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - GIB // 2  # room for kernels
+    free = max(0, _free_video_memory(device) + torch.cuda.memory_reserved(device) - KERNEL_BYTES)
     commit = system.commit_memory()  # Windows backs the video memory of all cards with it
     return min(free // device_ranks, commit.free // machine_ranks) if commit else free // device_ranks
+
+
+def _free_video_memory(device: torch.device) -> int:
+    """On Windows, CUDA may count what other programs hold as free, so nvidia-smi is asked as well."""
+    by_cuda = torch.cuda.mem_get_info(device)[0]
+    by_driver = cards.free_bytes(device_identity(device))
+    return by_cuda if by_driver is None else min(by_cuda, by_driver)
 
 
 def commit_advice(budget: int) -> str:
@@ -108,7 +132,9 @@ def cap_allocator(device: torch.device, budget: int) -> None:
 
 def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+        allocated = torch.cuda.max_memory_allocated(device)
+        log.debug("Allocator peak: %d bytes, in %d reserved.", allocated, torch.cuda.max_memory_reserved(device))
+        return allocated
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     import resource

@@ -1,7 +1,5 @@
 """Every private torch name that the project uses, so that an upgrade has one place to break."""
 
-import contextlib
-from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -56,34 +54,26 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
-def fake_group(size: int) -> dist.ProcessGroup | None:
-    """Make this process the first of `size` ranks whose collectives do nothing."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
-    return dist.group.WORLD
-
-
-@contextlib.contextmanager
-def fake_memory() -> Iterator[Callable[[], int]]:
-    """New tensors get shapes but no memory. Yields a function for the most bytes that they would have held."""
-    from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.distributed._tools.mem_tracker import MemTracker
-
-    class TotalsTracker(MemTracker):
-        """Without the breakdown by module, which cannot follow a frozen teacher."""
-
-        _pre_fw_hook = _post_fw_hook = _pre_bw_hook = _post_bw_hook = lambda *_: None  # type: ignore[assignment]
-
-    tracker = TotalsTracker()
-    with FakeTensorMode(allow_non_fake_inputs=True), tracker:
-        yield lambda: tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
-
-
 def premultiplier(op: dist.ReduceOp) -> Any:
     """The factor of a PREMUL_SUM."""
     state: Any = op.__getstate__()
     return state[1]
+
+
+def abort_process_groups() -> None:
+    """Like `destroy_process_group`, but this cancels NCCL's pending work instead of waiting for it."""
+    dist.distributed_c10d._abort_process_group()
+
+
+class ForwardedWork(dist.Work):
+    """Wraps a receive, whose sender `dist.recv` asks for when it takes a message from any rank."""
+
+    def __init__(self, inner: dist.Work) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def _source_rank(self) -> int:
+        return self.inner._source_rank()
 
 
 class NamedGroup(dist.ProcessGroup):

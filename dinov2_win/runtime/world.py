@@ -1,5 +1,6 @@
 """This rank's view of the job. With one rank there is no process group, and collectives change nothing."""
 
+import logging
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -8,6 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dinov2_win.runtime import hardware, waiting
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -74,7 +77,12 @@ class World:
         )
 
     def workers(self, wanted: int | None) -> int:
-        return hardware.worker_count(self.device, self.local_size) if wanted is None else wanted
+        """Returns `wanted`, with a warning if memory is short, or for `auto` as many as this machine can afford."""
+        if wanted is None:
+            return hardware.worker_count(self.device, self.local_size)
+        if self.local_rank == 0 and (warning := hardware.worker_memory_warning(wanted, self.local_size)):
+            log.warning("%s", warning)
+        return wanted
 
     def _group(self, tensor: Tensor) -> dist.ProcessGroup | None:
         waiting.beat()

@@ -49,6 +49,10 @@ class Pair:
 class Replicated(Pair):
     def __init__(self, student: Network, teacher: Network, world: World) -> None:
         super().__init__(student, teacher, world)
+        # DDP turns gradients that exist into views of its buckets at once. Any others become views only in the first
+        # backward pass that it synchronizes, so the first step would accumulate into a second copy.
+        for weight in student.parameters():
+            weight.grad = torch.zeros_like(weight)
         self.student = self._ddp = nn.parallel.DistributedDataParallel(
             student, process_group=world.device_group, gradient_as_bucket_view=True, init_sync=False
         )

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -17,8 +18,21 @@ from dinov2_win.training.memory import MemoryModel
 log = logging.getLogger(__name__)
 
 HEADROOM = 1.12  # for fragmentation, and the estimate's own error
-# Strategy and activation checkpointing, fastest first.
-_LAYOUTS = [("ddp", False), ("fsdp", False), ("ddp", True), ("fsdp", True), ("fsdp_full", False), ("fsdp_full", True)]
+
+
+class Layout(NamedTuple):
+    strategy: str
+    recompute: bool  # activation checkpointing
+
+
+_LAYOUTS = [  # fastest first
+    Layout("ddp", False),
+    Layout("fsdp", False),
+    Layout("ddp", True),
+    Layout("fsdp", True),
+    Layout("fsdp_full", False),
+    Layout("fsdp_full", True),
+]
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,60 @@ class Plan:
         return hardware.DTYPES[self.precision]
 
 
+class LayoutSearch:
+    """Finds the layouts that fit in `budget` bytes on each rank. It touches no device."""
+
+    def __init__(self, config: Config, ranks: int, memory: MemoryModel, budget: int) -> None:
+        self._config = config
+        self._ranks = ranks
+        self._memory = memory
+        self._budget = budget
+        self._batch = config.train.batch_size_per_gpu
+
+    def fastest(self) -> Layout | None:
+        """Returns the fastest layout that the settings allow and that fits, if there is one."""
+        return self._first_fitting(self._allowed(), self._batch)
+
+    def smallest(self) -> Layout:
+        """Returns the layout that needs the least memory, of those that the settings allow."""
+        return min(self._allowed(), key=lambda layout: self.need(layout, self._batch))
+
+    def need(self, layout: Layout, batch: int) -> float:
+        return HEADROOM * self._memory.peak(*layout, batch)
+
+    def advice(self) -> str:
+        """Names settings that fit, with the same global batch and the largest micro-batch possible."""
+        for batch in (size for size in range(self._batch, 0, -1) if self._batch % size == 0):
+            if layout := self._first_fitting(self._possible(batch), batch):
+                settings = f"train.activation_checkpointing={str(layout.recompute).lower()}"
+                if self._ranks > 1:
+                    settings += f" parallel.strategy={layout.strategy}"
+                if batch < self._batch:
+                    settings += f" train.batch_size_per_gpu={batch} train.global_batch_size={self._config.global_batch}"
+                return f"These settings would fit: {settings}"
+        return (
+            "No batch size is small enough. Close other programs, add cards, which share the weights among them, or "
+            "choose a smaller model such as vits14."
+        )
+
+    def _possible(self, batch: int) -> list[Layout]:
+        if self._ranks == 1:
+            return [layout for layout in _LAYOUTS if layout.strategy == "ddp"]
+        equal_work = (self._config.global_batch // batch) % self._ranks == 0
+        return [layout for layout in _LAYOUTS if equal_work or layout.strategy != "fsdp_full"]
+
+    def _allowed(self) -> list[Layout]:
+        strategy = self._config.parallel.strategy
+        if self._ranks > 1 and strategy != "auto":
+            layouts = [layout for layout in _LAYOUTS if layout.strategy == strategy]
+        else:
+            layouts = self._possible(self._batch)
+        return [layout for layout in layouts if self._config.train.activation_checkpointing in (None, layout.recompute)]
+
+    def _first_fitting(self, layouts: list[Layout], batch: int) -> Layout | None:
+        return next((layout for layout in layouts if self.need(layout, batch) <= self._budget), None)
+
+
 class Planner:
     def __init__(self, world: World, config: Config) -> None:
         self._world, self._config = world, config
@@ -42,16 +110,16 @@ class Planner:
         self._own_budget = hardware.free_memory(world.device, world.device_ranks, world.local_size)
         self._budget = min(world.collect(self._own_budget))
         self._memory = MemoryModel(config, world.size, hardware.DTYPES[self._precision], world.device.type)
+        self._search = LayoutSearch(config, world.size, self._memory, self._budget)
 
     def fits(self) -> bool:
-        return self._fitting(self._config.train.batch_size_per_gpu, as_configured=True) is not None
+        return self._search.fastest() is not None
 
     def plan(self) -> Plan:
         """Choose, say so, and set the device up accordingly."""
         world, config, batch = self._world, self._config, self._config.train.batch_size_per_gpu
         self._check_shares()
-        if not (layout := self._fitting(batch, as_configured=True)):
-            raise UserError(self._advice())
+        layout = self._search.fastest() or self._despite_estimate()
         plan = Plan(self._precision, *layout, workers=world.workers(config.train.num_workers))
         hardware.cap_allocator(world.device, self._own_budget)
         hardware.allow_tf32(world.device, plan.dtype)
@@ -67,9 +135,23 @@ class Planner:
             "on" if plan.compile else "off",
             plan.workers,
         )
-        sizes = (self._memory.parameters / 1e6, self._need(layout, batch) / GIB, self._budget / GIB)
+        sizes = (self._memory.parameters / 1e6, self._search.need(layout, batch) / GIB, self._budget / GIB)
         log.info("The student has %.1f million parameters. Each rank needs about %.1f GiB, and has %.1f free.", *sizes)
+        log.debug("Estimated peak: %d bytes, for %s.", self._memory.peak(*layout, batch), layout)
         return plan
+
+    def _despite_estimate(self) -> Layout:
+        """Nothing seems to fit. An estimate can be wrong, so a layout that the user chose is still tried."""
+        config = self._config
+        layout = self._search.smallest()
+        need = self._search.need(layout, config.train.batch_size_per_gpu)
+        problem = f"This needs about {need / GIB:.1f} GiB for each rank, and {self._budget / GIB:.1f} GiB are free."
+        problem += hardware.commit_advice(self._budget * self._world.local_size)
+        advice = self._search.advice()
+        if config.parallel.strategy == "auto" and config.train.activation_checkpointing is None:
+            raise UserError(f"{problem} To try it anyway, set train.activation_checkpointing=true. {advice}")
+        log.warning("%s Trying the chosen settings anyway: memory may run out. %s", problem, advice)
+        return layout
 
     def _check_shares(self) -> None:
         config, ranks = self._config, self._world.size
@@ -85,36 +167,3 @@ class Planner:
                 f"fsdp_full needs equal work on all ranks, and {count} micro-batches do not divide among {ranks}. "
                 "Change --nproc, or use parallel.strategy=fsdp."
             )
-
-    def _layouts(self, batch: int, as_configured: bool) -> list[tuple[str, bool]]:
-        config, ranks = self._config, self._world.size
-        kinds = ["ddp", "fsdp"] if config.global_batch // batch % ranks else ["ddp", "fsdp", "fsdp_full"]
-        if ranks == 1:
-            kinds = ["ddp"]
-        elif as_configured and config.parallel.strategy != "auto":
-            kinds = [config.parallel.strategy]
-        wanted = config.train.activation_checkpointing if as_configured else None
-        return [(kind, recompute) for kind, recompute in _LAYOUTS if kind in kinds and wanted in (None, recompute)]
-
-    def _need(self, layout: tuple[str, bool], batch: int) -> float:
-        return HEADROOM * self._memory.peak(*layout, batch)
-
-    def _fitting(self, batch: int, as_configured: bool) -> tuple[str, bool] | None:
-        return next((x for x in self._layouts(batch, as_configured) if self._need(x, batch) <= self._budget), None)
-
-    def _advice(self) -> str:
-        config, size = self._config, self._config.train.batch_size_per_gpu
-        need = min(self._need(layout, size) for layout in self._layouts(size, True))
-        problem = f"This needs about {need / GIB:.1f} GiB for each rank, and {self._budget / GIB:.1f} GiB are free."
-        problem += hardware.commit_advice(self._budget * self._world.local_size)
-        for batch in (b for b in range(size, 0, -1) if size % b == 0):
-            if layout := self._fitting(batch, as_configured=False):
-                settings = f"train.activation_checkpointing={str(layout[1]).lower()}"
-                settings += f" parallel.strategy={layout[0]}" * (self._world.size > 1)
-                if batch < size:
-                    settings += f" train.batch_size_per_gpu={batch} train.global_batch_size={config.global_batch}"
-                return f"{problem} These settings would fit: {settings}"
-        return (
-            f"{problem} No batch size is small enough. Close other programs, add cards, which share the weights among "
-            "them, or choose a smaller model such as vits14."
-        )

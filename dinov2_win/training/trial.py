@@ -1,6 +1,5 @@
 """`train` without data: a few steps on the bundled images, to show what a model needs. Nothing is saved."""
 
-import dataclasses
 import logging
 
 from dinov2_win.config import with_values
@@ -18,20 +17,24 @@ log = logging.getLogger(__name__)
 
 _STEPS = {"cpu": 3, "cuda": 10}
 _CPU_BATCH = 4  # more would only take longer
+_MAX_WORKERS = 4  # more would take longer to start than the trial lasts
 
 
 def run(world: World, request: Request) -> None:
     log.info("This is a trial on the bundled images, as no --data was given. Nothing is saved.")
     dataset = open_dataset(BUNDLED_TRAIN)
     config, initial = settings.for_new_run(world, request, dataset)
+    workers = config.train.num_workers
+    if workers is None:
+        workers = hardware.worker_count(world.device, world.local_size)
+    config = with_values(config, {"train.num_workers": min(workers, _MAX_WORKERS)})
     full = config.train.batch_size_per_gpu
     limit = min(full, _CPU_BATCH) if world.device.type == "cpu" else full
     for size in (size for size in range(limit, 0, -1) if full % size == 0):
         config = with_values(config, {"train.batch_size_per_gpu": size, "train.global_batch_size": size * world.size})
         if (planner := Planner(world, config)).fits():
             break
-    plan = planner.plan()
-    trainer = Trainer(world, config, dataclasses.replace(plan, workers=min(plan.workers, 4)))
+    trainer = Trainer(world, config, planner.plan())
     state.initialise(trainer, initial)
     seconds = []
     with Stepper(trainer, dataset, DamageReport(len(dataset), 0)) as stepper:

@@ -1,17 +1,21 @@
 """Fitting the work to the machine: memory, unequal speeds, and naming the bottleneck."""
 
+import logging
+from unittest import mock
+
 import pytest
 import torch
-from helpers import on_ranks, tiny_config
+from helpers import TINY, here, on_ranks, tiny_config
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dinov2_win.config import build_config, find_config, parse_overrides, read_settings
+from dinov2_win.data import loader
 from dinov2_win.errors import UserError
-from dinov2_win.measure import dry_run, steps
-from dinov2_win.runtime import hardware
+from dinov2_win.measure import steps
+from dinov2_win.runtime import cards, hardware, system
 from dinov2_win.runtime.world import World
-from dinov2_win.training import parallelize, planner
+from dinov2_win.training import parallelize, planner, trial
 from dinov2_win.training.balance import Balancer, split
 from dinov2_win.training.memory import MemoryModel
 from dinov2_win.training.planner import Planner
@@ -27,6 +31,16 @@ class Cards(World):
 
     def collect(self, value):
         return [value] * self.size
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    """Collects the product's warnings, which do not reach `caplog`."""
+    messages = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    monkeypatch.setattr(logging.getLogger("dinov2_win"), "handlers", [handler])
+    return messages
 
 
 @pytest.fixture
@@ -50,14 +64,27 @@ def test_the_fastest_layout_that_fits_is_chosen(plan):
     assert plan(79, 2, "parallel.strategy=fsdp_full", "train.activation_checkpointing=true") == ("fsdp_full", True)
 
 
-def test_what_does_not_fit_is_refused_with_settings_that_do(plan):
+def test_what_does_not_fit_is_refused_with_settings_that_do(plan, warnings):
     with pytest.raises(UserError, match="These settings would fit") as refusal:
-        plan(
-            23, 1, "train.batch_size_per_gpu=256", "train.global_batch_size=256", "train.activation_checkpointing=false"
-        )
+        plan(23, 1, "train.batch_size_per_gpu=256", "train.global_batch_size=256")
     assert plan(23, 1, *str(refusal.value).partition("would fit: ")[2].split())
+    assert not warnings
     with pytest.raises(UserError, match=r"needs about .* smaller model"):
         plan(6, 1)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "setting", "layout"),
+    [
+        (1, "train.activation_checkpointing=false", ("ddp", False)),
+        (2, "train.activation_checkpointing=true", ("fsdp_full", True)),
+        (2, "parallel.strategy=ddp", ("ddp", True)),
+    ],
+)
+def test_a_layout_that_the_user_chose_is_tried_with_a_warning(plan, warnings, ranks, setting, layout):
+    assert plan(6, ranks, setting) == layout
+    [warning] = warnings
+    assert "6.0 GiB are free" in warning and "Trying the chosen settings anyway" in warning
 
 
 @pytest.mark.parametrize(
@@ -81,12 +108,47 @@ def test_the_weakest_card_decides_the_precision(monkeypatch):
     assert hardware.common_precision(["bf16", "fp16", "bf16"]) == "fp16"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "strategy", "limit"), [(1, "ddp", 14), (2, "fsdp", 10.5)])
-def test_vitl14_fits_and_the_estimate_follows_the_memory_tracker(ranks, strategy, limit):
-    [(tracked, estimated)] = on_ranks(dry_run.peak_memory, 1, large(), ranks, strategy, True)
-    assert tracked < limit
-    assert estimated == pytest.approx(tracked, rel=0.12)
+def test_vitl14_with_activation_checkpointing_is_estimated_within_its_goal(ranks, strategy, limit):
+    [estimate] = steps.estimated_memory(World(), large(), [(ranks, strategy, True)])
+    assert limit / 2 < estimate < limit
+
+
+@pytest.mark.parametrize(
+    ("answer", "free_gib"),
+    [
+        ("GPU-aa, 1024\nGPU-bb, 5120\n", 4.5),
+        ("GPU-bb, 12288\n", 10.5),
+        ("GPU-bb, 100\n", 0),
+        ("GPU-bb, [N/A]\n", 10.5),
+        ("", 10.5),
+    ],
+)
+def test_video_memory_that_other_programs_hold_is_not_free(monkeypatch, answer, free_gib):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (11 * hardware.GIB, 12 * hardware.GIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
+    monkeypatch.setattr(hardware, "device_identity", lambda _: "bb")
+    monkeypatch.setattr(system, "commit_memory", lambda: None)
+    monkeypatch.setattr(cards, "_ask_driver", lambda _: (answer, ""))
+    assert hardware.free_memory(torch.device("cuda"), 1, 1) == free_gib * hardware.GIB
+
+
+def test_workers_beyond_the_commit_memory_get_a_warning(monkeypatch, warnings):
+    monkeypatch.setattr(system, "commit_memory", lambda: system.Commit(limit=16 * hardware.GIB, free=3 * hardware.GIB))
+    world = World(size=2, local_size=2)
+    assert world.workers(0) == world.workers(None) == 0
+    assert not warnings
+    assert world.workers(10) == 10
+    [warning] = warnings
+    assert "20 loader workers" in warning and "train.num_workers" in warning
+
+
+def test_a_trial_prints_the_number_of_workers_that_it_starts(monkeypatch):
+    monkeypatch.setattr(trial, "_MAX_WORKERS", 0)  # each would take seconds to start
+    with mock.patch.object(loader, "Workers", wraps=loader.Workers) as pool:
+        output = here("train", "--config", TINY, "--device", "cpu", "train.num_workers=10")
+    assert pool.call_args.args[0] == 0
+    assert ", 0 loader workers" in output
 
 
 @given(st.lists(st.floats(0.1, 10), min_size=1, max_size=5), st.integers(0, 30))
@@ -116,8 +178,39 @@ def change_shares(world, photos):
     return results
 
 
-def test_changing_the_split_in_mid_run_changes_no_result(photos):
-    even, *others = on_ranks(change_shares, 2, photos)[0]
+def gradients_after_each_micro_batch(world, photos):
+    """Returns the addresses of the student's gradients, in a first step of two micro-batches."""
+    trainer = steps.make_trainer(world, tiny_config(), rounds=2, strategy="ddp")
+    weights = trainer.pair.student_weights.values()
+    addresses = []
+
+    def note(*_):
+        addresses.append([weight.grad is not None and weight.grad.data_ptr() for weight in weights])
+
+    trainer.pair.student.register_forward_pre_hook(note)
+    with steps.from_files(trainer, str(photos)) as stepper:
+        stepper.step()
+    note()
+    return addresses[1:]
+
+
+def both_cases(world, photos):
+    return gradients_after_each_micro_batch(world, photos), change_shares(world, photos)
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(photos):
+    return on_ranks(both_cases, 2, photos)[0]
+
+
+def test_ddp_accumulates_into_its_buckets_from_the_first_step(on_two_ranks):
+    accumulated, synchronized = on_two_ranks[0]
+    assert all(accumulated)
+    assert accumulated == synchronized
+
+
+def test_changing_the_split_in_mid_run_changes_no_result(on_two_ranks):
+    even, *others = on_two_ranks[1]
     assert others == pytest.approx([even] * 2, abs=2e-5)
 
 

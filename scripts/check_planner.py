@@ -1,0 +1,120 @@
+"""Checks the planner against torch's CUDA allocator, with dry runs of `train` on simulated cards.
+
+Each run takes two steps, measures k-NN before and after them, and saves a checkpoint. A plan that several card sizes
+choose is run once, on the smallest. Exits with 1 if a run fails, or if an estimate is over 10% off the peak.
+The largest presets need about 12 GiB of RAM and 30 GB in the temporary folder.
+"""
+
+import argparse
+import itertools
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from dinov2_win.config import build_config, find_config, read_settings, with_values
+from dinov2_win.config.loading import PRESETS
+from dinov2_win.runtime.hardware import DTYPES, GIB, KERNEL_BYTES
+from dinov2_win.training.memory import MemoryModel
+from dinov2_win.training.planner import Layout, LayoutSearch
+
+CARDSIM = Path(__file__).resolve().parent.parent / "tests" / "cardsim" / "cardsim"
+TOLERANCE = 0.1
+CAPABILITIES = {"bf16": 8.9, "fp16": 7.5}  # of cards that choose each precision
+ROW = "{:<14}{:<7}{:<11}{:<14}{:<26}{:>8}{:>10}{:>8}{:>8}  {}"
+
+
+class Case(NamedTuple):
+    preset: str
+    cards: int
+    precision: str
+
+
+class DryRunFailed(Exception):
+    pass
+
+
+def layouts(case: Case, card_sizes: list[int]) -> dict[Layout | None, list[int]]:
+    """Returns the sizes in GiB, smallest first, at which the planner chooses each layout. None is a refusal."""
+    config = build_config(read_settings(find_config(case.preset)))
+    global_batch = config.train.global_batch_size or config.train.batch_size_per_gpu * case.cards
+    config = with_values(config, {"train.global_batch_size": global_batch})
+    memory = MemoryModel(config, case.cards, DTYPES[case.precision], "cuda")
+    sizes = defaultdict(list)
+    for gib in sorted(card_sizes):
+        sizes[LayoutSearch(config, case.cards, memory, gib * GIB - KERNEL_BYTES).fastest()].append(gib)
+    return sizes
+
+
+def dry_run(case: Case, gib: int, layout: Layout) -> tuple[int, int]:
+    """Returns the run's own estimate and its largest rank's peak, in bytes. The run must choose `layout` itself."""
+    card = f"card:{gib}:{CAPABILITIES[case.precision]}:100000:1000000"  # so fast that the host never waits for it
+    simulator = [str(CARDSIM), "--dry", "--link", "10000", "--cards", ",".join([card] * case.cards)]
+    train = [sys.executable, "-m", "dinov2_win.train", "--config", case.preset, "--steps", "2"]
+    train += ["--data", "FashionMNIST:split=TRAIN", "--val-data", "FashionMNIST:split=TEST", "train.num_workers=0"]
+    if case.preset != "demo":
+        train.append("evaluation.max_images=128")  # a whole batch for each rank
+    with tempfile.TemporaryDirectory() as folder:
+        done = subprocess.run(
+            [*simulator, *train, "--output-dir", folder],
+            env=os.environ | {"CARDSIM_PYTHON": sys.executable},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        logs = "".join(path.read_text("utf-8") for path in Path(folder).glob("logs/log.txt*"))
+    if done.returncode:
+        raise DryRunFailed(f"It exited with {done.returncode}:\n{done.stdout}")
+    for expected in (f"Using {case.precision}", f"for {layout}", "Step 2: k-NN", "Saved "):
+        if expected not in logs:
+            raise DryRunFailed(f"Its log lacks {expected!r}:\n{logs}")
+    # The console rounds these figures, too coarsely for a small model.
+    estimates = re.findall(r"Estimated peak: (\d+) bytes", logs)
+    peaks = re.findall(r"Allocator peak: (\d+) bytes", logs)
+    if len(peaks) < case.cards:
+        raise DryRunFailed(f"Not every rank logged its peak:\n{logs}")
+    return int(estimates[0]), max(map(int, peaks))
+
+
+def check(case: Case, layout: Layout | None, sizes: list[int]) -> bool:
+    """Prints one row of the table, and returns whether it passed."""
+    cells = [*case, ", ".join(map(str, sizes))]
+    if layout is None:
+        print(ROW.format(*cells, "refused", *[""] * 5), flush=True)
+        return True
+    strategy = layout.strategy if case.cards > 1 else "one rank"
+    cells += [f"{strategy}, checkpointing" if layout.recompute else strategy, sizes[0]]
+    try:
+        estimate, peak = dry_run(case, sizes[0], layout)
+    except DryRunFailed as failure:
+        print(ROW.format(*cells, "", "", "", f"FAILED. {failure}"), flush=True)
+        return False
+    error = estimate / peak - 1
+    passed = abs(error) <= TOLERANCE
+    figures = (f"{estimate / GIB:.3f}", f"{peak / GIB:.3f}", f"{error:+.1%}")
+    print(ROW.format(*cells, *figures, "ok" if passed else "MISSED"), flush=True)
+    return passed
+
+
+def main() -> int:
+    presets = sorted(path.stem for path in PRESETS.glob("*.yaml"))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--preset", nargs="+", choices=presets, default=presets)
+    parser.add_argument("--cards", nargs="+", type=int, choices=(1, 2), default=[1, 2], help="how many")
+    parser.add_argument("--precision", nargs="+", choices=list(CAPABILITIES), default=list(CAPABILITIES))
+    parser.add_argument("--gib", nargs="+", type=int, default=[8, 12, 16, 24], help="each card's memory")
+    args = parser.parse_args()
+
+    print("Dry runs on simulated cards, in GiB. Each plan is run once, on the smallest card that chooses it.")
+    print(ROW.format("Preset", "Cards", "Precision", "Card sizes", "Plan", "Run on", "Estimate", "Peak", "Error", ""))
+    cases = itertools.starmap(Case, itertools.product(args.preset, args.cards, args.precision))
+    results = [check(case, layout, sizes) for case in cases for layout, sizes in layouts(case, args.gib).items()]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
