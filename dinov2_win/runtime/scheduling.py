@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -21,6 +22,12 @@ class Work(dist.Work):
         self.future = future
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        """As in torch, a `timeout` of zero is none. The collective goes on after one, and can be awaited again."""
+        if timeout and not self.future.done():
+            finished = threading.Event()
+            self.future.add_done_callback(lambda _: finished.set())
+            if not finished.wait(timeout.total_seconds()) and not self.future.done():
+                raise RuntimeError(f"Waiting for a collective timed out after {timeout.total_seconds():g} s.")
         self.future.wait()
         return True
 
@@ -37,7 +44,8 @@ class Work(dist.Work):
 
 class Scheduler:
     def __init__(self) -> None:
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "collectives")
+        self._local = threading.local()
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "collectives", setattr, (self._local, "worker", True))
         self._latest: concurrent.futures.Future[None] | None = None
         self._stream: torch.cuda.Stream | None = None
 
@@ -56,6 +64,11 @@ class Scheduler:
             except Exception as error:
                 future.set_exception(error)
 
+        if getattr(self._local, "worker", False):
+            # The caller is an earlier collective's callback, and may wait for this one, so this one cannot queue.
+            # Running it ahead of the queue also gives every rank the same order, however their timing differs.
+            run()
+            return Work(future)
         if overlap:
             self._latest = self._thread.submit(run)
             return Work(future)
@@ -80,6 +93,7 @@ class Scheduler:
         self._stream = self._stream or torch.cuda.Stream(device, priority=-1)
         self._stream.wait_event(ready)
         for tensor in borrowed:
-            tensor.record_stream(self._stream)
+            if not tensor.is_sparse:  # those are copied to the host, and so are done with, before the action returns
+                tensor.record_stream(self._stream)
         with torch.cuda.stream(self._stream):
             yield

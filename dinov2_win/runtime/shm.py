@@ -10,6 +10,7 @@ import logging
 import os
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -44,12 +45,11 @@ class SharedMemory:
         pids, addresses = zip(*exchange.share((os.getpid(), created and created.address)))
         with exchange.together():
             memory = (created or Segment(size, addresses[0])).bytes
-            if device.type == "cuda":
-                signals.page_lock(memory, self)
+        self.page_lock_failure = self._page_lock(memory, exchange) if device.type == "cuda" else None
         self._slots = torch.from_numpy(memory[head:]).view(self.size, DEPTH, self._slot_bytes)
         host = HostSignals(memory[:head], self.me, list(zip(ranks, pids)), device, timeout)
         self._signals: HostSignals | StreamSignals = host
-        if on_stream:
+        if on_stream and not self.page_lock_failure:  # a GPU can reach counters only in page-locked memory
             try:
                 with exchange.together():
                     stream = StreamSignals(host, memory.ctypes.data)
@@ -95,6 +95,16 @@ class SharedMemory:
             mine = rest[piece]
             self._write(slots[self.me], mine)
             self._reduce(mine, mine, slots, op)
+
+    def _page_lock(self, memory: np.ndarray, exchange: Exchange) -> str | None:
+        """Pin `memory`, or return the reason why some rank could not."""
+        try:
+            with exchange.together():
+                signals.page_lock(memory, self)
+        except OSError as error:
+            log.warning("Shared memory cannot be page-locked (%s), so it stays unpinned, which is slower.", error)
+            return str(error)
+        return None
 
     def _rounds(self, like: Tensor, length: int, lanes: int = 1) -> Iterator[tuple[slice, Tensor]]:
         """Cut `length` elements into pieces, each with everyone's free slots [ranks, lanes x piece]."""
