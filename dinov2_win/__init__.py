@@ -24,6 +24,8 @@ def init_distributed(
     Without arguments, join the job that torchrun or srun started. Otherwise every process passes its `rank`, the
     `world_size` and the same `url`: `host:port` of rank 0, or a file that all can reach.
     `backend` is `auto`, `nccl`, `shm` or `gloo`.
+
+    Like torchrun, this sets RANK, LOCAL_RANK, WORLD_SIZE, LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT.
     """
     from dinov2_win.runtime.connect import init_default_group
 

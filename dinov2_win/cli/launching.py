@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from dinov2_win.cli.parsing import Parser, positive, whole
 from dinov2_win.config import Config
@@ -15,6 +16,27 @@ from dinov2_win.runtime.placement import Connection, inherited_placement, parse_
 
 log = logging.getLogger(__name__)
 
+# The options that only shape a Slurm job, by their names in `slurm.Request`, with their defaults.
+_SLURM_DEFAULTS: dict[str, Any] = {
+    "nodes": 1,
+    "ngpus": 8,
+    "mem": "0",
+    "timeout": 2800,
+    "partition": None,
+    "use_volta32": False,
+    "comment": None,
+    "exclude": None,
+}
+_EXAMPLE = "For example: --nnodes 2 --node-rank 0 --dist-url 192.168.1.10:29500"
+
+
+class _StoreNnodes(argparse.Action):
+    """Tells `--nnodes 1` from a forgotten `--nnodes`."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
+        namespace.nnodes = value
+        namespace.nnodes_given = True
+
 
 def add_device_options(parser: Parser) -> None:
     group = parser.add_argument_group("devices")
@@ -22,28 +44,32 @@ def add_device_options(parser: Parser) -> None:
     group.add_argument("--gpus", metavar="0,2", help="the cards to use, numbered as by nvidia-smi")
     group.add_argument("--device", choices=("auto", "cuda", "cpu"), default="auto")
     parser.set_defaults(nnodes=1, node_rank=None, dist_url=None, interface=None, max_restarts=0)
+    parser.set_defaults(nnodes_given=False, slurm=False)
 
 
 def add_cluster_options(parser: Parser) -> None:
     add = parser.add_argument_group("several machines").add_argument
-    add("--nnodes", type=positive, default=1, metavar="N", help="the number of machines")
+    add("--nnodes", action=_StoreNnodes, type=positive, default=1, metavar="N", help="the number of machines")
     add("--node-rank", "--node_rank", type=whole, metavar="I", help="this machine's number, from 0")
     add("--dist-url", metavar="ADDRESS", help="host:port of machine 0, or a file on a shared drive")
     add("--interface", metavar="NAME|IP", help="the network adapter (default: the one on the route to machine 0)")
     add("--max-restarts", type=whole, default=0, metavar="N", help="start again this often after a crash or a hang")
     add = parser.add_argument_group("Slurm").add_argument
     add("--slurm", action="store_true", help="submit this command as a job, and return")
-    add("--ngpus", type=whole, default=8, metavar="N", help="GPUs on each node (default: 8)")
-    add("--nodes", type=positive, default=1, metavar="N")
-    add("--timeout", type=positive, default=2800, metavar="MINUTES", help="after which the job saves and requeues")
+    add("--ngpus", type=whole, metavar="N", help="GPUs on each node (default: 8)")
+    add("--nodes", type=positive, metavar="N", help="the number of nodes (default: 1)")
+    add("--mem", type=_memory_size, metavar="SIZE", help="memory on each node, such as 200G (default: all of it)")
+    add("--timeout", type=positive, metavar="MINUTES", help="after which the job saves and requeues")
     add("--partition")
     add("--use-volta32", action="store_true", help="ask for 32 GB V100 cards")
     add("--comment")
     add("--exclude", metavar="NODES")
+    parser.set_defaults(**_SLURM_DEFAULTS)
 
 
 def launch_options(args: argparse.Namespace, config: Config, most_ranks: int | None = None) -> Launch:
     """`most_ranks` limits the default number of ranks, not one that the user asked for."""
+    _check_cluster_options(args)
     if args.gpus is not None:
         _choose_cards(args.gpus)
     parallel = config.parallel
@@ -52,22 +78,57 @@ def launch_options(args: argparse.Namespace, config: Config, most_ranks: int | N
     ranks = args.nproc or min(available, most_ranks or available)
     if args.nproc is None and ranks < available:
         log.info("Using %d of the %d cards: a step has no work for more.", ranks, available)
-    if args.nnodes == 1 and not args.node_rank:
+    if args.nnodes == 1:
         inherited = None if args.dist_url not in (None, "env://") else inherited_placement(args.dist_url == "env://")
         return Launch(ranks, max_restarts=args.max_restarts, connection=connection, inherited=inherited)
-    if args.node_rank is None or args.node_rank >= args.nnodes or not args.dist_url:
-        raise UserError(
-            f"Several machines need --nnodes, the same --dist-url on all, and on each its own --node-rank below "
-            f"{args.nnodes}. For example: --nnodes 2 --node-rank 0 --dist-url 192.168.1.10:29500"
-        )
     return Launch(ranks, args.nnodes, args.node_rank, parse_address(args.dist_url), args.max_restarts, connection)
 
 
 def submit(name: str, argv: list[str], args: argparse.Namespace, folder: Path) -> None:
-    request = slurm.Request(
-        args.ngpus, args.nodes, args.timeout, args.partition, args.use_volta32, args.comment, args.exclude
-    )
+    _check_cluster_options(args)
+    request = slurm.Request(**{option: getattr(args, option) for option in _SLURM_DEFAULTS})
     slurm.submit(name, [argument for argument in argv if argument != "--slurm"], request, folder)
+
+
+def _check_cluster_options(args: argparse.Namespace) -> None:
+    """Refuse options that ask for another job than the one that would run."""
+    if args.slurm:
+        if args.nnodes > 1 or args.node_rank:
+            raise UserError("With --slurm, Slurm sets --nnodes and --node-rank. Give the number of nodes as --nodes.")
+        return
+    _check_slurm_options_unused(args)
+    if not args.nnodes_given and (args.node_rank or args.dist_url not in (None, "env://")):
+        option = "--node-rank" if args.node_rank else "--dist-url"
+        raise UserError(f"{option} needs --nnodes, the number of machines. {_EXAMPLE}")
+    if args.node_rank is not None and args.node_rank >= args.nnodes:
+        raise UserError(f"--node-rank counts from 0, so {args.node_rank} is too high for --nnodes {args.nnodes}.")
+    if args.nnodes > 1 and (args.node_rank is None or not args.dist_url):
+        raise UserError(
+            f"--nnodes {args.nnodes} needs the same --dist-url on all machines, and on each its own --node-rank. "
+            f"{_EXAMPLE}"
+        )
+
+
+def _check_slurm_options_unused(args: argparse.Namespace) -> None:
+    # A submitted job runs the user's command line, Slurm's options included, with these three in place of --slurm.
+    placed = args.nnodes_given and args.node_rank is not None and args.dist_url
+    if placed and args.nodes in (1, args.nnodes):
+        return
+    instead = {
+        "nodes": "Without Slurm, --nnodes is the number of machines.",
+        "ngpus": "Without Slurm, --nproc and --gpus choose the cards.",
+        "timeout": "Without Slurm, --stop-at pauses a run, and parallel.timeout limits waiting.",
+    }
+    for option, default in _SLURM_DEFAULTS.items():
+        if getattr(args, option, default) != default:
+            flag = "--" + option.replace("_", "-")
+            raise UserError(f"{flag} describes a Slurm job, so it needs --slurm. {instead.get(option, '')}".strip())
+
+
+def _memory_size(text: str) -> str:
+    if not re.fullmatch(r"(?i)[0-9]+([KMGT]B?)?", text):
+        raise argparse.ArgumentTypeError(f"expected a size such as 200G, or 0 for all of a node's, not '{text}'")
+    return text
 
 
 def _choose_cards(text: str) -> None:

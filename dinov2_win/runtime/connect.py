@@ -1,8 +1,10 @@
 """From a placement to a `World`: meet, pick the device and the adapter, and take the best backend that works."""
 
+import concurrent.futures
 import logging
 import os
 import socket
+import threading
 from datetime import timedelta
 from typing import Any, cast
 
@@ -10,12 +12,21 @@ import torch
 import torch.distributed as dist
 
 from dinov2_win.errors import RunError, UserError
-from dinov2_win.runtime import backend, hardware, network, rendezvous, system, torch_private
-from dinov2_win.runtime.placement import Connection, Placement, TcpAddress, inherited_placement, parse_address
+from dinov2_win.runtime import backend, hardware, network, rendezvous, system, torch_private, waiting
+from dinov2_win.runtime.placement import (
+    DEFAULT_PORT,
+    Connection,
+    Placement,
+    TcpAddress,
+    inherited_placement,
+    parse_address,
+)
 from dinov2_win.runtime.stores import Exchange
 from dinov2_win.runtime.world import World
 
 log = logging.getLogger(__name__)
+
+NCCL_TEST_SECONDS = 60  # for its first all-reduce, which also sets up its connections
 
 
 def connect(place: Placement, options: Connection, always_group: bool = False) -> World:
@@ -35,10 +46,15 @@ def connect(place: Placement, options: Connection, always_group: bool = False) -
                 _check_available(name, world, shared_cards)
             with exchange.together():
                 _create_groups(name, dist.PrefixStore(name, store), world, options)
-                _self_test(world)
+                if name == "nccl":
+                    _self_test_within(world, NCCL_TEST_SECONDS)
+                else:
+                    _self_test(world)
         except OSError as error:
             reasons.append(f"{name}: {error}")
-            if dist.is_initialized():
+            if dist.is_initialized() and name == "nccl":
+                torch_private.abort_process_groups()
+            elif dist.is_initialized():
                 dist.destroy_process_group()
         else:
             log.info("Backend: %s%s.", name, f" ({'; '.join(reasons)})" if reasons else "")
@@ -66,16 +82,26 @@ def init_default_group(rank: int | None, size: int | None, url: str | None, name
         raise ValueError(f"backend must be auto, nccl, shm or gloo, not {name!r}")
     if dist.is_initialized():
         return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-    place = inherited_placement(trust_variables=True)
+    place = None
     if rank is not None and size is not None and url is not None:
+        if not 0 <= rank < size:
+            raise ValueError(f"rank counts from 0 and must be below world_size, but rank={rank} and world_size={size}.")
         place = Placement(parse_address(url), node=rank, nodes=size)
-    elif place is None or (rank, size, url) != (None, None, None):
+    elif (rank, size, url) == (None, None, None):
+        place = inherited_placement(trust_variables=True)
+    if place is None:
         raise ValueError("Pass all of rank, world_size and url, or pass none and start with torchrun or srun.")
-    return connect(place, Connection(backend=name), always_group=True).device
+    world = connect(place, Connection(backend=name), always_group=True)
+    _export_variables(world, place)
+    return world.device
 
 
 def tested_backend(world: World) -> str:
+    """The name of the backend, which has just added up a tensor, followed by what slows it down, if anything."""
     _self_test(world)
+    group = world.device_group
+    if isinstance(group, backend.Group) and group.page_lock_failure:
+        return f"{world.backend}, unpinned and slower: its memory cannot be page-locked ({group.page_lock_failure})"
     return world.backend
 
 
@@ -94,16 +120,40 @@ class _GroupExchange:
         dist.all_gather_object(values, value)
         return values
 
+    def leave(self) -> None:
+        """The caller's group outlives us, so no rank has to stay for the others."""
+
+
+def _export_variables(world: World, place: Placement) -> None:
+    """Set what torchrun would. Libraries such as accelerate look there, and not at the process group, for a job."""
+    variables: dict[str, object] = {
+        "RANK": world.rank,
+        "WORLD_SIZE": world.size,
+        "LOCAL_RANK": world.local_rank,
+        "LOCAL_WORLD_SIZE": world.local_size,
+    }
+    if isinstance(place.address, TcpAddress):
+        variables |= {"MASTER_ADDR": place.address.host, "MASTER_PORT": place.address.port}
+    elif place.address is not None:  # the ranks met in a file
+        variables |= {"MASTER_ADDR": world.announce(backend.site.address), "MASTER_PORT": DEFAULT_PORT}
+    os.environ.update({name: str(value) for name, value in variables.items()})
+
 
 def _locate(
     exchange: Exchange | _GroupExchange, rank: int, machine: str, host: str | None, options: Connection
 ) -> tuple[World, bool]:
     """Learn who shares this machine and its devices. Also says whether any two ranks share a card."""
+    backends = exchange.share(options.backend)
+    if len(set(backends)) > 1:
+        exchange.leave()
+        asked = ", ".join(f"{name} on rank {backends.index(name)}" for name in dict.fromkeys(backends))
+        raise UserError(f"The ranks ask for different backends: {asked}. Give all the same parallel.backend.")
     machines = exchange.share(machine)
     local_rank = machines[:rank].count(machine)
     device = hardware.choose_device(options.device, local_rank)
     devices = exchange.share(f"{machine} {hardware.device_identity(device)}")
     if len(set(exchange.share(device.type))) > 1:
+        exchange.leave()
         raise UserError("Some machines would train on GPUs and some on the CPU. Pass the same --device to all.")
     shared_cards = device.type == "cuda" and len(set(devices)) < len(devices)
     if shared_cards:
@@ -159,6 +209,28 @@ def _new_group(name: str, limit: timedelta | None = None) -> dist.ProcessGroup:
 def _limit(options: Connection) -> timedelta:
     """Beyond the launcher's own limit, as the launcher can say more about a hang."""
     return timedelta(days=7) if options.watched else timedelta(seconds=options.timeout + 15)
+
+
+def _self_test_within(world: World, seconds: float) -> None:
+    """On boards whose peer-to-peer copies are broken, NCCL hangs instead of failing. So another thread tries it."""
+    outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+    def attempt() -> None:
+        try:
+            if world.device.type == "cuda":
+                torch.cuda.set_device(world.device)
+            _self_test(world)
+            outcome.set_result(None)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=attempt, daemon=True).start()  # unlike an executor's, it cannot keep the process alive
+    deadline = waiting.Deadline(seconds)
+    while not concurrent.futures.wait([outcome], timeout=0.5).done:
+        waiting.beat()
+        if deadline.passed():
+            raise OSError(f"its first all-reduce did not finish within {seconds:g} s")
+    outcome.result()
 
 
 def _self_test(world: World) -> None:

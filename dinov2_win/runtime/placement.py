@@ -74,7 +74,10 @@ def inherited_placement(trust_variables: bool = False) -> Placement | None:
         trust_variables or "TORCHELASTIC_RUN_ID" in env
     ):
         machine = f"{socket.gethostname()}/{env.get('GROUP_RANK', '')}"
-        return Placement(None, int(env["RANK"]), int(env["WORLD_SIZE"]), machine=machine)
+        rank, size = env["RANK"].strip(), env["WORLD_SIZE"].strip()
+        if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+            raise UserError(f"RANK counts from 0 and must be below WORLD_SIZE, but RANK={rank} and WORLD_SIZE={size}.")
+        return Placement(None, int(rank), int(size), machine=machine)
     if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         return Placement(slurm_address(), int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]))
     return None

@@ -1,5 +1,6 @@
 """Finding the other ranks, on torch's own stores."""
 
+import itertools
 import logging
 import os
 import socket
@@ -7,6 +8,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from datetime import timedelta
+from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -21,6 +23,14 @@ _ADVICE = (
     "Start the same command on every machine, each with its own --node-rank and all with the same --dist-url, "
     "and let Python through the firewall. parallel.timeout sets how long to wait."
 )
+
+
+class _Entry(NamedTuple):
+    """What a rank signs in with."""
+
+    ticket: str
+    node_ranks: int
+    nodes: int
 
 
 def meet(place: Placement, timeout: float) -> tuple[dist.Store, int, int]:
@@ -97,19 +107,29 @@ def _join(store: dist.Store, place: Placement, first: bool, timeout: float) -> t
     """A file may hold an earlier run's keys. So the first rank opens a fresh session, and a rank believes a
     session only when its roster shows the ticket that this rank just drew."""
     ticket, session, missing = uuid.uuid4().hex, None, list(range(place.nodes))
+    seat, signed_in = f"seats/{place.node}/{place.index}", False
     if first:
         put(store, "dinov2_win", f"dinov2_win/{ticket}")
     for announce in _polls(timeout, 0.02):
         if (current := peek(store, "dinov2_win")) != session:
             session = current
-            if peek(store, f"{session}/roster") is None:
-                put(store, f"{session}/{place.node}/{place.index}", [ticket, place.count])
+            signed_in = peek(store, f"{session}/roster") is None
+            if signed_in:
+                put(store, f"{session}/{seat}", _Entry(ticket, place.count, place.nodes))
         if session is None:
             continue
-        tickets = [_tickets(store, session, node) for node in range(place.nodes)]
-        missing = [node for node, found in enumerate(tickets) if not found]
+        if signed_in and peek(store, f"{session}/{seat}")[0] != ticket:
+            raise UserError(
+                f"Another process has joined as number {place.node}. Give each its own --node-rank or rank."
+            )
+        if refusal := peek(store, f"{session}/refusal/{ticket}"):
+            raise UserError(refusal)
+        entries = [_entries(store, session, node) for node in range(place.nodes)]
+        missing = [node for node, found in enumerate(entries) if not found]
+        if first:
+            _refuse_other_sizes(store, session, entries)
         if first and not missing:
-            put(store, f"{session}/roster", [entry for found in tickets for entry in found])
+            put(store, f"{session}/roster", [entry.ticket for found in entries for entry in found])
         roster = peek(store, f"{session}/roster") or []
         if ticket in roster:
             return session, roster.index(ticket), len(roster)
@@ -121,11 +141,26 @@ def _join(store: dist.Store, place: Placement, first: bool, timeout: float) -> t
     raise RunError(f"Nodes {missing} did not join within {timeout:g} s. {_ADVICE}")
 
 
-def _tickets(store: dist.Store, session: str, node: int) -> list[str]:
+def _entries(store: dist.Store, session: str, node: int) -> list[_Entry]:
     """Those of all of a node's ranks; none until all have signed in."""
-    _, count = peek(store, f"{session}/{node}/0") or (None, 0)
-    entries = [peek(store, f"{session}/{node}/{index}") for index in range(count)]
-    return [ticket for ticket, _ in entries] if all(entries) else []
+    leader = peek(store, f"{session}/seats/{node}/0")
+    count = _Entry(*leader).node_ranks if leader else 0
+    entries = [peek(store, f"{session}/seats/{node}/{index}") for index in range(count)]
+    return [_Entry(*entry) for entry in entries] if all(entries) else []
+
+
+def _refuse_other_sizes(store: dist.Store, session: str, entries: list[list[_Entry]]) -> None:
+    """The first rank has `entries` for as many nodes as it expects. It turns all away if a node expects otherwise."""
+    for node, found in enumerate(entries):
+        if found and found[0].nodes != len(entries):
+            refusal = (
+                f"The job's size is {len(entries)} for number 0 and {found[0].nodes} for number {node}. "
+                "Give all the same --nnodes or world_size."
+            )
+            for entry in itertools.chain(*entries):
+                put(store, f"{session}/refusal/{entry.ticket}", refusal)
+            time.sleep(1)  # a TCP store ends with this process, and the others have yet to read it
+            raise UserError(refusal)
 
 
 def _polls(timeout: float, pause: float) -> Iterator[bool]:

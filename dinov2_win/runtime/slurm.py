@@ -23,6 +23,7 @@ class Request:
     use_volta32: bool
     comment: str | None
     exclude: str | None
+    mem: str  # on each node, as sbatch takes it: 0 is all that the node has
 
 
 def submit(command: str, arguments: list[str], request: Request, folder: Path) -> None:
@@ -40,6 +41,7 @@ def submit(command: str, arguments: list[str], request: Request, folder: Path) -
         "ntasks_per_node": 1,
         "gpus_per_node": request.ngpus or None,
         "cpus_per_task": 10 * request.ngpus or None,
+        "mem": request.mem,
         "time": request.timeout,
         "signal_delay_s": 120,
         "partition": request.partition,

@@ -40,6 +40,14 @@ class Exchange:
             time.sleep(0.005)
         return [peek(self._store, key) for key in keys]
 
+    def leave(self) -> None:
+        """Call this before giving up. The first member may host the store, so it stays until all have read it."""
+        if self._me == 0:
+            self.share(None)
+        else:
+            with contextlib.suppress(dist.DistError):  # the first may be gone as soon as this has arrived
+                put(self._store, f"exchange/{self._turn + 1}/{self._me}", None)
+
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """If the block fails for any member, raise OSError for all, so that all can fall back alike."""
