@@ -1,0 +1,39 @@
+// What cardsim.h offers to the kernels, with the model of their time, and the counters for Python.
+#include "machine.h"
+
+using namespace cardsim;
+
+extern "C" {
+
+void cardsim_set_call(Call* call) { open_call = call; }
+
+void cardsim_launch(void* stream) { launch(stream); }
+
+bool cardsim_dry() {
+  static bool dry = getenv("CARDSIM_DRY");
+  return dry && machine().counters->launches > kLaunchesBeforeDry;
+}
+
+void cardsim_spend(const Call* call, double bytes, double flops, bool half, bool attention) {
+  LOCKED;
+  Card& here = m.cards[call->device];
+  double rate = here.flop_rate / (half ? 1 : here.major >= 8 ? 2 : 4);
+  if (attention) rate = std::min(0.4 * rate, kFastestAttention);
+  double seconds = std::max({bytes / here.memory_rate, flops / rate, call->launches * kLaunchSeconds});
+  m.counters->bytes += bytes;
+  m.counters->flops += flops;
+  m.counters->busy_seconds += seconds;
+  occupy(*static_cast<Stream*>(call->stream), seconds);
+}
+
+void cardsim_access(const Call* call, const void* start, size_t bytes, bool write, const char* what) {
+  LOCKED;
+  touch(*static_cast<Stream*>(call->stream), start, bytes, write, what);
+}
+
+void cardsim_counters(void* out) {
+  LOCKED;
+  memcpy(out, m.counters, sizeof(Counters));
+}
+
+}  // extern "C"
