@@ -1,5 +1,6 @@
 import os
 import sys
+from pathlib import Path
 
 import pytest
 from helpers import ROOT, class_folders, train_here
@@ -19,12 +20,35 @@ os.environ.setdefault("CARDSIM_CACHE", os.path.expanduser(os.environ.get("XDG_CA
 os.environ.setdefault("CARDSIM_PYTHON", sys.executable)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-cards", action="store_true", help="without a card, fail CUDA tests instead of skipping")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda"):
+    if item.get_closest_marker("dry_run") or item.get_closest_marker("simulator"):
+        if sys.platform != "linux":
+            pytest.skip("the card simulator needs Linux")
+    elif item.get_closest_marker("cuda"):
         import torch
 
         if not torch.cuda.is_available():
+            if item.config.getoption("--require-cards"):
+                pytest.fail(f"torch {torch.__version__} sees no card")
             pytest.skip("no NVIDIA card")
+
+
+@pytest.fixture(autouse=True)
+def no_findings():
+    """On simulated cards, a finding fails the test during which it was made."""
+    folder = os.environ.get("CARDSIM_OUT")
+
+    def findings():
+        path = folder and Path(folder, "findings")
+        return path.read_text().splitlines() if path and path.exists() else []
+
+    earlier = len(findings())
+    yield
+    assert findings()[earlier:] == []
 
 
 @pytest.fixture(autouse=True)

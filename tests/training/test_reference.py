@@ -70,8 +70,11 @@ def replay(world, case, plan):
 
 def replay_each(world, cases, strategies):
     """FSDP both block by block, as on a GPU, and as one unit, as small models are on a CPU."""
+    variants = [(name, 0) for name in strategies]
+    if world.device.type == "cpu":
+        variants.append(("fsdp", 10**9))
     for case in cases:
-        for strategy, parallelize.ONE_UNIT_LIMIT in [*((name, 0) for name in strategies), ("fsdp", 10**9)]:
+        for strategy, parallelize.ONE_UNIT_LIMIT in variants:
             try:
                 replay(world, case, Plan(strategy=strategy))
             except AssertionError as error:

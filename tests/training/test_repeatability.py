@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from helpers import assert_identical, losses, metrics, saved_tensors, train, train_here
+from updates import assert_follows, assert_found_its_loss_scale, settled_loss_scale
 
 BATCH = "train.global_batch_size=12"
 
@@ -55,19 +56,15 @@ def test_the_seed_matters(photos, finished_run):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_follows_fp32_and_keeps_fp32_weights(precision, photos, finished_run):
-    train_here(photos, "run", BATCH, f"train.precision={precision}")
-    np.testing.assert_allclose(losses("run")[:2], losses(finished_run)[:2], rtol=0.03, atol=0.02)
-    assert np.isfinite(losses("run")).all()
-    assert {str(tensor.dtype) for tensor in saved_tensors("run").values()} == {"torch.float32"}
+    with settled_loss_scale():
+        train_here(photos, "run", BATCH, f"train.precision={precision}")
+    assert_follows("run", finished_run, precision)
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "fsdp_full"])
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_cuda_ranks_follow_the_cpu(precision, strategy, photos, finished_run):
-    settings = (BATCH, "--device", "cuda", f"train.precision={precision}", f"parallel.strategy={strategy}")
-    train(photos, "run", *settings, "--nproc", 3, "--stop-at", 4, "train.num_workers=1")
-    train_here(photos, "run", *settings, "train.num_workers=0")
-    steps, tolerance = (8, 5e-3) if precision == "fp32" else (2, 0.1)
-    np.testing.assert_allclose(losses("run")[:steps], losses(finished_run)[:steps], atol=tolerance)
-    assert np.isfinite(losses("run")).all()
+def test_fp16_finds_its_loss_scale_and_resumes_with_it(photos):
+    settings = ("train.precision=fp16", "--steps", 20, "evaluation.knn_every=0")
+    train_here(photos, "straight", *settings)
+    assert_found_its_loss_scale("straight", at_least=5)
+    train_here(photos, "resumed", *settings, "--stop-at", 6)
+    train_here(photos, "resumed", *settings)
+    assert_identical("straight", "resumed")

@@ -1,0 +1,62 @@
+"""Two ranks that outlive a test, since starting them takes longer than most commands do."""
+
+import multiprocessing
+import os
+from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
+
+import torch
+from helpers import here
+
+from dinov2_win import init_distributed
+
+
+def _join(rank, folder):
+    """Each rank works in a folder of its own, so paths that they share must be absolute."""
+    (folder / str(rank)).mkdir()
+    os.chdir(folder / str(rank))
+    init_distributed(rank, 2, url=str(folder / "rendezvous"))
+
+
+def _call(function, *arguments):
+    torch.set_float32_matmul_precision("highest")  # an earlier run in half precision leaves TF32 on
+    return function(*arguments)
+
+
+class RankPair:
+    """Commands find the ranks' process group, and run inside it instead of starting processes."""
+
+    def __init__(self, new_folder):
+        self._new_folder = new_folder
+        self._pools = []
+        self._processes = []
+
+    def call(self, function, *arguments):
+        """Return both ranks' results. After a failure one may wait for ever, so the next call gets new ranks."""
+        if not self._pools:
+            self._start()
+        futures = [pool.submit(_call, function, *arguments) for pool in self._pools]
+        done, pending = wait(futures, timeout=900, return_when=FIRST_EXCEPTION)
+        errors = [future.exception() for future in done if future.exception()]
+        if errors or pending:
+            self.close()
+            raise errors[0] if errors else TimeoutError("the ranks hang")
+        return [future.result() for future in futures]
+
+    def command(self, name, *arguments):
+        """Run a command on the cards, and return what the first rank printed."""
+        return self.call(here, name, *arguments, "--device", "cuda")[0]
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+        for pool in self._pools:
+            pool.shutdown()
+        self._pools, self._processes = [], []
+
+    def _start(self):
+        folder, spawn = self._new_folder(), multiprocessing.get_context("spawn")
+        others = set(multiprocessing.active_children())
+        self._pools = [ProcessPoolExecutor(1, spawn, _join, (rank, folder)) for rank in range(2)]
+        for pool in self._pools:
+            pool.submit(os.getpid)  # a pool starts its process with its first task
+        self._processes = set(multiprocessing.active_children()) - others
