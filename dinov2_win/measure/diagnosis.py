@@ -22,6 +22,14 @@ from dinov2_win.runtime.placement import Connection
 
 _GIB = 2**30
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_KERNEL_PROBE = """
+import sys, torch
+torch.cuda.set_device(int(sys.argv[1]))
+ones = torch.ones(8, 8, device="cuda")
+if (ones @ ones).sum().item() != 512:
+    raise ArithmeticError("a matrix product came out wrong")
+print(torch.cuda.get_device_name())
+"""
 
 
 class Finding(NamedTuple):
@@ -48,11 +56,18 @@ def machine() -> dict[str, str]:
 def findings(device: str) -> Iterator[Finding]:
     yield from _resources()
     yield from _variables()
-    for check in (_torch, _all_reduce, _training):
-        finding = check(device)
-        yield finding
-        if finding.fix:  # the later checks would fail for the same reason
+    for stage in _stages(device):
+        yield from stage
+        if any(finding.fix for finding in stage):  # the later checks would fail for the same reason
             return
+
+
+def _stages(device: str) -> Iterator[list[Finding]]:
+    yield [_torch(device)]
+    if device != "cpu":
+        yield [_kernel(index) for index in range(cards.visible_cards())]
+    yield [_all_reduce(device)]
+    yield [_training(device)]
 
 
 def _version(package: str) -> str:
@@ -109,6 +124,22 @@ def _torch(device: str) -> Finding:
             f"torch {version} cannot use the {found[0].name}: it may be CPU-only.", cards.torch_advice(found)
         )
     return Finding(f"torch {version} imports, and sees {count} cards.")
+
+
+def _kernel(index: int) -> Finding:
+    """A build that has no code for a card still imports and counts that card. Only a kernel shows the lack."""
+    system.prepare_for_torch()  # numbers the cards as the ranks will
+    status, output = _python("-c", _KERNEL_PROBE, str(index))
+    if not status:
+        return Finding(f"Card {index} ({_last_line(status, output)}) runs a kernel.")
+    if "no kernel image is available" in output:
+        return Finding(f"This torch build has no kernels for card {index}.", cards.torch_advice(cards.find_cards()))
+    # torch follows a CUDA error with several lines of general hints.
+    errors = re.findall(r"(?m)^[\w.]+Error: .*", output) or [_last_line(status, output)]
+    return Finding(
+        f"Card {index} cannot run a kernel: {errors[-1]}",
+        "Close other programs that use the card, or update the NVIDIA driver. --gpus trains without that card.",
+    )
 
 
 def _all_reduce(device: str) -> Finding:
