@@ -1,5 +1,6 @@
 """The scripts and the installed package, as a newcomer meets them."""
 
+import ast
 import json
 import os
 import re
@@ -98,3 +99,23 @@ def test_the_installed_package_trains_evaluates_and_exports(source, tmp_path, mo
     run([scripts / "dinov2-win", "evaluate", "knn", *weights, *data, "--output-dir", "out"])
     run([scripts / "dinov2-win", "export", *weights, "--format", "hf", "--output-dir", "out"])
     assert json.loads(Path("out/results.json").read_text())["top1"] > 50 and Path("out/model.safetensors").exists()
+
+
+def returns_of(node):
+    """The `return` statements of a function itself, without those of the functions defined in it."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Return):
+            yield child
+        elif not isinstance(child, ast.FunctionDef):
+            yield from returns_of(child)
+
+
+def test_no_test_returns_early_instead_of_skipping():
+    found = [
+        f"{path.name}:{statement.lineno}"
+        for path in ROOT.glob("tests/**/test_*.py")
+        for function in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(function, ast.FunctionDef) and function.name.startswith("test_")
+        for statement in returns_of(function)
+    ]
+    assert found == []
