@@ -17,6 +17,7 @@ def build_parser() -> Parser:
     parser.add_argument("--format", required=True, choices=("hub", "timm", "hf"))
     parser.add_argument("--output-dir", "--output_dir", required=True, metavar="DIR")
     parser.add_argument("--image-size", type=positive, metavar="N", help="default: the size that it was trained at")
+    parser.add_argument("--overwrite", action="store_true", help="replace files that are not this model's export")
     parser.add_settings("a config of the original, for weights that do not describe themselves")
     return parser
 
@@ -32,9 +33,9 @@ def main(argv: list[str]) -> None:
 
     if source == folder / weights_file(args.format):
         raise UserError(f"The export would overwrite its own source, {source}. Choose another --output-dir.")
-    backbone = load_subject(str(source), config, hints)
+    backbone = load_subject(args.weights, config, hints)
     backbone = backbone.resized(config.evaluation.image_size or backbone.arch.image_size)
-    export(backbone, args.format, folder)
+    export(backbone, args.format, folder, str(source), args.overwrite)
     log.info("Exported for %d-pixel images. To load it, see %s.", backbone.arch.image_size, folder / "example.py")
 
 

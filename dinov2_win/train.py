@@ -8,6 +8,7 @@ from pathlib import Path
 from dinov2_win.cli import launching
 from dinov2_win.cli.parsing import INTERRUPTED, Parser, command, positive, read_layers
 from dinov2_win.config import Config, build_config, with_values
+from dinov2_win.config.loading import preset_name
 from dinov2_win.config.validation import check_image_settings
 from dinov2_win.data.specs import locate, parse_spec
 from dinov2_win.errors import UserError
@@ -30,6 +31,7 @@ def build_parser() -> Parser:
     add("--steps", type=positive, metavar="N", help="the run's length; every warm-up scales with it")
     add("--stop-at", type=positive, metavar="STEP", help="pause there with a checkpoint, leaving the schedules alone")
     add("--no-resume", action="store_true", help="move an earlier run in the output folder aside, and start afresh")
+    add("--accept-changed-data", action="store_true", help="resume although images were added, removed or altered")
     add("--eval-only", action="store_true", help="export the teacher and exit")
     add("--eval", nargs="?", help=argparse.SUPPRESS)  # the original takes it, to no effect
     launching.add_device_options(parser)
@@ -90,7 +92,8 @@ def _request(args: argparse.Namespace) -> Request:
     config = build_config(from_file, typed)
     if not config.student.pretrained_weights:
         check_image_settings(config)
-    return Request(config, frozenset(typed), args.stop_at, args.eval_only)
+    preset = preset_name(args.config) if args.config else ""
+    return Request(config, frozenset(typed), args.stop_at, args.eval_only, preset, args.accept_changed_data)
 
 
 def _default_folder(args: argparse.Namespace, config: Config) -> Path:

@@ -53,6 +53,12 @@ def find_config(name: str) -> Path:
     raise UserError(f"There is no config file {name}. Give the path of a YAML file, or a preset: {presets}.")
 
 
+def preset_name(name: str) -> str:
+    """The name of the shipped preset that `name` finds, or an empty string for a file of the user's."""
+    path = find_config(name)
+    return path.stem if path.resolve().parent == PRESETS.resolve() else ""
+
+
 def read_settings(path: Path) -> Settings:
     root = yaml_text.parse(yaml_text.read_text(path), str(path))
     if root is None:

@@ -106,6 +106,7 @@ class Data:
     value_range: list[float] | None = None
     max_pixels: int = 120_000_000
     max_damaged_fraction: float = 0.05
+    wait_seconds: float = 60
 
 
 @dataclass

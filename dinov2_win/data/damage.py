@@ -34,5 +34,5 @@ def too_many(skipped: Skipped) -> UserError:
     name, reason = next(iter(skipped.items()))
     return UserError(
         f"Too many images cannot be read ({len(skipped)} so far), such as {name}: {reason.rstrip('.')}. To go on "
-        "without them, raise data.max_damaged_fraction. You may remove them, but a run resumes only on the same files."
+        "without them, raise data.max_damaged_fraction, or remove them (a run then needs --accept-changed-data)."
     )

@@ -1,14 +1,13 @@
 """A dataset is an index: where each image is, and its class if it has one. It is a few flat arrays, however large."""
 
-import contextlib
-import hashlib
-import os
+import functools
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterable
 
 import numpy as np
 
+from dinov2_win.data.fingerprint import Fingerprint, digest, sample_contents, summarize_listing
 from dinov2_win.data.images import Source
 
 UNLABELLED = -1
@@ -49,11 +48,11 @@ class Dataset(ABC):
         lookup = np.array([*(positions.get(name, UNLABELLED) for name in self._class_numbers), UNLABELLED])
         return lookup[np.frombuffer(self._labels, np.int32)]
 
-    def fingerprint(self) -> str:
-        """Covers every name and a sample of the sizes, but not the folder: data may move."""
-        digest = hashlib.sha256(self._names)
-        for index in range(0, len(self), max(1, len(self) // 16)):
-            source = self.source(index)
-            with contextlib.suppress(OSError):
-                digest.update(b"%d," % (source.size or os.path.getsize(source.path)))
-        return f"{len(self)} images ({digest.hexdigest()[:12]})"
+    @functools.cached_property
+    def fingerprint(self) -> Fingerprint:
+        classes = self.classes
+        return Fingerprint(
+            listing=summarize_listing(self._names, len(self), self.source),
+            labels=digest(repr(classes).encode() + self.labels(classes).astype("<i4").tobytes()),
+            contents=sample_contents(len(self), self.name, self.source),
+        )

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from pathlib import Path
 
+from dinov2_win.data.availability import check_reachable
 from dinov2_win.data.dataset import Dataset
 from dinov2_win.data.images import EXTENSIONS, Source
 from dinov2_win.runtime import waiting
@@ -62,7 +63,7 @@ class ImageFolder(Dataset):
 
     def source(self, index: int) -> Source:
         path = os.path.join(self.root, *self.name(index).split("/"))
-        return Source(path, path)
+        return Source(path, path, container=str(self.root))
 
     def _scan(self, prefix: str) -> list[str]:
         """Index one folder's images, and return its subfolders."""
@@ -83,6 +84,8 @@ class ImageFolder(Dataset):
                     elif kind in _UNSUPPORTED:
                         self.unsupported[kind] += 1
         except OSError as error:
+            if prefix:
+                check_reachable(str(self.root))
             log.warning("Skipping the folder %s: %s.", self.root / prefix, error.strerror)
         images.sort()
         self.add((prefix + name for name in images), prefix.partition("/")[0] or None)

@@ -13,15 +13,13 @@ from typing import BinaryIO, NamedTuple, cast
 import numpy as np
 from PIL import Image
 
-from dinov2_win.runtime.files import retry
+from dinov2_win.data.availability import DataUnreachable, check_reachable
+from dinov2_win.runtime import files
 
 EXTENSIONS = {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "gif", "ppm", "pgm"}
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 _ORIENTATION_TAG = 274
 _PERCENTILES = (0.1, 99.9)
-
-Image.MAX_IMAGE_PIXELS = None  # `Decoding.max_pixels` takes its place
-logging.getLogger("tifffile").setLevel(logging.CRITICAL)
 
 
 class Source(NamedTuple):
@@ -32,6 +30,7 @@ class Source(NamedTuple):
     offset: int = 0
     size: int | None = None
     pixels: np.ndarray | None = None
+    container: str = ""  # the dataset's folder or archive: if that is gone too, the image is not at fault
 
 
 @dataclass(frozen=True)
@@ -69,13 +68,7 @@ def read_bands(
     if source.pixels is not None:
         values, has_alpha = source.pixels[..., None], False
     else:
-        try:
-            with warnings.catch_warnings(action="ignore"), _open(source) as file:
-                values, has_alpha, detail = _read(file, decoding, detail)
-        except Image.UnidentifiedImageError as error:
-            raise UnreadableImage("it is empty, or not an image") from error
-        except Exception as error:  # decoders raise nearly anything on damaged input
-            raise UnreadableImage(str(error) or type(error).__name__) from error
+        values, has_alpha, detail = _read_source(source, decoding, detail)
     if detail:
         detail(values.shape[1], values.shape[0])
     alpha = None
@@ -115,9 +108,47 @@ def _stretch(values: np.ndarray, value_range: Sequence[float] | None) -> np.ndar
         return np.nan_to_num(scaled, copy=False).clip(0, 255, out=scaled).round(out=scaled).astype(np.uint8)
 
 
+def _read_source(source: Source, decoding: Decoding, detail: Detail | None) -> tuple[np.ndarray, bool, Detail | None]:
+    try:
+        with _decoders_without_guards(), _open(source) as file:
+            return _read(file, decoding, detail)
+    except Image.UnidentifiedImageError as error:
+        raise UnreadableImage("it is empty, or not an image") from error
+    except DataUnreachable:
+        raise
+    except Exception as error:  # decoders raise nearly anything on damaged input
+        check_reachable(source.container)
+        raise UnreadableImage(str(error) or type(error).__name__) from error
+
+
+@contextlib.contextmanager
+def _decoders_without_guards() -> Iterator[None]:
+    """Lift Pillow's size limit and silence the decoders, since we report both kinds of trouble ourselves.
+
+    These settings belong to the whole process, which may be the caller's, so they last only while we decode.
+    """
+    tiff_log = logging.getLogger("tifffile")
+    limit, silent = Image.MAX_IMAGE_PIXELS, tiff_log.disabled
+    Image.MAX_IMAGE_PIXELS, tiff_log.disabled = None, True
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS, tiff_log.disabled = limit, silent
+
+
+def open_file(source: Source) -> BinaryIO:
+    """Open the file that holds `source`. It gets a second chance, in case its drive was away for a moment."""
+    try:
+        return open(source.path, "rb")
+    except OSError:
+        check_reachable(source.container)
+        return files.retry(lambda: open(source.path, "rb"), files.BRIEFLY)
+
+
 @contextlib.contextmanager
 def _open(source: Source) -> Iterator[BinaryIO]:
-    with retry(lambda: open(source.path, "rb"), pauses=2) as file:
+    with open_file(source) as file:
         if source.size is None:
             yield file
             return

@@ -10,6 +10,7 @@ from torch import Tensor
 from dinov2_win.config import Config
 from dinov2_win.data import crops
 from dinov2_win.data.augment import Distortions, distort, normalise
+from dinov2_win.data.availability import map_patiently
 from dinov2_win.data.crops import CropJob
 from dinov2_win.data.damage import Skipped
 from dinov2_win.data.dataset import Dataset
@@ -56,7 +57,8 @@ class Loader:
     def stream(self, steps: Iterable[int], share: range) -> Iterator[MicroBatch]:
         """The micro-batches numbered `share` of each of `steps`. A new stream ends the one before."""
         jobs = (self.job(step, micro_batch) for step in steps for micro_batch in share)
-        for job, (masks, skipped), buffer in self._workers.map(crops.cut_micro_batch, jobs):
+        results = map_patiently(self._workers, crops.cut_micro_batch, jobs, self._config.data.wait_seconds)
+        for job, (masks, skipped), buffer in results:
             batch = MicroBatch.of(self._augment(job, buffer), masks, job.stream(Purpose.DEPTH))
             batch.skipped = skipped
             yield batch

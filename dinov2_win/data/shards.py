@@ -41,7 +41,8 @@ class TarShards(Dataset):
 
     def source(self, index: int) -> Source:
         path = str(self.root / self._shard(index))
-        return Source(f"{super().name(index)} in {path}", path, self._offsets[index], self._sizes[index])
+        name = f"{super().name(index)} in {path}"
+        return Source(name, path, self._offsets[index], self._sizes[index], container=path)
 
     def _shard(self, index: int) -> str:
         return self._shards[bisect_right(self._starts, index) - 1]

@@ -16,6 +16,7 @@ from dinov2_win.errors import UserError, check_format_version
 from dinov2_win.evaluation.features import PROBE_BLOCKS
 from dinov2_win.evaluation.metrics import best_five
 from dinov2_win.runtime.files import write_atomically
+from dinov2_win.weights.integrity import CHECKSUM_KEY, check_tensors, checksum
 
 VERSION = 1
 RATES = (*(float(f"{digit}e-{power}") for power in (5, 4, 3, 2) for digit in (1, 2, 5)), 0.1)
@@ -65,7 +66,8 @@ class Classifiers(nn.Module):
 
     def save(self, path: Path, state: dict[str, Any]) -> None:
         header = {"dinov2_win": json.dumps(state | {"version": VERSION, "classifiers": self.descriptions})}
-        write_atomically(path, save({name: tensor.cpu() for name, tensor in self.tensors().items()}, header))
+        tensors = {name: tensor.cpu() for name, tensor in self.tensors().items()}
+        write_atomically(path, save(tensors, header | {CHECKSUM_KEY: checksum(tensors)}))
 
     def load(self, path: Path) -> None:
         with safe_open(path, "pt") as file:
@@ -79,6 +81,7 @@ def saved_state(path: Path) -> dict[str, Any]:
     try:
         with safe_open(path, "pt") as file:
             state = json.loads(file.metadata()["dinov2_win"])
+            check_tensors({name: file.get_tensor(name) for name in file.keys()}, file.metadata())  # noqa: SIM118
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"Cannot read the classifiers in {path} ({error}). Pass --no-resume to start again.") from error
     check_format_version(path, state["version"], VERSION)

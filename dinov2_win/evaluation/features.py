@@ -1,6 +1,8 @@
 """Running a backbone over a dataset."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+import logging
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,17 +12,22 @@ from torch import Tensor
 
 from dinov2_win.config.schema import Data
 from dinov2_win.data.augment import normalise
+from dinov2_win.data.availability import map_patiently
 from dinov2_win.data.damage import DamageReport, Skipped, too_many
 from dinov2_win.data.dataset import Dataset
 from dinov2_win.data.views import Preprocessing, ViewJob, cut_views
 from dinov2_win.errors import UserError
+from dinov2_win.model.vit import VisionTransformer
+from dinov2_win.runtime.agreement import failing_together
 from dinov2_win.runtime.transfer import upload
 from dinov2_win.runtime.workers import Workers
 from dinov2_win.runtime.world import World
 from dinov2_win.weights.backbone import Backbone
 
+log = logging.getLogger(__name__)
+
 PROBE_BLOCKS = 4
-_TURNS_APART = 16
+_BATCHES_BETWEEN_MEETINGS = 16  # a rank that finished far ahead would take the others for hung
 
 
 class Features(NamedTuple):
@@ -42,6 +49,8 @@ class Extractor:
         self.damage: dict[str, DamageReport] = {}  # by dataset
         self.strict = True  # refuse features that are not finite
         self._limits = limits or Data()
+        self._backbone = backbone
+        self._fp32_model: VisionTransformer | None = None
 
     def width(self, for_probe: bool) -> int:
         arch = self.model.arch
@@ -57,19 +66,19 @@ class Extractor:
         skipped: Skipped = {}
         jobs = (self.job(dataset, indices[rows]) for rows in mine)
         stream = self.stream(jobs, size, min(self.resources.workers, len(mine) // 2), for_probe)
-        for turn, (rows, (found, good, failures)) in enumerate(zip(mine, stream, strict=True), 1):
-            values[rows], readable[rows] = found, torch.from_numpy(good)
-            skipped |= failures
-            if turn % _TURNS_APART == 0 and turn * world.size * size <= len(indices):
-                world.barrier()  # a rank that finished far ahead would take the others for hung
+        results = zip(mine, stream, strict=True)
+        for _ in range(0, len(indices), _BATCHES_BETWEEN_MEETINGS * world.size * size):
+            with failing_together(world):
+                for rows, (found, good, failures) in itertools.islice(results, _BATCHES_BETWEEN_MEETINGS):
+                    values[rows], readable[rows] = found, torch.from_numpy(good)
+                    skipped |= failures
+        stream.close()  # ends the workers
         skipped = self.report_damage(dataset, skipped, len(indices))
         kept = world.sum(readable).bool()
         if not kept.any():
             raise too_many(skipped)
         if not world.sum(values).isfinite().all() and self.strict:
-            raise UserError(
-                "Some features are not finite. Try train.precision=fp32; if they stay so, the weights are bad."
-            )
+            raise UserError("Some features are not finite, even in fp32. The weights are damaged, or have diverged.")
         return Features(values, indices) if kept.all() else Features(values[kept], indices[kept.numpy()])
 
     def job(self, dataset: Dataset, indices: Sequence[int] | np.ndarray, seeds: list[int] | None = None) -> ViewJob:
@@ -78,14 +87,14 @@ class Extractor:
 
     def stream(
         self, jobs: Iterable[ViewJob], size: int, workers: int, for_probe: bool
-    ) -> Iterator[tuple[Tensor, np.ndarray, Skipped]]:
+    ) -> Generator[tuple[Tensor, np.ndarray, Skipped], None, None]:
         """For each job of up to `size` images: their features, which were readable, and why the others were not."""
         with Workers(workers, size * self.preprocessing.image_size**2 * len(self.preprocessing.mean)) as pool:
-            for job, failures, buffer in pool.map(cut_views, jobs):
-                images = as_input(job.array(buffer), self.preprocessing, self.world.device).to(self.resources.dtype)
+            for job, failures, buffer in map_patiently(pool, cut_views, jobs, self._limits.wait_seconds):
+                images = as_input(job.array(buffer), self.preprocessing, self.world.device)
                 good = np.array([position not in failures for position in range(len(images))], bool)
-                found = self._probe_features(images) if for_probe else self.model(images)
-                yield found.float(), good, {job.sources[position].name: why for position, why in failures.items()}
+                skipped = {job.sources[position].name: why for position, why in failures.items()}
+                yield self._encode(images, for_probe), good, skipped
 
     def report_damage(self, dataset: Dataset, skipped: Skipped, images_read: int) -> Skipped:
         """From this rank's `skipped`, among all ranks' `images_read`. Returns all ranks'."""
@@ -94,10 +103,22 @@ class Extractor:
         self.damage.setdefault(dataset.description, report).add(skipped, images_read)
         return skipped
 
-    def _probe_features(self, images: Tensor) -> Tensor:
-        """The last blocks' class tokens, earliest first, then the mean patch token."""
-        layers = self.model.last_layers(images, PROBE_BLOCKS)
-        return torch.cat([*(tokens[:, 0] for tokens in layers), layers[-1][:, self.model.first_patch :].mean(1)], dim=1)
+    def _encode(self, images: Tensor, for_probe: bool) -> Tensor:
+        """A batch that overflows half precision is computed again in fp32."""
+        encode = _probe_features if for_probe else VisionTransformer.__call__
+        features = encode(self.model, images.to(self.resources.dtype)).float()
+        if self.resources.dtype == torch.float32 or features.isfinite().all():
+            return features
+        if self._fp32_model is None:
+            log.info("Some features are not finite in half precision, so their batches are computed in fp32.")
+            self._fp32_model = self._backbone.build(self.world.device).requires_grad_(False)
+        return encode(self._fp32_model, images)
+
+
+def _probe_features(model: VisionTransformer, images: Tensor) -> Tensor:
+    """The last blocks' class tokens, earliest first, then the mean patch token."""
+    layers = model.last_layers(images, PROBE_BLOCKS)
+    return torch.cat([*(tokens[:, 0] for tokens in layers), layers[-1][:, model.first_patch :].mean(1)], dim=1)
 
 
 def as_input(pixels: np.ndarray, preprocessing: Preprocessing, device: torch.device) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from dinov2_win.evaluation.features import Features
 from dinov2_win.evaluation.metrics import Labelled, best_five
 from dinov2_win.runtime import waiting
+from dinov2_win.runtime.agreement import failing_together
 from dinov2_win.runtime.world import World
 
 DEFAULT_K = 20
@@ -40,12 +41,13 @@ def classify(
     """The scores for each k. A k beyond the bank's size uses all of it."""
     classes, size = len(val.classes), 16 * _QUERIES
     guesses = torch.zeros(len(ks), len(queries.values), min(5, classes), dtype=torch.long)
-    for start in range(world.rank * size, len(queries.values), world.size * size):
-        cosines, rows = neighbours(bank, queries.values[start : start + size], max(ks), world.device)
-        weights = (cosines / temperature).softmax(1)
-        for guess, k in zip(guesses, ks):
-            votes = torch.zeros(len(rows), classes).scatter_add_(1, labels[rows[:, :k]], weights[:, :k])
-            guess[start : start + size] = best_five(votes)
+    with failing_together(world):
+        for start in range(world.rank * size, len(queries.values), world.size * size):
+            cosines, rows = neighbours(bank, queries.values[start : start + size], max(ks), world.device)
+            weights = (cosines / temperature).softmax(1)
+            for guess, k in zip(guesses, ks):
+                votes = torch.zeros(len(rows), classes).scatter_add_(1, labels[rows[:, :k]], weights[:, :k])
+                guess[start : start + size] = best_five(votes)
     return {k: val.score(guess, queries.indices) for k, guess in zip(ks, world.sum(guesses))}
 
 

@@ -45,7 +45,8 @@ class Probe:
         self._identity = asdict(protocol) | {
             "rates": list(protocol.rates),
             "weights": weights_digest,
-            "data": train.dataset.fingerprint(),
+            "data": train.dataset.fingerprint.listing,
+            "content": str(train.dataset.fingerprint),
             "preprocessing": [extractor.preprocessing.image_size, extractor.preprocessing.crop_fraction],
         }
 
@@ -53,7 +54,8 @@ class Probe:
         """Go on from `path`. A finished probe with other settings is simply repeated."""
         if self.world.first and (any_settings or path.exists()):
             state = saved_state(path)
-            changed = [key for key, value in self._identity.items() if state["identity"][key] != value]
+            saved = self._identity | state["identity"]  # an older file says nothing about the newer entries
+            changed = [key for key, value in self._identity.items() if saved[key] != value]
             if any_settings or not changed:
                 self.classifiers.load(path)
                 self.step = state["step"]

@@ -1,7 +1,6 @@
 """What each rank does for `evaluate`: open the inputs, run one protocol, and write its results."""
 
 import dataclasses
-import json
 import logging
 from argparse import Namespace
 from pathlib import Path
@@ -16,6 +15,7 @@ from dinov2_win.evaluation import knn, linear, logreg
 from dinov2_win.evaluation.classifiers import RATES
 from dinov2_win.evaluation.features import Extractor, Features
 from dinov2_win.evaluation.metrics import Labelled, read_class_mapping, read_label_lists
+from dinov2_win.evaluation.results import LATEST, keep_earlier, protocol_file, write_results
 from dinov2_win.evaluation.subject import load_subject, resources_for
 from dinov2_win.runtime import files, logs
 from dinov2_win.runtime.world import World
@@ -34,7 +34,7 @@ def evaluate(world: World, args: Namespace, config: Config, hints: dict[str, Any
     if args.protocol == "logreg" and not config.evaluation.crop_fraction:
         backbone = backbone.viewing(None, crop_fraction=1.0)
     digest = backbone.digest()
-    inputs = (digest, train.dataset.fingerprint(), val.dataset.fingerprint())
+    inputs = (digest, str(train.dataset.fingerprint), str(val.dataset.fingerprint))
     if len(set(world.collect(inputs))) > 1:
         raise UserError("The machines have different weights or images. Give each the same.")
     extractor = Extractor(world, backbone, resources_for(world, config, args.batch_size), config.data)
@@ -62,9 +62,8 @@ def evaluate(world: World, args: Namespace, config: Config, hints: dict[str, Any
     if world.first:
         about = {"version": RESULTS_VERSION, "protocol": args.protocol, "weights": args.weights}
         about |= {"train_data": args.train_data, "val_data": args.val_data}
-        text = json.dumps(about | result | {"preprocessing": dataclasses.asdict(backbone.preprocessing)}, indent=2)
-        for name in ("results.json", f"results_eval_{args.protocol}.json"):  # the second outlasts other protocols
-            files.write_atomically(folder / name, text + "\n")
+        preprocessing = {"preprocessing": dataclasses.asdict(backbone.preprocessing)}
+        write_results(folder, args.protocol, about | result | preprocessing)
     for name, accuracy in sorted(result["per_class"].items(), key=lambda item: item[1])[:20]:
         log.info("  %5.1f%%  %s", accuracy, name)
     log.info("Top-1 %.2f%%, top-5 %.2f%%. Details: %s", result["top1"], result["top5"], folder / "results.json")
@@ -104,6 +103,10 @@ def _linear(
         probe.resume(files.full_path(args.classifier_fpath), any_settings=True)
     elif not args.no_resume:
         probe.resume(path)
+    if extractor.world.first and probe.step == 0 and path.exists():
+        earlier, latest = folder / protocol_file("linear"), folder / LATEST
+        is_copy = earlier.exists() and latest.exists() and earlier.read_bytes() == latest.read_bytes()
+        keep_earlier(folder, [path, earlier, latest] if is_copy else [path, earlier])
     val_features = extractor.features(val.dataset, val.indices, for_probe=True)
     probe.fit(path, val, val_features, args.eval_period_iterations)
 

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import torch
+
 from dinov2_win.config import Config
 from dinov2_win.config.validation import check_value_range
 from dinov2_win.errors import UserError
@@ -24,5 +26,11 @@ def load_subject(weights: str, config: Config, hints: dict[str, Any]) -> Backbon
 
 
 def resources_for(world: World, config: Config, batch_size: int | None) -> Resources:
-    dtype = hardware.DTYPES[world.precision(config.train.precision)]
+    dtype = inference_dtype(world, config.train.precision)
     return Resources(dtype, batch_size or Resources.batch_size, world.workers(config.train.num_workers))
+
+
+def inference_dtype(world: World, wanted: str) -> torch.dtype:
+    """For `auto` this prefers fp16 to bf16, whose features are ten times as far from those of fp32."""
+    precision = world.precision(wanted)
+    return torch.float16 if (wanted, precision) == ("auto", "bf16") else hardware.DTYPES[precision]

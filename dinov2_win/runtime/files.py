@@ -2,22 +2,27 @@
 
 import contextlib
 import errno
+import functools
+import itertools
 import logging
 import os
 import re
+import secrets
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from dinov2_win.errors import UserError
+from dinov2_win.errors import RunError, UserError
 from dinov2_win.runtime.system import WINDOWS
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-RETRY_PAUSES = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0)
+# Seconds for which `retry` keeps trying. The more a failure would cost, the longer.
+BRIEFLY, A_WHILE, A_MINUTE = 0.25, 8.0, 60.0
+_PASSING_ERRORS = (errno.EACCES, errno.EBUSY, errno.ENOSPC, errno.ENOTEMPTY)
 
 
 def full_path(path: str | os.PathLike[str]) -> Path:
@@ -33,21 +38,24 @@ def plain(text: object) -> str:
     return re.sub(r"\\\\\?\\(UNC\\)?", lambda match: "\\\\" if match[1] else "", str(text))
 
 
-def retry(action: Callable[[], T], pauses: int | None = None) -> T:
-    """Repeat while a file is held open (WinError 5 or 32) or the disk is full: both often pass."""
-    for pause in RETRY_PAUSES[:pauses]:
+def retry(action: Callable[[], T], seconds: float = A_WHILE) -> T:
+    """Repeat `action` while a file is held open (WinError 5 or 32) or the disk is full, since both often pass."""
+    waited, pause = 0.0, 0.05
+    while waited < seconds:
         try:
             return action()
         except OSError as error:
-            if error.errno not in (errno.EACCES, errno.EBUSY, errno.ENOSPC, errno.ENOTEMPTY):
+            if error.errno not in _PASSING_ERRORS:
                 raise
-            time.sleep(pause)
+        time.sleep(pause)
+        waited += pause
+        pause = min(2 * pause, 1.0)
     return action()
 
 
-def write_atomically(path: Path, content: str | bytes | Callable[[BinaryIO], object]) -> None:
-    """Afterwards `path` holds all of `content`, or else what it held before."""
-    partial = path.with_name(path.name + ".partial")
+def write_atomically(path: Path, content: str | bytes | Callable[[BinaryIO], object], seconds: float = A_WHILE) -> None:
+    """Afterwards `path` holds all of `content`, or else what it held before. Of two writers at once, the later wins."""
+    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
 
     def write() -> None:
         with partial.open("wb") as file:
@@ -59,13 +67,44 @@ def write_atomically(path: Path, content: str | bytes | Callable[[BinaryIO], obj
             os.fsync(file.fileno())
 
     try:
-        retry(write)
-        retry(lambda: partial.replace(path))
+        retry(write, seconds)
+        retry(lambda: partial.replace(path), seconds)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {describe(error)}") from error
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def append_whole(path: Path, record: bytes) -> None:
+    """Add all of `record` to the file or none of it, since a torn record would spoil the ones after it."""
+    with retry(lambda: path.open("ab", buffering=0), BRIEFLY) as file:
+        length = file.seek(0, os.SEEK_END)
+        try:
+            while record:
+                record = record[file.write(record) :]
+        except OSError:
+            file.truncate(length)
+            raise
+
+
+def set_aside(folder: Path, paths: Sequence[Path]) -> Path:
+    """Move all of `paths`, or none, from `folder` to a new subfolder `earlier-<n>`, and return that."""
+    candidates = (folder / f"earlier-{number}" for number in itertools.count(1))
+    target = next(candidate for candidate in candidates if not candidate.exists())
+    moved = []
+    try:
+        target.mkdir()
+        for path in paths:
+            destination = target / path.relative_to(folder)
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            retry(functools.partial(path.rename, destination))
+            moved.append((destination, path))
+    except OSError as error:
+        for destination, path in moved:
+            destination.rename(path)
+        raise UserError(f"Cannot move the earlier work in {folder} aside: {describe(error)}") from error
+    return target
 
 
 def _call_writer(writer: Callable[[BinaryIO], object], file: BinaryIO) -> None:
@@ -80,6 +119,7 @@ def _call_writer(writer: Callable[[BinaryIO], object], file: BinaryIO) -> None:
 def describe(error: OSError) -> str:
     advice = {
         errno.ENOSPC: "Free some disk space.",
+        errno.EFBIG: "This drive does not take files so large.",
         errno.EACCES: "Another program may hold it open, or you lack permission.",
     }
     return f"{error.strerror or error}. {advice.get(error.errno or 0, '')}".strip()
@@ -90,7 +130,7 @@ def best_effort(what: str) -> Iterator[None]:
     """For writes and clean-up whose failure is no reason to stop a run."""
     try:
         yield
-    except (OSError, UserError) as error:
+    except (OSError, RunError) as error:
         log.warning("Could not %s, carrying on: %s", what, error)
 
 

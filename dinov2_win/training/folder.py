@@ -1,8 +1,6 @@
 """A run's folder: one run at a time, and nothing in it is ever thrown away. Does not import torch."""
 
 import contextlib
-import functools
-import itertools
 import logging
 import shutil
 from collections.abc import Iterator
@@ -24,13 +22,21 @@ TENSORBOARD = "tensorboard"
 BEST_TEACHER = "best_teacher_checkpoint.pth"
 REPORT = "report.html"
 PICTURES = ".pictures"  # hidden, so that a dataset which contains the run does not take them in
+IMAGE_NAMES = ".image_names"
 
 _CONFIG_HEADER = "# The settings of this run, written by dinov2_win at every start.\n"
 # By pattern, since the user may have an `eval` or `logs` of their own there.
 _EXPORTS = f"eval/*/{TEACHER_FILE}"
+_TEACHERS = (TEACHER_FILE, BEST_TEACHER.replace(".", "*."), _EXPORTS)
 _WORK = (
-    *(f"{CHECKPOINTS}/step_*", TEACHER_FILE, BEST_TEACHER.replace(".", "*."), _EXPORTS),
-    *(METRICS, f"{TENSORBOARD}/events.*", REPORT, PICTURES, "logs/log.txt*"),
+    *_TEACHERS,
+    f"{CHECKPOINTS}/step_*",
+    METRICS,
+    f"{TENSORBOARD}/events.*",
+    REPORT,
+    PICTURES,
+    IMAGE_NAMES,
+    "logs/log.txt*",
 )
 
 
@@ -45,8 +51,11 @@ def claimed(folder: Path, resume: bool, init: str) -> Iterator[None]:
     try:
         # Weights without a checkpoint cannot be resumed, and a fresh start would overwrite them.
         orphaned = not checkpoints.saved_folders(folder / CHECKPOINTS)
-        if not resume or (orphaned and _matching(folder, (TEACHER_FILE, _EXPORTS))):
+        if not resume or (orphaned and _matching(folder, _TEACHERS)):
             _set_aside(folder, init)
+        for torn in _matching(folder, tuple(f"{pattern}.*.partial" for pattern in _TEACHERS)):  # left by a kill
+            with files.best_effort(f"remove {torn}"):
+                torn.unlink()
         yield
     finally:
         lock.release()
@@ -75,18 +84,7 @@ def _set_aside(folder: Path, init: str) -> None:
         and any(p.is_relative_to(source) or source.is_relative_to(p) for p in present)
     ):
         raise UserError(f"The initial weights belong to the run in {folder}. Choose another --output-dir.")
-    target = next(path for n in itertools.count(1) if not (path := folder / f"earlier-{n}").exists())
-    moved = []
-    try:
-        target.mkdir()
-        for path in folder.glob("config*.yaml"):
-            shutil.copy(path, target)
-        for path in present:
-            (new := target / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
-            files.retry(functools.partial(path.rename, new))
-            moved.append((new, path))
-    except OSError as error:
-        for new, path in moved:
-            new.rename(path)
-        raise UserError(f"Cannot move the earlier run in {folder} aside: {files.describe(error)}") from error
+    target = files.set_aside(folder, present)
+    for path in folder.glob("config*.yaml"):  # copied, since it may be the user's own
+        shutil.copy(path, target)
     log.info("The earlier run's work is now in %s.", target)

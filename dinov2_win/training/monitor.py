@@ -12,6 +12,7 @@ from dinov2_win.errors import UserError
 from dinov2_win.evaluation import health, knn
 from dinov2_win.evaluation.features import Extractor, Features
 from dinov2_win.evaluation.metrics import Labelled
+from dinov2_win.training.best_teacher import Best
 from dinov2_win.training.folder import BEST_TEACHER
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,15 @@ class History:
     latest: dict[str, float] | None = None
     best_top1: float = -1
     best_step: int = -1
+    latest_step: int | None = None  # the first release did not record it
+
+    @property
+    def best(self) -> Best:
+        return Best(self.best_file, self.best_top1, self.best_step)
+
+    @best.setter
+    def best(self, best: Best) -> None:
+        self.best_file, self.best_top1, self.best_step = best
 
 
 class Monitor:
@@ -42,7 +52,7 @@ class Monitor:
             self._bank_rows = self._some(np.arange(len(data)), min(settings.max_images, _UNLABELLED_IMAGES))
         else:
             self._val = self._bank = Labelled.of(val)
-            if data.classes == val.classes and data.fingerprint() != val.fingerprint():
+            if data.classes == val.classes and data.fingerprint != val.fingerprint:
                 self._bank = Labelled.of(data)
                 bank_rows, query_rows = self._bank.indices, self._val.indices
             else:
@@ -50,11 +60,13 @@ class Monitor:
             self._bank_rows, self._query_rows = (self._some(r, settings.max_images) for r in (bank_rows, query_rows))
             sizes = (len(self._query_rows), len(self._bank_rows), self.bank_data.description)
             log.info("k-NN scores %d validation images against %d images of %s.", *sizes)
-        basis = repr((val and val.fingerprint(), settings.max_images, settings.image_size, settings.crop_fraction))
-        self.histories = {key: History(**values) for key, values in saved.items()}
-        earlier = sum(history.best_step >= 0 for history in self.histories.values())
-        best_file = BEST_TEACHER.replace(".", f".{earlier + 1}.") if earlier else BEST_TEACHER
-        self.history = self.histories.setdefault(basis, History(best_file))
+        view = (settings.max_images, settings.image_size, settings.crop_fraction)
+        self.basis = repr((val and str(val.fingerprint), *view))
+        first_release_basis = repr((val and val.fingerprint.listing, *view))
+        self.histories = {
+            self.basis if key == first_release_basis else key: History(**values) for key, values in saved.items()
+        }
+        self.history = self.histories.setdefault(self.basis, History(BEST_TEACHER))
 
     def due(self, step: int) -> bool:
         return self.every > 0 and (step % self.every == 0 or step == self._total)
@@ -76,11 +88,9 @@ class Monitor:
             )
             values["knn_top1"] = top1 = scores[knn.DEFAULT_K]["top1"]
             log.info("Step %d: k-NN %.2f%%, %s.", step, top1, report)
-            if top1 > history.best_top1:
-                history.best_top1, history.best_step = top1, step
         if history.first is None:
             history.first, history.first_step = values, step
-        history.latest = values
+        history.latest, history.latest_step = values, step
         for warning in warnings(history.first, values, step / self._total):
             log.warning("%s", warning)
         return values, bank
@@ -94,10 +104,15 @@ class Monitor:
                 f"The effective rank went from {first['effective_rank']:.1f} to {latest['effective_rank']:.1f}. "
                 "That and the pictures are hints, not proof: give --val-data for a k-NN score."
             )
-        start = f"at step {self.history.first_step}" if self.history.first_step else "before"
+        history = self.history
+        start = f"at step {history.first_step}" if history.first_step else "before"
+        end = "after" if history.latest_step in (None, self._total) else f"at step {history.latest_step}"
+        verdict = f"k-NN went from {first['knn_top1']:.2f}% {start} to {latest['knn_top1']:.2f}% {end}."
+        if history.best_step < 0:
+            return verdict
         return (
-            f"k-NN went from {first['knn_top1']:.2f}% {start} to {latest['knn_top1']:.2f}% after. "
-            f"The best was {self.history.best_top1:.2f}%, at step {self.history.best_step}: {self.history.best_file}."
+            f"{verdict} The best saved teacher has {history.best_top1:.2f}%, "
+            f"at step {history.best_step}: {history.best_file}."
         )
 
     def _some(self, rows: np.ndarray, limit: int) -> np.ndarray:

@@ -11,3 +11,5 @@ class Request:
     typed: frozenset[str] = frozenset()  # the keys that were set on the command line
     stop_at: int | None = None
     eval_only: bool = False
+    preset: str = ""  # the name of the shipped preset, if `--config` named one
+    accept_changed_data: bool = False

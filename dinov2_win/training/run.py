@@ -8,19 +8,25 @@ from typing import Any
 
 from dinov2_win.data.damage import DamageReport
 from dinov2_win.data.specs import open_dataset
+from dinov2_win.errors import RunError
 from dinov2_win.evaluation.features import Extractor, Resources
+from dinov2_win.evaluation.subject import inference_dtype
 from dinov2_win.pictures.report import Report
-from dinov2_win.runtime import files, logs
+from dinov2_win.runtime import files, hardware, logs, waiting
+from dinov2_win.runtime.agreement import failing_together
+from dinov2_win.runtime.signals import PeerError
 from dinov2_win.runtime.world import World
-from dinov2_win.training import folder, guard, settings, state
-from dinov2_win.training.journal import Journal
+from dinov2_win.training import data_record, folder, guard, settings, state
+from dinov2_win.training.best_teacher import Best, find_best, write_best
+from dinov2_win.training.journal import Journal, read_rows
 from dinov2_win.training.monitor import Monitor
 from dinov2_win.training.planner import Planner
 from dinov2_win.training.progress import Progress
 from dinov2_win.training.request import Request
 from dinov2_win.training.step import Trainer
-from dinov2_win.training.stepper import Stepper
+from dinov2_win.training.stepper import Stepper, StoppedBetweenSteps
 from dinov2_win.weights import checkpoints
+from dinov2_win.weights.backbone import Backbone, Tensors
 from dinov2_win.weights.locate import TEACHER_FILE
 from dinov2_win.weights.writing import write_teacher
 
@@ -45,37 +51,53 @@ class Run:
     def __init__(self, world: World, request: Request) -> None:
         asked = request.config
         self.world, self.folder = world, files.writable_folder(asked.train.output_dir)
-        logs.log_to_folder(self.folder, world.rank)
+        with files.best_effort("open the log file"):
+            logs.log_to_folder(self.folder, world.rank)
         self.data = open_dataset(asked.train.dataset_path)
         val = open_dataset(asked.evaluation.dataset_path) if asked.evaluation.dataset_path else None
         settings.check_machines_agree(world, request, {"--data": self.data} | ({"--val-data": val} if val else {}))
 
         checkpoint = checkpoints.newest(self.folder / folder.CHECKPOINTS) if world.first else None
         saved = world.announce(checkpoint and checkpoint.state)
+        names_file, data_changes = self.folder / folder.IMAGE_NAMES, []
         if saved:
-            self.config = settings.for_resume(request, saved["settings"], self.data)
+            data_changes = world.announce(
+                world.first and data_record.describe_changes(saved["settings"], names_file, self.data)
+            )
+            self.config = settings.for_resume(request, saved["settings"], data_changes)
         else:
             self.config, initial = settings.for_new_run(world, request, self.data)
-        self._settings = settings.record(request, self.config, self.data)
+        self._settings = settings.record(request, self.config, saved and saved["settings"]) | data_record.record(
+            self.data
+        )
         self._introduce()
         self.monitor = Monitor(self.config, self.data, val, saved["histories"] if saved else {})
         self.trainer = Trainer(world, self.config, Planner(world, self.config).plan())
         if saved:
-            self._settings["asked"] = saved["settings"]["asked"]
             state.restore(self.trainer, saved, checkpoint.tensors() if checkpoint else ())
             log.info("Resuming at step %d.", self.trainer.steps_done)
         else:
             state.initialise(self.trainer, initial)
 
         self._damage = {self.data.description: DamageReport(len(self.data), self.config.data.max_damaged_fraction)}
-        self._saved_at = 0.0
+        self._saved_at, self._saved_step = 0.0, self.trainer.steps_done
+        if val is not None:
+            self.monitor.history.best = world.announce(world.first and self._find_best())
         if world.first:
+            if not saved or data_changes or not names_file.exists():
+                data_record.write_names(names_file, self.data)
             folder.write_config(self.folder, self.config)
             self._journal = Journal(self.folder, self.trainer.steps_done)
             self._report = Report(self.folder / folder.REPORT, self.folder / folder.PICTURES, self.config, self.data)
 
     def train(self, last_step: int) -> bool:
-        interrupted = self.trainer.steps_done < last_step and self._loop(last_step)
+        try:
+            interrupted = self.trainer.steps_done < last_step and self._loop(last_step)
+        except StoppedBetweenSteps as stop:
+            self._rescue()
+            if not any(self.world.collect(waiting.stop_requested.is_set())):
+                raise stop.cause from None
+            interrupted = True
         done, total = self.trainer.steps_done, self.config.total_steps
         self.export(self.folder / TEACHER_FILE)
         self._update_report()
@@ -88,6 +110,9 @@ class Run:
             )
         else:
             log.info("The run is complete, after %d steps. %s", total, self.monitor.verdict())
+        log.info(
+            "Peak memory: %.2f GiB.", max(self.world.collect(hardware.peak_memory(self.world.device))) / hardware.GIB
+        )
         if self.world.first:
             log.info("Weights: %s\nReport: %s", self.folder / TEACHER_FILE, self.folder / folder.REPORT)
         return done == total or not interrupted
@@ -156,20 +181,51 @@ class Run:
         if (due or report) and not leaving:
             self._update_report()
 
+    def _rescue(self) -> None:
+        """Save the steps since the last checkpoint, before the run ends on an error."""
+        if self.trainer.steps_done > self._saved_step:
+            self._save()
+            with files.best_effort("export the teacher"):
+                self.export(self.folder / TEACHER_FILE)
+
     def _measure(self) -> dict[str, float]:
-        step, plan = self.trainer.steps_done, self.trainer.plan
+        """Measure the teacher if that is due. A measurement that fails is no reason to stop."""
+        step = self.trainer.steps_done
         if not self.monitor.due(step):
             return {}
         backbone, tensors = state.teacher(self.trainer)
-        extractor = Extractor(self.world, backbone, Resources(plan.dtype, workers=plan.workers), self.config.data)
-        extractor.damage, extractor.strict = self._damage, False  # a bad score is no reason to stop
-        values, bank = self.monitor.measure(extractor, step)
-        if self.world.first:
-            self._report.draw(extractor, self.monitor.bank_data, bank, at_start=step == 0)
-            if self.monitor.history.best_step == step:
-                with files.best_effort("keep the best teacher"):
-                    write_teacher(self.folder / self.monitor.history.best_file, tensors, backbone)
+        resources = Resources(
+            inference_dtype(self.world, self.config.train.precision), workers=self.trainer.plan.workers
+        )
+        try:
+            with failing_together(self.world):
+                extractor = Extractor(self.world, backbone, resources, self.config.data)
+            extractor.damage, extractor.strict = dict(self._damage), False
+            values, bank = self.monitor.measure(extractor, step)
+            self._keep_if_best(step, values.get("knn_top1", -1), backbone, tensors)
+        except PeerError:
+            raise
+        except RunError as error:
+            log.warning("Could not measure the teacher at step %d, carrying on: %s", step, error)
+            return {}
+        self._damage = extractor.damage
+        with files.best_effort("draw the report's pictures"), failing_together(self.world):
+            if self.world.first:
+                self._report.draw(extractor, self.monitor.bank_data, bank, at_start=step == 0)
         return values
+
+    def _find_best(self) -> Best:
+        history, others = self.monitor.history, self.monitor.histories.values()
+        taken = {other.best_file for other in others if other is not history and other.best_step >= 0}
+        return find_best(self.folder, self.monitor.basis, history.best if history.best_step >= 0 else None, taken)
+
+    def _keep_if_best(self, step: int, top1: float, backbone: Backbone, tensors: Tensors) -> None:
+        history = self.monitor.history
+        if top1 > history.best_top1:
+            best = Best(history.best_file, top1, step)
+            written = self.world.first and write_best(self.folder, self.monitor.basis, best, backbone, tensors)
+            if self.world.announce(written):
+                history.best = best
 
     def _save(self) -> None:
         trainer, tensors = self.trainer, state.tensors(self.trainer)
@@ -184,8 +240,11 @@ class Run:
             log.info("Saved %s.", path)
         for _ in tensors:  # the other ranks only contribute their parts
             pass
+        self._saved_step = trainer.steps_done
 
     def _update_report(self) -> None:
         if self.world.first:
             with files.best_effort("update the report"):
-                self._report.write(self.trainer.steps_done, self.monitor.verdict(), self._journal.rows())
+                self._report.write(
+                    self.trainer.steps_done, self.monitor.verdict(), read_rows(self.folder / folder.METRICS)
+                )

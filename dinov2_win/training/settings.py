@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from dinov2_win.config import Config, flatten, with_values
+from dinov2_win.config.first_presets import FIRST_PRESETS
 from dinov2_win.config.schema import ARCHITECTURES
 from dinov2_win.config.validation import check_image_settings
 from dinov2_win.data.bands import measure_bands
@@ -30,14 +31,15 @@ _LOCAL = (
 _FREE = (
     *_LOCAL,
     *("version", "evaluation.", "parallel.", "data.max_", "train.precision", "train.activation_checkpointing"),
-    *("train.checkpoint_every", "train.keep_checkpoints", "train.log_every"),
+    *("train.checkpoint_every", "train.keep_checkpoints", "train.log_every", "data.wait_seconds"),
 )
 
 
 def check_machines_agree(world: World, request: Request, datasets: dict[str, Dataset]) -> None:
     ours = {key: value for key, value in flatten(request.config).items() if not key.startswith((*_LOCAL, _INIT))}
     ours |= {"--stop-at": request.stop_at, "--eval-only": request.eval_only}
-    ours |= {name: dataset.fingerprint() for name, dataset in datasets.items()}
+    ours |= {"--accept-changed-data": request.accept_changed_data}
+    ours |= {name: str(dataset.fingerprint) for name, dataset in datasets.items()}
     first, *others = world.collect(ours)
     for rank, theirs in enumerate(others, 1):
         if keys := sorted(key for key in first | theirs if first.get(key) != theirs.get(key)):
@@ -70,14 +72,19 @@ def for_new_run(world: World, request: Request, dataset: Dataset) -> tuple[Confi
     return _on_this_machine(request.config, world.announce(flatten(config))), initial
 
 
-def record(request: Request, config: Config, dataset: Dataset) -> dict[str, Any]:
-    """What a checkpoint keeps for `for_resume`."""
-    return {"asked": flatten(request.config), "settled": flatten(config), "data": dataset.fingerprint()}
+def record(request: Request, config: Config, saved: dict[str, Any] | None) -> dict[str, Any]:
+    """What a checkpoint keeps for `for_resume`. What was asked stays as it was at the run's first start."""
+    first_start = {"asked": flatten(request.config), "preset": request.preset, "typed": sorted(request.typed)}
+    return (saved or first_start) | {"settled": flatten(config)}
 
 
-def for_resume(request: Request, saved: dict[str, Any], dataset: Dataset) -> Config:
+def for_resume(request: Request, saved: dict[str, Any], data_changes: list[str]) -> Config:
     """The saved run's config, with this start's choices of speed and reporting. Any other change is refused."""
-    now, asked, settled = flatten(request.config), saved["asked"], saved["settled"]
+    asked, settled = _with_current_keys(saved["asked"]), _with_current_keys(saved["settled"])
+    now = flatten(request.config)
+    from_preset = _keys_from_preset(request, saved, asked)
+    outdated = {key: asked[key] for key in sorted(from_preset) if now[key] != asked[key]}
+    now |= outdated
     fixed = {key: value for key, value in settled.items() if not key.startswith(_FREE)}
     changed = {key for key in fixed if now[key] not in (asked[key], settled[key])}
     changed -= {key for key in (_INIT, _GLOBAL_BATCH) if not now[key]}
@@ -85,15 +92,13 @@ def for_resume(request: Request, saved: dict[str, Any], dataset: Dataset) -> Con
     if size <= asked[_MICRO_BATCH] and settled[_GLOBAL_BATCH] % size == 0:
         changed.discard(_MICRO_BATCH)
     listing = [f"{key}: was {asked[key]!r}, now {now[key]!r}" for key in sorted(changed)]
-    if saved["data"] != dataset.fingerprint():
-        listing.append(f"the data: was {saved['data']}, now {dataset.fingerprint()}")
-    if listing:
-        raise UserError(
-            f"{request.config.train.output_dir} holds a run that differs from this one:\n  "
-            + "\n  ".join(listing)
-            + "\nRestore these to resume it. For a new run, choose another --output-dir, where --init can start from "
-            + "this one's weights, or pass --no-resume."
-        )
+    if listing or (data_changes and not request.accept_changed_data):
+        raise _refusal(request, listing, data_changes)
+    if outdated:
+        kept = ", ".join(f"{key}={value}" for key, value in outdated.items())
+        log.info("The preset %s has changed since this run began. The run keeps its own %s.", request.preset, kept)
+    if data_changes:
+        log.warning("Going on with the changed data: %s.", "; ".join(data_changes))
     if size != settled[_MICRO_BATCH]:
         log.warning(
             "Micro-batches were %d images and are now %d. The global batch, the rates and the order of the images "
@@ -102,9 +107,38 @@ def for_resume(request: Request, saved: dict[str, Any], dataset: Dataset) -> Con
             settled[_MICRO_BATCH],
             size,
         )
-    config = with_values(request.config, fixed | {_MICRO_BATCH: size})
+    config = with_values(request.config, outdated | fixed | {_MICRO_BATCH: size})
     check_image_settings(config)
     return config
+
+
+def _with_current_keys(stored: dict[str, Any]) -> dict[str, Any]:
+    """A key that is newer than the checkpoint gets its default, which therefore must keep the old behavior."""
+    return {key: stored.get(key, default) for key, default in flatten(Config()).items()}
+
+
+def _keys_from_preset(request: Request, saved: dict[str, Any], asked: dict[str, Any]) -> set[str]:
+    """The keys that both the run's first command and this one leave to the same shipped preset."""
+    keys: set[str] = set()
+    if "preset" not in saved and request.preset in FIRST_PRESETS:
+        preset = _with_current_keys(FIRST_PRESETS[request.preset])
+        keys = {key for key, value in preset.items() if asked[key] == value}
+    elif request.preset and saved.get("preset") == request.preset:
+        keys = asked.keys() - saved["typed"]
+    return keys - request.typed - set(_LOCAL)
+
+
+def _refusal(request: Request, setting_changes: list[str], data_changes: list[str]) -> UserError:
+    differences = [*setting_changes, *(f"the data: {change}" for change in data_changes)]
+    advice = "Restore these to resume it."
+    if data_changes:
+        advice += " To go on with the images as they are now, pass --accept-changed-data."
+    return UserError(
+        f"{request.config.train.output_dir} holds a run that differs from this one:\n  "
+        + "\n  ".join(differences)
+        + f"\n{advice} For a new run, choose another --output-dir, where --init can start from this one's weights, "
+        + "or pass --no-resume."
+    )
 
 
 def _on_this_machine(own: Config, first: dict[str, Any]) -> Config:

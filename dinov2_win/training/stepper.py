@@ -1,18 +1,31 @@
 """The trainer, fed from the loader: one call for each step, after which all ranks know the same things."""
 
+import contextlib
 import itertools
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
 from dinov2_win.data.damage import DamageReport
 from dinov2_win.data.dataset import Dataset
-from dinov2_win.data.loader import Loader
+from dinov2_win.data.loader import Loader, MicroBatch
+from dinov2_win.errors import RunError
 from dinov2_win.runtime import waiting
+from dinov2_win.runtime.agreement import as_run_error, failing_together
+from dinov2_win.runtime.signals import PeerError
 from dinov2_win.training.balance import Balancer
 from dinov2_win.training.step import Trainer
 from dinov2_win.training.timing import Times
+
+
+class StoppedBetweenSteps(RunError):
+    """All ranks raise this together while their state is whole, so they can save before they report its `cause`."""
+
+    def __init__(self, cause: RunError) -> None:
+        super().__init__(*cause.args)
+        self.cause = cause
 
 
 class Outcome(NamedTuple):
@@ -30,7 +43,7 @@ class Stepper:
             config.micro_batches, world.size, config.parallel.balance and plan.strategy != "fsdp_full"
         )
         self._loader = Loader(dataset, config, world.device, plan.dtype, plan.workers, max(self.balancer.counts))
-        self._share, self._started = range(0), time.monotonic()
+        self._share, self._started = range(0), time.perf_counter()
 
     def __enter__(self) -> "Stepper":
         return self
@@ -41,19 +54,43 @@ class Stepper:
     def step(self) -> Outcome:
         trainer, world = self._trainer, self._trainer.world
         trainer.clock.start()
-        with trainer.clock.loading():
-            if (share := self.balancer.share(world.rank)) != self._share:
-                self._share, self._stream = share, self._loader.stream(itertools.count(trainer.steps_done), share)
-            batches = list(itertools.islice(self._stream, len(share)))
-        values = trainer.step(batches)
+        with _between_steps(), failing_together(world), trainer.clock.loading():
+            batches = self._load()
+        values = trainer.update(self._backward(batches))
         times, work = trainer.clock.read()
 
         damaged = self._damage.unknown({name: why for batch in batches for name, why in batch.skipped.items()})
-        own = [*times, work, waiting.stop_requested.is_set(), len(damaged), time.monotonic() - self._started]
+        own = [*times, work, waiting.stop_requested.is_set(), len(damaged), time.perf_counter() - self._started]
         news = world.stack(torch.tensor(own))
         *_, works, stops, damages, clocks = news.T.tolist()
         everyones = world.collect(damaged) if any(damages) else []
-        self._damage.add({name: why for found in everyones for name, why in found.items()}, trainer.config.global_batch)
+        with _between_steps():
+            skipped = {name: why for found in everyones for name, why in found.items()}
+            self._damage.add(skipped, trainer.config.global_batch)
         ranks = [Times(*row) for row in news[:, : len(times)].tolist()]
         self.balancer.observe(works, ranks[0].iter_time)
         return Outcome(values, ranks, any(stops), clocks[0])
+
+    def _load(self) -> list[MicroBatch]:
+        share = self.balancer.share(self._trainer.world.rank)
+        if share != self._share:
+            self._share, self._stream = share, self._loader.stream(itertools.count(self._trainer.steps_done), share)
+        return list(itertools.islice(self._stream, len(share)))
+
+    def _backward(self, batches: list[MicroBatch]) -> dict[str, torch.Tensor]:
+        try:
+            return self._trainer.backward(batches)
+        except torch.OutOfMemoryError as error:
+            if self._trainer.world.size > 1:  # the other ranks wait in a collective, and cannot be told
+                raise
+            raise StoppedBetweenSteps(as_run_error(error)) from error
+
+
+@contextlib.contextmanager
+def _between_steps() -> Iterator[None]:
+    try:
+        yield
+    except PeerError:  # saving needs every rank
+        raise
+    except RunError as error:
+        raise StoppedBetweenSteps(error) from error

@@ -25,6 +25,7 @@ class Backbone:
     arch: Architecture
     preprocessing: Preprocessing
     tensors: Tensors
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict)  # stored with the file, such as its k-NN score
 
     def build(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> VisionTransformer:
         model = skeleton(self.arch)
@@ -36,6 +37,7 @@ class Backbone:
             "version": METADATA_VERSION,
             "architecture": dataclasses.asdict(self.arch),
             "preprocessing": dataclasses.asdict(self.preprocessing),
+            **({"notes": self.notes} if self.notes else {}),
         }
 
     def digest(self) -> str:
@@ -43,6 +45,12 @@ class Backbone:
         for name in sorted(self.tensors):
             digest.update(self.tensors[name].contiguous().numpy().data)
         return digest.hexdigest()[:12]
+
+    def is_same_model(self, other: "Backbone") -> bool:
+        """Whether both come from the same training, whatever layout and image size each was exported for."""
+        names = [name for name in self.tensors.keys() | other.tensors.keys() if name.endswith(".weight")]
+        shared = self.tensors.keys() & other.tensors.keys()
+        return all(name in shared and self.tensors[name].equal(other.tensors[name]) for name in names)
 
     def viewing(self, image_size: int | None, crop_fraction: float | None = None) -> "Backbone":
         """The same weights, shown their images otherwise."""

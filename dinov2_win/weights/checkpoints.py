@@ -81,47 +81,71 @@ def newest(parent: Path) -> Checkpoint | None:
 
 
 def saved_folders(parent: Path) -> list[Path]:
-    found = [path for path in parent.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
-    return sorted(found, key=_step)
+    """The checkpoints, oldest first. One that is complete counts even if it could not be given its final name."""
+    named = [path for path in parent.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
+    unnamed = [manifest.parent for manifest in parent.glob(f"step_[0-9]*.partial/{MANIFEST}")]
+    return sorted(named + unnamed, key=_step)
 
 
 def write(parent: Path, step: int, state: dict[str, Any], tensors: Iterable[tuple[str, Tensor]], keep: int) -> Path:
-    """The checkpoint gets its name, and old ones go, only once it has been read back."""
-    from safetensors.torch import save
-
+    """Save a checkpoint and return its folder. Old ones go only once it has been read back and has its name."""
     final = parent / f"step_{step:07d}"
     partial = final.with_suffix(".partial")
-    checksums: dict[str, str] = {}
     try:
-        files.retry(lambda: partial.mkdir(parents=True, exist_ok=True))
-        for part, group in _grouped(tensors):
-            name, content = f"{part}-{len(checksums)}.safetensors", save(group)
-            checksums[name] = hashlib.sha256(content).hexdigest()
-            files.write_atomically(partial / name, content)
-        files.write_atomically(partial / MANIFEST, _manifest({"version": VERSION, "state": state, "files": checksums}))
+        _write_files(partial, state, tensors)
+    except (OSError, UserError) as error:
+        raise _discard(partial, error) from error
+    try:
         Checkpoint.open(partial)
         for folder in saved_folders(parent):
-            if _step(folder) >= step:  # a run goes back only past damaged ones
-                _rename_aside(folder, ".damaged")
-        files.retry(lambda: partial.rename(final))
+            if folder != partial and _step(folder) >= step:  # a run goes back only past damaged ones
+                _rename_aside(folder, ".damaged", files.A_MINUTE)
+        files.retry(lambda: partial.rename(final), files.A_MINUTE)
+    except DamagedCheckpoint as error:
+        raise _discard(partial, error) from error
     except (OSError, UserError) as error:
-        shutil.rmtree(partial, ignore_errors=True)
-        reason = files.describe(error) if isinstance(error, OSError) else error
-        raise UserError(
-            f"Could not save step {step}. {reason} Earlier checkpoints are intact: the same command resumes."
-        ) from error
-    for folder in saved_folders(parent)[:-keep]:
-        with files.best_effort(f"remove {folder}"):
-            _rename_aside(folder, ".old", pauses=2)  # a half-deleted checkpoint must not look like one
-    for folder in [*parent.glob("step_*.old"), *parent.glob("step_*.partial")]:
-        with files.best_effort(f"remove {folder}"):
-            shutil.rmtree(folder)
+        log.warning("Another program holds %s, so it keeps that name. It resumes all the same. (%s)", partial, error)
+        return partial
+    _prune(parent, keep)
     return final
 
 
-def _rename_aside(folder: Path, suffix: str, pauses: int | None = None) -> None:
+def _write_files(folder: Path, state: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """The manifest comes last, and so marks the folder as complete."""
+    from safetensors.torch import save
+
+    shutil.rmtree(folder, ignore_errors=True)  # what a kill left of an earlier attempt
+    files.retry(lambda: folder.mkdir(parents=True, exist_ok=True))
+    checksums: dict[str, str] = {}
+    for part, group in _grouped(tensors):
+        name, content = f"{part}-{len(checksums)}.safetensors", save(group)
+        checksums[name] = hashlib.sha256(content).hexdigest()
+        files.write_atomically(folder / name, content, files.A_MINUTE)
+    manifest = _manifest({"version": VERSION, "state": state, "files": checksums})
+    files.write_atomically(folder / MANIFEST, manifest, files.A_MINUTE)
+
+
+def _discard(partial: Path, error: Exception) -> UserError:
+    shutil.rmtree(partial, ignore_errors=True)
+    reason = files.describe(error) if isinstance(error, OSError) else error
+    return UserError(
+        f"Could not save step {_step(partial)}. {reason} Earlier checkpoints are intact: the same command resumes."
+    )
+
+
+def _prune(parent: Path, keep: int) -> None:
+    for folder in saved_folders(parent)[:-keep]:
+        with files.best_effort(f"remove {folder}"):
+            _rename_aside(folder, ".old", files.BRIEFLY)  # a half-deleted checkpoint must not look like one
+    leftovers = {*parent.glob("step_*.old"), *parent.glob("step_*.partial")} - set(saved_folders(parent))
+    for folder in leftovers:
+        with files.best_effort(f"remove {folder}"):
+            shutil.rmtree(folder)
+
+
+def _rename_aside(folder: Path, suffix: str, seconds: float) -> None:
     shutil.rmtree(folder.with_suffix(suffix), ignore_errors=True)
-    files.retry(lambda: folder.rename(folder.with_suffix(suffix)), pauses)
+    files.retry(lambda: folder.rename(folder.with_suffix(suffix)), seconds)
 
 
 def _grouped(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, dict[str, Tensor]]]:
@@ -148,4 +172,4 @@ def _checksum(path: Path) -> str:
 
 
 def _step(folder: Path) -> int:
-    return int(folder.name.removeprefix("step_"))
+    return int(folder.stem.removeprefix("step_"))

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 TEACHER_FILE = "teacher_checkpoint.pth"
 HUB_FILE = "backbone.pth"
+SAFETENSORS_FILE = "model.safetensors"
 # What tensors cannot show. For files that do not say it either, the user may.
 HINTS = ("num_heads", "interpolate_offset", "interpolate_antialias")
 RELEASED = {
@@ -46,12 +47,19 @@ def locate_weights(name: str) -> Path:
     )
 
 
+def weights_files(folder: Path) -> list[Path]:
+    """The files in `folder` that could each stand for it. A run's teacher comes first."""
+    found = [folder / name for name in (TEACHER_FILE, HUB_FILE, SAFETENSORS_FILE) if (folder / name).is_file()]
+    if not (folder / SAFETENSORS_FILE).is_file() and (folder / "pytorch_model.bin").is_file():  # often its twin
+        found.append(folder / "pytorch_model.bin")
+    return found
+
+
 def _within(folder: Path) -> Path:
     if (folder / checkpoints.MANIFEST).is_file():
         return folder
-    for name in (TEACHER_FILE, HUB_FILE, "model.safetensors", "pytorch_model.bin"):
-        if (folder / name).is_file():
-            return folder / name
+    if found := weights_files(folder):
+        return found[0]
     if saved := checkpoints.newest(folder / "checkpoints") or checkpoints.newest(folder):
         return saved.folder
     if exports := list(folder.glob(f"eval/*/{TEACHER_FILE}")):  # a run of the original

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -15,17 +16,47 @@ from dinov2_win.config import build_config, read_settings
 from dinov2_win.data.views import Preprocessing
 from dinov2_win.errors import UserError, check_format_version
 from dinov2_win.model.architecture import Architecture
-from dinov2_win.weights import hf_layout, timm_layout
+from dinov2_win.runtime import files
+from dinov2_win.weights import checkpoints, hf_layout, integrity, timm_layout
 from dinov2_win.weights.backbone import METADATA_KEY, METADATA_VERSION, Backbone, Tensors, skeleton
 from dinov2_win.weights.checkpoints import Checkpoint
-from dinov2_win.weights.locate import HINTS, locate_weights
+from dinov2_win.weights.locate import HINTS, TEACHER_FILE, locate_weights, weights_files
+
+log = logging.getLogger(__name__)
 
 _WRAPPERS = ("teacher", "model", "state_dict")
 _TRAINING_ONLY = ("dino_head.", "ibot_head.", "dino_loss.", "ibot_patch_loss.")
 
 
+class DamagedWeights(UserError):
+    """A file is not what was saved, or never held weights."""
+
+
 def read_weights(name: str, hints: Mapping[str, Any] | None = None) -> Backbone:
-    path = locate_weights(name)
+    """Read a weights file, a checkpoint, a released model, or the one model that a folder holds."""
+    path, folder = locate_weights(name), files.full_path(name)
+    if path.parent != folder or path.is_dir():
+        return _read(path, hints)
+    if path.name == TEACHER_FILE and checkpoints.saved_folders(folder / "checkpoints"):
+        return _read_run(folder, hints)
+    backbone = _read(path, hints)
+    for other in weights_files(folder)[1:]:
+        if not backbone.is_same_model(_read(other, hints)):
+            raise UserError(f"{folder} holds two different models, {path.name} and {other.name}. Give one file.")
+    return backbone
+
+
+def _read_run(folder: Path, hints: Mapping[str, Any] | None) -> Backbone:
+    """A run stands for its latest teacher, of which its checkpoint has a second copy."""
+    try:
+        return _read(folder / TEACHER_FILE, hints)
+    except DamagedWeights as error:
+        path = locate_weights(str(folder / "checkpoints"))
+        log.warning("%s Using the teacher in %s.", error, path)
+        return _read(path, hints)
+
+
+def _read(path: Path, hints: Mapping[str, Any] | None) -> Backbone:
     stored, metadata = _load(path)
     tensors, bare = _backbone_tensors(stored)
     facts = dict(hints or {})
@@ -39,7 +70,7 @@ def read_weights(name: str, hints: Mapping[str, Any] | None = None) -> Backbone:
         facts = _original_run_settings(path) | facts
     arch, preprocessing = _described(path, metadata) if metadata else _inferred(path, tensors, facts)
     _check_complete(path, tensors, arch)
-    return Backbone(arch, preprocessing, tensors)
+    return Backbone(arch, preprocessing, tensors, (metadata or {}).get("notes", {}))
 
 
 def _load(path: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
@@ -49,9 +80,8 @@ def _load(path: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
     try:
         with path.open("rb") as file:  # torch's own opening of non-ASCII paths is unreliable on Windows
             if file.read(9)[8:] == b"{":
-                with safe_open(path, "pt") as opened:
-                    described = (opened.metadata() or {}).get(METADATA_KEY, "null")
-                    return {key: opened.get_tensor(key).clone() for key in opened.keys()}, json.loads(described)  # noqa: SIM118
+                return _load_safetensors(path)
+            integrity.check_archive(file)
             file.seek(0)
             content = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged archive raises nearly anything
@@ -60,11 +90,19 @@ def _load(path: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
                 f"{path} contains {found[1]}, and loading that would run code from the file. Give a file of plain "
                 "tensors, such as a teacher_checkpoint.pth."
             ) from error
-        raise UserError(f"{path} is damaged, or not a weights file ({type(error).__name__}).") from error
+        raise DamagedWeights(f"{path} is damaged, or not a weights file ({type(error).__name__}).") from error
     if not isinstance(content, dict):
         raise UserError(f"{path} holds a {type(content).__name__}, not named weights.")
     content = next((content[key] for key in _WRAPPERS if isinstance(content.get(key), dict)), content)
     return content, getattr(content, "_metadata", {}).get(METADATA_KEY)
+
+
+def _load_safetensors(path: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    with safe_open(path, "pt") as file:
+        header = file.metadata() or {}
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    integrity.check_tensors(tensors, header)
+    return tensors, json.loads(header.get(METADATA_KEY, "null"))
 
 
 def _backbone_tensors(stored: dict[str, Any]) -> tuple[Tensors, bool]:

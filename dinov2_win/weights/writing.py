@@ -1,5 +1,6 @@
 """Backbones as files for the original's code, timm and transformers."""
 
+import dataclasses
 import json
 from collections import OrderedDict
 from pathlib import Path
@@ -9,9 +10,9 @@ import torch
 from safetensors.torch import save
 
 from dinov2_win.runtime.files import write_atomically
-from dinov2_win.weights import hf_layout, timm_layout
+from dinov2_win.weights import hf_layout, integrity, overwriting, timm_layout
 from dinov2_win.weights.backbone import METADATA_KEY, Backbone, Tensors
-from dinov2_win.weights.locate import HUB_FILE
+from dinov2_win.weights.locate import HUB_FILE, SAFETENSORS_FILE
 
 _EXAMPLE = '''"""Loads the backbone in this folder. It takes normalised images: see {settings}."""
 
@@ -49,23 +50,31 @@ model = dinov2_win.load_backbone(folder / "{HUB_FILE}")""",
 
 
 def weights_file(layout: str) -> str:
-    return HUB_FILE if layout == "hub" else "model.safetensors"
+    return HUB_FILE if layout == "hub" else SAFETENSORS_FILE
 
 
-def export(backbone: Backbone, layout: str, folder: Path) -> None:
+def export(backbone: Backbone, layout: str, folder: Path, source: str = "", overwrite: bool = False) -> None:
+    """Write `backbone`, which was read from `source`, with its settings and an example that loads it."""
     if layout == "hub":
-        described = _described(backbone.tensors, backbone)
-        write_atomically(folder / HUB_FILE, lambda file: torch.save(described, file))
-        documents = {"backbone.json": backbone.metadata()}
+        tensors, documents = backbone.tensors, {"backbone.json": dataclasses.replace(backbone, notes={}).metadata()}
     else:
         backbone = backbone.completed()
         tensors, documents = {"timm": timm_layout.write, "hf": hf_layout.write}[layout](backbone)
+    texts = {name: json.dumps(document, indent=2) + "\n" for name, document in documents.items()}
+    texts["example.py"] = _EXAMPLE.format(arch=backbone.arch, settings=list(documents)[-1], **_EXAMPLE_PARTS[layout])
+
+    path = folder / weights_file(layout)
+    backbone = dataclasses.replace(backbone, notes=overwriting.export_notes(source, texts))
+    if not overwrite:
+        overwriting.check_nothing_is_lost(backbone, path, texts)
+    if layout == "hub":
+        write_atomically(path, lambda file: torch.save(_described(tensors, backbone), file))
+    else:
         header = {"format": "pt", METADATA_KEY: json.dumps(backbone.metadata())}
-        write_atomically(folder / weights_file(layout), save({k: v.contiguous() for k, v in tensors.items()}, header))
-    for name, document in documents.items():
-        write_atomically(folder / name, json.dumps(document, indent=2) + "\n")
-    example = _EXAMPLE.format(arch=backbone.arch, settings=list(documents)[-1], **_EXAMPLE_PARTS[layout])
-    write_atomically(folder / "example.py", example)
+        header[integrity.CHECKSUM_KEY] = integrity.checksum(tensors)
+        write_atomically(path, save({name: tensor.contiguous() for name, tensor in tensors.items()}, header))
+    for name, text in texts.items():
+        write_atomically(folder / name, text)
 
 
 def write_teacher(path: Path, tensors: Tensors, backbone: Backbone) -> None:

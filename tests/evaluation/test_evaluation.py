@@ -185,3 +185,27 @@ def test_features_that_are_not_finite_are_refused(finished_run, photos):
     assert "not finite" in here(
         "embed", "--weights", "bad.pth", "--data", photos, "--output", "a.npz", "--device", "cpu", status=2
     )
+
+
+def embedded(weights, photos, *options):
+    here("embed", "--weights", weights, "--data", photos, "--output", "a.npz", *options)
+    return np.load("a.npz")["features"]
+
+
+def test_features_that_overflow_fp16_are_computed_in_fp32(finished_run, photos):
+    content = torch.load(finished_run / "teacher_checkpoint.pth")
+    content["teacher"]["backbone.blocks.0.mlp.fc2.bias"][0] = 1e6
+    torch.save(content, "large.pth")
+    half, full = (embedded("large.pth", photos, "--device", "cpu", f"train.precision={p}") for p in ("fp16", "fp32"))
+    np.testing.assert_array_equal(half, full)
+
+
+@pytest.mark.cuda
+def test_features_on_a_card_are_as_exact_as_fp16_allows(finished_run, photos):
+    exact = embedded(finished_run, photos, "--device", "cpu")
+    on_card = ("--device", "cuda", "--nproc", 1, "train.num_workers=0")
+    error, bf16_error = (
+        np.linalg.norm(embedded(finished_run, photos, *on_card, f"train.precision={precision}") - exact)
+        for precision in ("auto", "bf16")
+    )
+    assert 0 < error < bf16_error / 4

@@ -10,8 +10,7 @@ import torch
 from helpers import ROOT, TINY, assert_identical, class_folders, here, metrics, saved_tensors, train_here
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from dinov2_win.errors import UserError
-from dinov2_win.runtime import files
+from dinov2_win.config import loading
 from dinov2_win.training import folder, run
 from dinov2_win.training.monitor import warnings
 from dinov2_win.weights import checkpoints
@@ -94,36 +93,6 @@ def test_checkpoints_also_come_by_the_clock_and_exports_by_their_period(photos, 
     assert sorted(path.parent.name for path in Path("run/eval").glob("*/*.pth")) == ["manual_3", "training_1"]
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
-def test_a_full_disk_spoils_no_checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "RETRY_PAUSES", (0.01, 0.01))
-    for step in (1, 2):
-        checkpoints.write(tmp_path / "checkpoints", step, {}, [("a.b", torch.ones(3))], keep=2)
-    (partial := tmp_path / "checkpoints" / "step_0000003.partial").mkdir()
-    (partial / "a-0.safetensors.partial").symlink_to("/dev/full")
-    with pytest.raises(UserError, match="Free some disk space"):
-        checkpoints.write(tmp_path / "checkpoints", 3, {}, [("a.b", torch.ones(3))], keep=2)
-    (tmp_path / "teacher.partial").symlink_to("/dev/full")
-    with pytest.raises(UserError, match="Free some disk space"):
-        files.write_atomically(tmp_path / "teacher", lambda file: torch.save(torch.ones(10**6), file))
-    assert saved(tmp_path) == ["step_0000001", "step_0000002"]
-    assert checkpoints.newest(tmp_path / "checkpoints").folder.name == "step_0000002"
-
-
-@pytest.mark.windows
-def test_files_held_open_do_not_end_a_run(photos, finished_run, monkeypatch):
-    monkeypatch.setattr(files, "RETRY_PAUSES", (0.01, 0.01))
-    settings = (BATCH, "train.checkpoint_every=1", "train.keep_checkpoints=2")
-    train_here(photos, "run", *settings, "--stop-at", 2)
-    [old] = Path("run/checkpoints/step_0000001").glob("student*")
-    with old.open("rb"), open("run/report.html", "rb"), open("run/config.yaml", "rb"):
-        output = train_here(photos, "run", *settings, "--stop-at", 6)
-    assert ("carrying on" in output) == (os.name == "nt")
-    train_here(photos, "run", *settings)
-    assert saved("run") == ["step_0000007", "step_0000008"]
-    assert_identical(finished_run, "run")
-
-
 def test_an_unwritable_folder_fails_before_training(photos, tmp_path):
     (tmp_path / "file").touch()
     assert "Cannot write to the folder" in train_here(photos, tmp_path / "file" / "run", status=2)
@@ -139,8 +108,35 @@ def test_a_resume_that_differs_is_refused_with_the_differences(photos, other_pho
     shutil.copytree(finished_run, "run")
     before = contents("run/checkpoints")
     output = train_here(other_photos, "run", "--steps", 9, "student.depth=3", "train.log_every=5", status=2)
-    assert re.findall(r"(?m)^  (.*?):", output) == ["student.depth", "train.steps", "the data"]
+    assert set(re.findall(r"(?m)^  (.*?):", output)) == {"student.depth", "train.steps", "the data"}
     assert contents("run/checkpoints") == before
+
+
+def test_a_key_that_is_newer_than_the_checkpoint_has_its_default(photos, finished_run):
+    train_here(photos, "run", BATCH, "--stop-at", 2)
+    old = checkpoints.newest(Path("run/checkpoints"))
+    for kind in ("asked", "settled"):
+        del old.state["settings"][kind]["optim.adamw_beta1"]
+    checkpoints.write(old.folder.parent, 2, old.state, list(old.tensors()), keep=2)
+    assert "optim.adamw_beta1: was 0.9" in train_here(photos, "run", BATCH, "optim.adamw_beta1=0.5", status=2)
+    train_here(photos, "run", BATCH, "--stop-at", 4)
+    train_here(photos, "run", BATCH)
+    assert_identical(finished_run, "run")
+
+
+def test_a_changed_preset_leaves_a_paused_run_as_it_was(photos, finished_run, monkeypatch, tmp_path):
+    (tmp_path / "presets").mkdir()
+    preset = Path(shutil.copy(TINY, "presets/shipped.yaml"))
+    monkeypatch.setattr(loading, "PRESETS", tmp_path / "presets")
+    train_here(photos, "run", BATCH, "--config", "shipped", "--stop-at", 2)
+    preset.write_text(TINY.read_text().replace("base_lr: 0.02", "base_lr: 1").replace("gpu: 4", "gpu: 2"))
+    assert "optim.base_lr: was" in train_here(photos, "run", BATCH, "--config", "shipped", "optim.base_lr=1", status=2)
+    assert "optim.base_lr: was" in train_here(
+        photos, "run", BATCH, "--config", shutil.copy(preset, "own.yaml"), status=2
+    )
+    output = train_here(photos, "run", BATCH, "--config", "shipped")
+    assert "keeps its own optim.base_lr=0.02, train.batch_size_per_gpu=4" in output
+    assert_identical(finished_run, "run")
 
 
 def test_data_may_move_and_the_runs_own_config_resumes_it(photos):

@@ -1,0 +1,79 @@
+"""Riding out a network or USB drive that goes away for a moment."""
+
+import collections
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from dinov2_win.errors import RunError
+from dinov2_win.runtime import waiting
+from dinov2_win.runtime.workers import Workers
+
+log = logging.getLogger(__name__)
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+class DataUnreachable(RunError):
+    """A dataset's whole folder or archive is gone, which says nothing about its images."""
+
+    def __init__(self, message: str, container: str = "") -> None:
+        super().__init__(message)
+        self.container = container
+
+
+def check_reachable(container: str) -> None:
+    if container and not _is_reachable(container):
+        raise DataUnreachable(f"{container} is gone: it was moved or renamed, or its drive is disconnected.", container)
+
+
+def map_patiently(
+    workers: Workers, function: Callable[[Job, np.ndarray], Result], jobs: Iterable[Job], seconds: float
+) -> Iterator[tuple[Job, Result, np.ndarray]]:
+    """Do as `workers.map`, but wait up to `seconds` for data that has gone away, and then repeat the lost jobs."""
+    remaining = iter(jobs)
+    unfinished: collections.deque[Job] = collections.deque()
+
+    def feed() -> Iterator[Job]:
+        yield from list(unfinished)
+        for job in remaining:
+            unfinished.append(job)
+            yield job
+
+    while True:
+        try:
+            for item in workers.map(function, feed()):
+                unfinished.popleft()
+                yield item
+        except DataUnreachable as error:
+            _wait_for(error.container, seconds)
+        else:
+            return
+
+
+def _wait_for(container: str, seconds: float) -> None:
+    if _is_reachable(container):
+        return
+    log.warning("%s is gone. Waiting up to %g s for it (data.wait_seconds).", container, seconds)
+    deadline = waiting.Deadline(seconds)
+    while not (_is_reachable(container) or deadline.passed() or waiting.stop_requested.is_set()):
+        waiting.beat()
+        time.sleep(0.1)
+    check_reachable(container)
+    log.info("%s is back.", container)
+
+
+def _is_reachable(container: str) -> bool:
+    """An empty folder does not count, since an unmounted drive leaves one behind."""
+    if os.path.isfile(container):
+        return True
+    try:
+        with os.scandir(container) as entries:
+            return any(entries)
+    except OSError:
+        return False

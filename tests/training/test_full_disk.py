@@ -1,0 +1,183 @@
+"""A full disk, or a virus scanner that holds a file, costs a run as little as possible."""
+
+import contextlib
+import errno
+import os
+import shutil
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import assert_identical, metrics, train_here
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from dinov2_win.errors import UserError
+from dinov2_win.runtime import files
+from dinov2_win.training import best_teacher, monitor
+from dinov2_win.training.journal import Journal, read_rows
+from dinov2_win.weights import checkpoints
+from dinov2_win.weights.reading import read_weights
+
+BATCH = "train.global_batch_size=12"
+TENSORS = [("a.b", torch.ones(3000))]
+needs_size_limits = pytest.mark.skipif(os.name == "nt", reason="Windows cannot limit the size of a process's files")
+
+
+@pytest.fixture(autouse=True)
+def pauses(monkeypatch):
+    """The pauses between retries, which are listed instead of taken."""
+    taken = []
+    monkeypatch.setattr(files, "time", types.SimpleNamespace(sleep=taken.append))
+    return taken
+
+
+@contextlib.contextmanager
+def disk_full_at(size):
+    """The system refuses to let any file grow beyond `size` bytes."""
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def saved(parent):
+    return sorted(path.name for path in Path(parent).iterdir())
+
+
+@needs_size_limits
+def test_a_full_disk_spoils_no_checkpoint(tmp_path):
+    for step in (1, 2):
+        checkpoints.write(tmp_path, step, {}, TENSORS, keep=2)
+    with pytest.raises(UserError, match="Could not save step 3"), disk_full_at(1000):
+        checkpoints.write(tmp_path, 3, {}, TENSORS, keep=2)
+    assert saved(tmp_path) == ["step_0000001", "step_0000002"]
+    assert checkpoints.newest(tmp_path).folder.name == "step_0000002"
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_torch_does_not_hide_a_full_disk(tmp_path):
+    def save_to_full_disk(_):
+        with open("/dev/full", "wb", buffering=0) as full:
+            torch.save(torch.ones(10**6), full)
+
+    with pytest.raises(UserError, match="Free some disk space"):
+        files.write_atomically(tmp_path / "teacher", save_to_full_disk)
+    assert saved(tmp_path) == []
+
+
+@needs_size_limits
+def test_logging_recovers_from_a_full_disk(tmp_path, printed):
+    journal = Journal(tmp_path, 0)
+    for iteration in range(5):
+        with disk_full_at(150) if iteration in (1, 2) else contextlib.nullcontext():
+            journal.add(iteration, {"iter_time": 1.0, "a long name, so that the second line is cut off": 2.0})
+    assert printed().count("Could not log") == 2  # once for each sink
+    assert [row["iteration"] for row in metrics(tmp_path)] == [0, 3, 4]
+    assert [event.step for event in EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("iter_time")] == [
+        0,
+        3,
+        4,
+    ]
+
+
+def test_foreign_lines_among_the_metrics_stay_and_do_no_harm(photos):
+    train_here(photos, "run", "--stop-at", 2)
+    foreign = '{"note": "lowered the rate"}\n[1, 2]\n7\n{"iteration": "x"}\n{"iteration": 1}\nplain text\n'
+    with open("run/training_metrics.json", "a", newline="") as file:
+        file.write(foreign + '{"iteration": 2, "torn')
+    assert "Could not" not in train_here(photos, "run")
+    assert foreign in Path("run/training_metrics.json").read_text()
+    assert [row["iteration"] for row in read_rows(Path("run/training_metrics.json"))] == list(range(8))
+
+
+@pytest.fixture
+def rising_scores(monkeypatch):
+    """Each measurement beats the one before: its k-NN score is its step."""
+    measure = monitor.Monitor.measure
+
+    def rising(self, extractor, step):
+        values, bank = measure(self, extractor, step)
+        values["knn_top1"] = float(step)
+        return values, bank
+
+    monkeypatch.setattr(monitor.Monitor, "measure", rising)
+
+
+@needs_size_limits
+def test_the_verdict_names_the_best_teacher_that_was_written(photos, other_photos, rising_scores, monkeypatch):
+    settings = ("--val-data", other_photos, "evaluation.knn_every=4")
+    train_here(photos, "run", *settings, "--stop-at", 4)
+    best, write_teacher = read_weights("run").digest(), best_teacher.write_teacher
+
+    def on_a_full_disk(*arguments):
+        with disk_full_at(1000):
+            write_teacher(*arguments)
+
+    monkeypatch.setattr(best_teacher, "write_teacher", on_a_full_disk)
+    assert "4.00%, at step 4: best_teacher_checkpoint.pth" in train_here(photos, "run", *settings)
+    assert read_weights("run/best_teacher_checkpoint.pth").digest() == best
+
+
+def test_a_best_teacher_that_is_newer_than_the_checkpoint_counts(photos, other_photos, rising_scores):
+    settings = ("--val-data", other_photos, "evaluation.knn_every=2")
+    for step in (2, 6):
+        train_here(photos, "run", *settings, "--stop-at", step)
+    shutil.rmtree("run/checkpoints/step_0000006")  # as if it had been killed before that save
+    output = train_here(photos, "run", "--val-data", other_photos, "evaluation.knn_every=0")
+    assert "6.00%, at step 6: best_teacher_checkpoint.pth" in output
+
+
+def test_a_new_run_keeps_a_lone_best_teacher(photos, other_photos, finished_run):
+    Path("run").mkdir()
+    best = Path(shutil.copy(finished_run / "best_teacher_checkpoint.pth", "run")).read_bytes()
+    train_here(photos, "run", "--val-data", other_photos, "--steps", 1, "train.seed=1")
+    assert Path("run/earlier-1/best_teacher_checkpoint.pth").read_bytes() == best
+
+
+@pytest.mark.parametrize(("seconds", "name"), [(30, "step_0000003"), (1000, "step_0000003.partial")])
+def test_a_checkpoint_that_a_scanner_holds_is_never_lost(seconds, name, photos, finished_run, pauses, monkeypatch):
+    rename = Path.rename
+
+    def held(path, target):
+        if path.name == "step_0000003.partial" and sum(pauses) < seconds:
+            raise PermissionError(errno.EACCES, "Access is denied")
+        return rename(path, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", held)
+        train_here(photos, "run", BATCH, "--stop-at", 3)
+    assert min(seconds, 60) <= sum(pauses) < 62
+    assert saved("run/checkpoints") == [name]
+    assert "Resuming at step 3" in train_here(photos, "run", BATCH, "train.checkpoint_every=1")
+    assert saved("run/checkpoints") == ["step_0000006", "step_0000007", "step_0000008"]
+    assert_identical(finished_run, "run")
+
+
+@pytest.mark.windows
+def test_files_held_open_do_not_end_a_run(photos, finished_run):
+    settings = (BATCH, "train.checkpoint_every=1", "train.keep_checkpoints=2")
+    train_here(photos, "run", *settings, "--stop-at", 2)
+    [old] = Path("run/checkpoints/step_0000001").glob("student*")
+    with old.open("rb"), open("run/report.html", "rb"), open("run/config.yaml", "rb"):
+        output = train_here(photos, "run", *settings, "--stop-at", 6)
+    assert ("carrying on" in output) == (os.name == "nt")
+    train_here(photos, "run", *settings)
+    assert saved("run/checkpoints") == ["step_0000007", "step_0000008"]
+    assert_identical(finished_run, "run")
+
+
+def test_two_writers_of_one_file_do_not_mix(tmp_path):
+    def slow_writer(file):
+        file.write(b"first ")
+        file.flush()
+        files.write_atomically(tmp_path / "features", b"the other writer's")
+        file.write(b"writer's")
+
+    files.write_atomically(tmp_path / "features", slow_writer)
+    assert saved(tmp_path) == ["features"]
+    assert (tmp_path / "features").read_bytes() == b"first writer's"

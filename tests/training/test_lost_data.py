@@ -1,0 +1,135 @@
+"""Images that go away or change, during a run or between two starts."""
+
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import (
+    assert_identical,
+    background,
+    command_line,
+    metrics,
+    picture,
+    saved_tensors,
+    train_arguments,
+    train_here,
+    wait_until,
+)
+
+from dinov2_win.data import availability
+from dinov2_win.data.specs import open_dataset
+from dinov2_win.training.step import Trainer
+
+BATCH = "train.global_batch_size=12"
+
+
+@pytest.fixture
+def after_step(monkeypatch):
+    """Arranges for something to happen once a run in this process has taken a given step."""
+
+    def arrange(step, action):
+        update = Trainer.update
+
+        def update_then_act(trainer, *arguments):
+            values = update(trainer, *arguments)
+            if trainer.steps_done == step:
+                action()
+            return values
+
+        monkeypatch.setattr(Trainer, "update", update_then_act)
+
+    return arrange
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_folder_that_is_gone_for_a_moment_changes_nothing(workers, photos, finished_run, after_step, monkeypatch):
+    data = Path(shutil.copytree(photos, "data")).resolve()
+    after_step(2, lambda: data.rename("away"))
+
+    def return_soon(message, *arguments):
+        threading.Timer(0.3, Path("away").resolve().rename, [data]).start()
+
+    monkeypatch.setattr(availability.log, "warning", return_soon)
+    output = train_here(data, "run", BATCH, f"train.num_workers={workers}")
+    assert "is back" in output and "Skipping" not in output
+    assert_identical(finished_run, "run")
+
+
+def test_a_folder_that_stays_away_stops_all_ranks_after_a_save(photos):
+    data = Path(shutil.copytree(photos, "data"))
+    settings = ("--steps", 100_000, "evaluation.knn_every=0", "data.wait_seconds=0.2", "train.global_batch_size=8")
+    words = command_line("train", *train_arguments(data, "run", *settings, "--nproc", 2, "parallel.strategy=fsdp"))
+    with background(words, "output") as process:
+        wait_until(lambda: metrics("run"))
+        data.rename("away")
+        assert process.wait(120) == 1
+    output = Path("output").read_text()
+    assert "data is gone" in output and "cannot be read" not in output and "Traceback" not in output
+    steps = len(metrics("run"))
+    assert f"Resuming at step {steps}" in train_here("away", "run", *settings, "--stop-at", steps + 1)
+
+
+def test_a_failed_measurement_does_not_end_a_run(photos, other_photos, finished_run, after_step):
+    val = Path(shutil.copytree(other_photos, "val"))
+    after_step(5, lambda: val.rename("renamed"))
+    output = train_here(photos, "run", BATCH, "--val-data", val, "evaluation.knn_every=4", "data.wait_seconds=0")
+    assert "Could not measure the teacher at step 8" in output
+    assert "% at step 4. The best" in output
+    assert_identical(finished_run, "run")
+
+
+def test_too_much_damage_stops_a_run_after_a_save(photos, after_step):
+    data = Path(shutil.copytree(photos, "data"))
+    after_step(3, lambda: [path.write_bytes(b"") for path in data.glob("*/*")])
+    assert "Too many images" in train_here(data, "run", status=2)
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step_0000003"]
+
+
+def test_running_out_of_memory_stops_a_run_after_a_save(photos, finished_run, after_step, monkeypatch):
+    def overflow(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB.")
+
+    with monkeypatch.context() as patch:
+        after_step(3, lambda: patch.setattr(torch.Tensor, "backward", overflow))
+        assert "train.activation_checkpointing" in train_here(photos, "run", BATCH, status=1)
+    assert "Resuming at step 3" in train_here(photos, "run", BATCH)
+    assert_identical(finished_run, "run")
+
+
+def test_added_and_removed_images_are_named_and_can_be_accepted(photos):
+    data = Path(shutil.copytree(photos, "data"))
+    train_here(data, "run", "--stop-at", 2)
+    (data / "red" / "3.jpg").unlink()
+    for name in ("new.jpg", "newer.jpg"):
+        picture(0).save(data / "blue" / name)
+    refusal = train_here(data, "run", status=2)
+    assert "2 added (blue/new.jpg, blue/newer.jpg)" in refusal and "1 removed (red/3.jpg)" in refusal
+    assert "--accept-changed-data" in refusal
+
+    assert "Resuming at step 2" in train_here(data, "run", "--accept-changed-data", "--stop-at", 4)
+    assert "Resuming at step 4" in train_here(data, "run")  # the new set is the run's own from then on
+    assert all(tensor.isfinite().all() for tensor in saved_tensors("run").values())
+
+
+def test_other_pixels_under_the_same_names_and_sizes_are_noticed():
+    Path("data").mkdir()
+    for seed in range(6):
+        picture(seed).save(f"data/{seed}.bmp")
+    train_here("data", "run", "--stop-at", 1)
+    picture(9).save("data/4.bmp")
+    assert "1 altered (4.bmp)" in train_here("data", "run", status=2)
+
+
+def test_the_fingerprint_covers_labels(photos):
+    def fingerprint(labels):
+        Path("shard").mkdir(exist_ok=True)
+        for number, label in enumerate(labels):
+            shutil.copy(photos / "red" / f"{number}.jpg", "shard")
+            Path(f"shard/{number}.cls").write_text(label)
+        return open_dataset(shutil.make_archive(f"{labels}/0", "tar", "shard")).fingerprint
+
+    first, second = fingerprint("aab"), fingerprint("abb")
+    assert (first.listing, first.contents) == (second.listing, second.contents)
+    assert first.labels != second.labels
