@@ -18,6 +18,8 @@ from dinov2_win.training.memory import MemoryModel
 log = logging.getLogger(__name__)
 
 HEADROOM = 1.12  # for fragmentation, and the estimate's own error
+# FSDP allocates on several streams, and the allocator cannot give one stream's free blocks to another.
+FSDP_FRAGMENTATION = GIB // 2
 
 
 class Layout(NamedTuple):
@@ -68,7 +70,9 @@ class LayoutSearch:
         return min(self._allowed(), key=lambda layout: self.need(layout, self._batch))
 
     def need(self, layout: Layout, batch: int) -> float:
-        return HEADROOM * self._memory.peak(*layout, batch)
+        """Returns the free bytes with which `layout` is admitted."""
+        fragmentation = 0 if layout.strategy == "ddp" else FSDP_FRAGMENTATION
+        return HEADROOM * self._memory.peak(*layout, batch) + fragmentation
 
     def advice(self) -> str:
         """Names settings that fit, with the same global batch and the largest micro-batch possible."""

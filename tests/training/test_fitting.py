@@ -1,6 +1,5 @@
 """Fitting the work to the machine: memory, unequal speeds, and naming the bottleneck."""
 
-import logging
 from unittest import mock
 
 import pytest
@@ -34,16 +33,6 @@ class Cards(World):
 
 
 @pytest.fixture
-def warnings(monkeypatch):
-    """Collects the product's warnings, which do not reach `caplog`."""
-    messages = []
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = lambda record: messages.append(record.getMessage())
-    monkeypatch.setattr(logging.getLogger("dinov2_win"), "handlers", [handler])
-    return messages
-
-
-@pytest.fixture
 def plan(monkeypatch):
     monkeypatch.setattr(
         planner, "MemoryModel", lambda config, ranks, dtype, _: MemoryModel(config, ranks, dtype, "cuda")
@@ -64,11 +53,17 @@ def test_the_fastest_layout_that_fits_is_chosen(plan):
     assert plan(79, 2, "parallel.strategy=fsdp_full", "train.activation_checkpointing=true") == ("fsdp_full", True)
 
 
-def test_what_does_not_fit_is_refused_with_settings_that_do(plan, warnings):
+def test_room_is_left_for_fragmentation_under_fsdp(plan):
+    """This step peaks at 6.6 GiB, and yet the allocator cannot serve it from 7.5."""
+    with pytest.raises(UserError, match=r"would fit: .*batch_size_per_gpu="):
+        plan(7.5, 2)
+
+
+def test_what_does_not_fit_is_refused_with_settings_that_do(plan, printed):
     with pytest.raises(UserError, match="These settings would fit") as refusal:
         plan(23, 1, "train.batch_size_per_gpu=256", "train.global_batch_size=256")
     assert plan(23, 1, *str(refusal.value).partition("would fit: ")[2].split())
-    assert not warnings
+    assert "Warning" not in printed()
     with pytest.raises(UserError, match=r"needs about .* smaller model"):
         plan(6, 1)
 
@@ -81,9 +76,9 @@ def test_what_does_not_fit_is_refused_with_settings_that_do(plan, warnings):
         (2, "parallel.strategy=ddp", ("ddp", True)),
     ],
 )
-def test_a_layout_that_the_user_chose_is_tried_with_a_warning(plan, warnings, ranks, setting, layout):
+def test_a_layout_that_the_user_chose_is_tried_with_a_warning(plan, printed, ranks, setting, layout):
     assert plan(6, ranks, setting) == layout
-    [warning] = warnings
+    warning = printed().partition("Warning: ")[2]
     assert "6.0 GiB are free" in warning and "Trying the chosen settings anyway" in warning
 
 
@@ -133,13 +128,13 @@ def test_video_memory_that_other_programs_hold_is_not_free(monkeypatch, answer, 
     assert hardware.free_memory(torch.device("cuda"), 1, 1) == free_gib * hardware.GIB
 
 
-def test_workers_beyond_the_commit_memory_get_a_warning(monkeypatch, warnings):
+def test_workers_beyond_the_commit_memory_get_a_warning(monkeypatch, printed):
     monkeypatch.setattr(system, "commit_memory", lambda: system.Commit(limit=16 * hardware.GIB, free=3 * hardware.GIB))
     world = World(size=2, local_size=2)
     assert world.workers(0) == world.workers(None) == 0
-    assert not warnings
+    assert "Warning" not in printed()
     assert world.workers(10) == 10
-    [warning] = warnings
+    warning = printed().partition("Warning: ")[2]
     assert "20 loader workers" in warning and "train.num_workers" in warning
 
 
