@@ -68,9 +68,8 @@ def start_child(process: BaseProcess) -> None:
         process.start()
 
 
-def wait_for_pipes(pipes: Sequence[Connection], timeout: float | None = None) -> None:
-    """Wait until one of `pipes` can be read. On Windows, Ctrl+C breaks off such a wait even when it is handled."""
+def wait(handles: Sequence[Connection | int], timeout: float | None = None) -> list[Connection | int]:
+    """Return the pipes or sentinels that are ready. Unlike multiprocessing's on Windows, this outlasts Ctrl+C."""
     while True:
         with contextlib.suppress(InterruptedError):
-            multiprocessing.connection.wait(pipes, timeout)
-            return
+            return multiprocessing.connection.wait(handles, timeout)

@@ -146,7 +146,7 @@ def _attempt(entry: str, arguments: tuple[Any, ...], options: Launch) -> list[An
 def _watch(children: list[_Child], timeout: float) -> None:
     stall, progress, stopping = waiting.Deadline(timeout), 0, False
     while not all(child.finished for child in children):
-        interrupts.wait_for_pipes([child.reports for child in children], 0.5)
+        interrupts.wait([child.reports for child in children], 0.5)
         errors = [child.read() for child in children]
         for child in children:  # a death comes first: the others' errors follow from it
             if child.process.exitcode is not None and not child.finished:

@@ -89,8 +89,10 @@ class _Worker:
 
     def receive(self) -> tuple[Any, Any, np.ndarray]:
         job, slot = self.pending.popleft()
+        # On Windows, the pipe of a worker that died before it took over its end stays open.
+        if self._results not in interrupts.wait([self._results, self._process.sentinel]):
+            raise self._death()
         try:
-            interrupts.wait_for_pipes([self._results])
             result = self._results.recv()
         except (EOFError, OSError):
             raise self._death() from None

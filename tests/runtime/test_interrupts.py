@@ -118,6 +118,12 @@ def test_ranks_and_workers_ignore_ctrl_c_while_they_start(parent, starting):
     assert "Traceback" not in Path("output").read_text()
 
 
+@pytest.mark.windows
+def test_a_worker_that_dies_while_it_starts_is_reported():
+    Path("program.py").write_text(SLOW_CHILDREN.partition("else:\n    pathlib")[0] + "else:\n    os._exit(7)")
+    assert "A loader worker ended with exit code 7" in run([sys.executable, "program.py", "rank"], status=1)
+
+
 def without_a_reader(words, stream):
     """The exit code when nobody reads `stream`, and what went to the other stream."""
     reader, writer = os.pipe()
