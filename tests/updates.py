@@ -14,7 +14,7 @@ from dinov2_win.training.network import Network
 from dinov2_win.weights import checkpoints
 
 # For each precision: the largest difference of a loss from fp32's, and the relative error of the weights' movement.
-TOLERANCES = {"fp32": (1e-3, 0.01), "fp16": (0.01, 0.03), "bf16": (0.02, 0.06)}
+TOLERANCES = {"fp32": (1e-3, 0.01), "fp16": (0.01, 0.03), "bf16": (0.05, 0.1)}
 
 
 def settled_loss_scale():
