@@ -23,6 +23,7 @@ from dinov2_win.training.memory import MemoryModel
 from dinov2_win.training.planner import Layout, LayoutSearch
 
 CARDSIM = Path(__file__).resolve().parent.parent / "tests" / "cardsim" / "cardsim"
+CONTEXT_BYTES = 300 << 20  # what the CUDA context takes of a simulated card
 TOLERANCE = 0.1
 CAPABILITIES = {"bf16": 8.9, "fp16": 7.5}  # of cards that choose each precision
 ROW = "{:<14}{:<7}{:<11}{:<14}{:<26}{:>8}{:>10}{:>8}{:>8}  {}"
@@ -46,7 +47,8 @@ def layouts(case: Case, card_sizes: list[int]) -> dict[Layout | None, list[int]]
     memory = MemoryModel(config, case.cards, DTYPES[case.precision], "cuda")
     sizes = defaultdict(list)
     for gib in sorted(card_sizes):
-        sizes[LayoutSearch(config, case.cards, memory, gib * GIB - KERNEL_BYTES).fastest()].append(gib)
+        budget = gib * GIB - CONTEXT_BYTES - KERNEL_BYTES
+        sizes[LayoutSearch(config, case.cards, memory, budget).fastest()].append(gib)
     return sizes
 
 

@@ -14,8 +14,8 @@ pytestmark = pytest.mark.dry_run
     ("preset", "cards", "precision", "gib", "plan"),
     [
         ("demo", 2, "bf16", 8, "ddp"),  # fixed costs, and DDP's buckets
-        ("vits14", 1, "fp16", 8, "one rank"),  # accumulation, on a card that it nearly fills
-        ("vitb14", 2, "bf16", 8, "ddp, checkpointing"),
+        ("finetune", 1, "fp16", 8, "one rank"),  # what fp16 saves for LayerScale
+        ("vitb14", 2, "bf16", 8, "ddp, checkpointing"),  # accumulation
         ("vitl14", 2, "bf16", 12, "fsdp, checkpointing"),
     ],
 )
