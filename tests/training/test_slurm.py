@@ -39,8 +39,9 @@ SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
 ProctrackType=proctrack/linuxproc
 SchedulerParameters=requeue_delay=1,sched_interval=1
+DefMemPerNode=100
 SlurmdParameters=config_overrides
-NodeName={host} NodeAddr=127.0.0.1 CPUs=2
+NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=8000
 PartitionName=all Nodes=ALL Default=YES
 """
 
@@ -75,6 +76,7 @@ def test_a_submitted_run_saves_requeues_and_finishes(slurm, photos, other_photos
     assert "Submitted job 1" in slurm(
         *command_line("train", *train_arguments(photos, "run", *settings, *job, "--no-resume"))
     )
+    assert "MinMemoryNode=0 " in slurm("scontrol", "show", "job", 1)  # all of it, and not the cluster's default
     wait_until(lambda: len(metrics("run")) > 10)
     slurm("scancel", "--signal=USR2", 1)  # the warning that comes before pre-emption or the time limit
     wait_until(lambda: "Restarts=1" in (state := slurm("scontrol", "show", "job", 1)) and "PENDING" in state, 120)
@@ -86,7 +88,8 @@ def test_a_submitted_run_saves_requeues_and_finishes(slurm, photos, other_photos
     assert_identical("run", "undisturbed")
 
     data = ("--train-data", photos, "--val-data", other_photos, "--output-dir", "out")
-    slurm(*command_line("evaluate", "knn", "--weights", "run", *data, *job))
+    slurm(*command_line("evaluate", "knn", "--weights", "run", *data, *job, "--mem", "4G"))
+    assert "MinMemoryNode=4G" in slurm("scontrol", "show", "job", 2)
     wait_until(lambda: "COMPLETED" in slurm("scontrol", "show", "job", 2))
     assert json.loads(Path("out/results.json").read_text())["images"] == 12
 
