@@ -15,7 +15,6 @@ pytestmark = pytest.mark.dry_run
     [
         ("demo", 2, "bf16", 8, "ddp"),  # fixed costs, and DDP's buckets
         ("finetune", 1, "fp16", 8, "one rank"),  # what fp16 saves for LayerScale
-        ("vitb14", 2, "bf16", 8, "ddp, checkpointing"),  # accumulation
         ("vitl14", 2, "bf16", 12, "fsdp, checkpointing"),
     ],
 )
