@@ -68,7 +68,7 @@ def start_child(process: BaseProcess) -> None:
         process.start()
 
 
-def wait(handles: Sequence[Connection | int], timeout: float | None = None) -> list[Connection | int]:
+def wait(handles: Sequence[Connection | int], timeout: float | None = None) -> Sequence[object]:
     """Return the pipes or sentinels that are ready. Unlike multiprocessing's on Windows, this outlasts Ctrl+C."""
     while True:
         with contextlib.suppress(InterruptedError):
