@@ -7,5 +7,5 @@ dependencies:
   - python=3.11
   - pip
   - pip:
-      - -r dinov2_win/runtime/tested_torch.txt
+      - -r dinov2_win/system/tested_torch.txt
       - -e .

@@ -27,7 +27,7 @@ def init_distributed(
 
     Like torchrun, this sets RANK, LOCAL_RANK, WORLD_SIZE, LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT.
     """
-    from dinov2_win.runtime.connect import init_default_group
+    from dinov2_win.distributed.connect import init_default_group
 
     return init_default_group(rank, world_size, url, backend)
 

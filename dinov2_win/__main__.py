@@ -5,16 +5,16 @@ import sys
 
 from dinov2_win import __version__
 from dinov2_win.cli import startup
-from dinov2_win.runtime import system
+from dinov2_win.system import os_support
 
 COMMANDS = ("train", "evaluate", "export", "embed", "visualize", "doctor", "benchmark")
 
 
 def main() -> int:
     startup.exit_on_interrupt()
-    system.tolerate_any_text()
-    system.tolerate_lost_output()
-    name, *arguments = system.command_line() or ["--help"]
+    os_support.tolerate_any_text()
+    os_support.tolerate_lost_output()
+    name, *arguments = os_support.command_line() or ["--help"]
     if name in COMMANDS:
         return importlib.import_module(f"dinov2_win.{name}").main(arguments)
     if name == "--version":

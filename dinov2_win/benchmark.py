@@ -8,10 +8,10 @@ from dinov2_win.cli import launching
 from dinov2_win.cli.parsing import Parser, command, positive, read_layers
 from dinov2_win.config import build_config
 from dinov2_win.config.validation import check_image_settings
-from dinov2_win.measure.diagnosis import machine
-from dinov2_win.measure.rows import table
-from dinov2_win.measure.suite import SECTIONS, USUAL, Suite
-from dinov2_win.runtime import cards, files
+from dinov2_win.diagnostics.diagnosis import machine
+from dinov2_win.diagnostics.rows import table
+from dinov2_win.diagnostics.suite import SECTIONS, USUAL, Suite
+from dinov2_win.system import files, gpus
 
 VERSION = 1
 
@@ -35,7 +35,7 @@ def main(argv: list[str]) -> None:
     config = build_config(*layers)
     check_image_settings(config)
     ranks = max(2, launching.launch_options(args, config).ranks)
-    device = args.device if args.device != "auto" else "cuda" if cards.visible_cards() else "cpu"
+    device = args.device if args.device != "auto" else "cuda" if gpus.visible_cards() else "cpu"
     about = machine() | {"Measured on": f"{device}, with {' '.join([args.config, *args.overrides])}"}
     print("\n".join(f"{name}: {value}" for name, value in about.items()))
     sections = {}

@@ -3,7 +3,7 @@
 import sys
 
 from dinov2_win.cli.parsing import Parser, command
-from dinov2_win.measure.diagnosis import findings, machine
+from dinov2_win.diagnostics.diagnosis import findings, machine
 
 
 def build_parser() -> Parser:

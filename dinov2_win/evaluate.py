@@ -6,8 +6,8 @@ import sys
 from dinov2_win.cli import launching
 from dinov2_win.cli.parsing import Parser, above_zero, command, config_and_hints, positive, whole
 from dinov2_win.data.specs import locate
-from dinov2_win.runtime import files
-from dinov2_win.runtime.launcher import launch
+from dinov2_win.launch.launcher import launch
+from dinov2_win.system import files
 from dinov2_win.weights.locate import locate_weights
 
 METRICS = ("mean_accuracy", "mean_per_class_accuracy", "per_class_accuracy", "imagenet_real_accuracy")

@@ -5,7 +5,7 @@ import sys
 
 from dinov2_win.cli.parsing import Parser, command, config_and_hints, positive
 from dinov2_win.errors import UserError
-from dinov2_win.runtime import files
+from dinov2_win.system import files
 from dinov2_win.weights.locate import locate_weights
 
 log = logging.getLogger("dinov2_win.export")
@@ -28,7 +28,7 @@ def main(argv: list[str]) -> None:
     config, hints = config_and_hints(args, {"evaluation.image_size": args.image_size})
     source, folder = locate_weights(args.weights), files.writable_folder(args.output_dir)
 
-    from dinov2_win.evaluation.subject import load_subject
+    from dinov2_win.evaluation.setup import load_subject
     from dinov2_win.weights.writing import export, weights_file
 
     if source == folder / weights_file(args.format):

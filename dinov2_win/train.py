@@ -12,10 +12,10 @@ from dinov2_win.config.loading import preset_name
 from dinov2_win.config.validation import check_image_settings
 from dinov2_win.data.specs import locate, parse_spec
 from dinov2_win.errors import UserError
-from dinov2_win.runtime import files
-from dinov2_win.runtime.launcher import launch
-from dinov2_win.training.folder import CHECKPOINTS, claimed
+from dinov2_win.launch.launcher import launch
+from dinov2_win.system import files
 from dinov2_win.training.request import Request
+from dinov2_win.training.run_folder import CHECKPOINTS, claimed
 from dinov2_win.weights.checkpoints import saved_folders
 from dinov2_win.weights.locate import locate_weights
 
@@ -68,7 +68,7 @@ def main(argv: list[str]) -> int:
         elif args.eval_only:
             raise UserError(f"--eval-only needs a checkpoint to export, or --init, and {folder} offers none.")
     with claimed(folder, not args.no_resume, init) if options.leads else contextlib.nullcontext():
-        reached = launch("dinov2_win.training.run:train", request, options=options, saves_on_interrupt=True)
+        reached = launch("dinov2_win.training.trainer:train", request, options=options, saves_on_interrupt=True)
     return 0 if all(reached) else INTERRUPTED
 
 

@@ -4,9 +4,9 @@ import os
 import sys
 
 from dinov2_win.cli.parsing import Parser, command, config_and_hints, positive
-from dinov2_win.runtime import files
-from dinov2_win.runtime.launcher import Launch, launch
-from dinov2_win.runtime.placement import Connection
+from dinov2_win.distributed.placement import Connection
+from dinov2_win.launch.launcher import Launch, launch
+from dinov2_win.system import files
 from dinov2_win.weights.locate import locate_weights
 
 
@@ -39,7 +39,9 @@ def main(argv: list[str]) -> None:
     files.writable_file(args.output, (".png", ".jpg", ".jpeg"))
     if args.weights:
         locate_weights(args.weights)  # a long download would look like a hung rank
-    launch("dinov2_win.pictures.drawing:draw", args, config, hints, options=Launch(connection=Connection(args.device)))
+    launch(
+        "dinov2_win.visualization.drawing:draw", args, config, hints, options=Launch(connection=Connection(args.device))
+    )
 
 
 if __name__ == "__main__":

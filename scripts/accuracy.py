@@ -44,7 +44,7 @@ def trained_knn(source: Path, work: Path, name: str, *arguments: object) -> floa
 
 
 def scratch(source: Path, work: Path) -> bool:
-    config = ROOT / "tests" / "data" / "fashion_mnist.yaml"
+    config = ROOT / "tests" / "fixtures" / "fashion_mnist.yaml"
     settings = ("train.batch_size_per_gpu=32", "evaluation.knn_every=200")
     return trained_knn(source, work, "scratch", "--config", config, "--nproc", 2, *settings) >= 75.5
 

@@ -47,12 +47,12 @@ def play_theirs(photos: str) -> None:
 
 
 def play_ours(photos: str, recompute: bool) -> None:
-    from dinov2_win.runtime import system
+    from dinov2_win.system import os_support
 
-    system.prepare_for_torch()
+    os_support.prepare_for_torch()
     from dinov2_win.config import build_config, find_config, parse_overrides, read_settings
-    from dinov2_win.measure.steps import from_files, make_trainer
-    from dinov2_win.runtime.world import World
+    from dinov2_win.diagnostics.steps import from_files, make_trainer
+    from dinov2_win.distributed.context import World
 
     settings = [f"train.batch_size_per_gpu={BATCH}", "student.drop_path_rate=0", "train.centering=centering"]
     config = build_config(read_settings(find_config("vits14")), parse_overrides(settings))
@@ -74,8 +74,8 @@ def peak_gib(pid: int) -> float:
 
 
 def compare(their_python: str, rounds: int, scratch: Path) -> None:
-    from dinov2_win.measure.photos import write_photos
-    from dinov2_win.runtime import system
+    from dinov2_win.diagnostics.photos import write_photos
+    from dinov2_win.system import os_support
 
     photos = write_photos(scratch / "photos", (500, 375), BATCH * (rounds + 2))
     players: dict[str, subprocess.Popen[str]] = {}
@@ -87,7 +87,7 @@ def compare(their_python: str, rounds: int, scratch: Path) -> None:
             "checkpointing": sys.executable,
         }.items():
             if name == "ours":  # as our launcher does for its ranks; lightly-train has started by now
-                system.tune_allocator_of_children()
+                os_support.tune_allocator_of_children()
             words = [python, __file__, str(photos), "--play", name]
             players[name] = subprocess.Popen(
                 words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, errors="replace"

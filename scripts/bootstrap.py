@@ -24,8 +24,11 @@ sys.path.insert(0, str(ROOT))
 
 from dinov2_win.cli.startup import INTERRUPTED  # noqa: E402
 from dinov2_win.errors import UserError  # noqa: E402
-from dinov2_win.runtime import cards, system  # noqa: E402
-from dinov2_win.runtime.versions import TESTED_TORCH  # noqa: E402
+from dinov2_win.system import (
+    gpus,  # noqa: E402
+    os_support,  # noqa: E402
+)
+from dinov2_win.system.versions import TESTED_TORCH  # noqa: E402
 
 
 def pip_install(python: str, *arguments: str) -> list[str]:
@@ -45,17 +48,17 @@ def torch_steps(python: str, index: str | None) -> list[list[str]]:
 def environment(for_tests: bool) -> str:
     """The interpreter in .venv. A set-up that was cut short, or that setup.cfg has outdated, is done again."""
     folder = ROOT / ".venv"
-    python = str(folder / ("Scripts/python.exe" if system.WINDOWS else "bin/python"))
+    python = str(folder / ("Scripts/python.exe" if os_support.WINDOWS else "bin/python"))
     digest = hashlib.sha256((ROOT / "setup.cfg").read_bytes() + os.fsencode(ROOT)).hexdigest()[:12]
     plain, full = (folder / f"ready-{digest}{suffix}" for suffix in ("", "-dev"))
     if full.exists() or (plain.exists() and not for_tests):
         return python
-    if trouble := cards.driver_trouble():
+    if trouble := gpus.driver_trouble():
         print(f"Warning: {trouble} Then delete {folder}, to get the torch build for your cards.")
     print(f"Setting up {folder}. This downloads PyTorch, once.")
-    found = cards.find_cards()
+    found = gpus.find_cards()
     # On Windows, the package that pip finds by itself cannot use a GPU.
-    index = cards.torch_index(found) if found else None
+    index = gpus.torch_index(found) if found else None
     steps = [] if plain.exists() else [[sys.executable, "-m", "venv", str(folder)]]
     steps += torch_steps(python, index)
     steps.append(pip_install(python, "-e", ".[dev]" if for_tests else "."))
@@ -72,7 +75,7 @@ def two_ranks(arguments: list[str]) -> list[str]:
         arguments = ["--config", "demo.yaml", *arguments]
     if flags & {"--nproc", "--gpus"}:
         return arguments
-    if (count := cards.visible_cards()) < 2:
+    if (count := gpus.visible_cards()) < 2:
         where = (
             "one NVIDIA card, so two ranks will share it" if count else "no NVIDIA card, so two ranks will use the CPU"
         )
@@ -81,15 +84,21 @@ def two_ranks(arguments: list[str]) -> list[str]:
 
 
 def main() -> int:
-    system.tolerate_any_text()
-    system.tolerate_lost_output()
-    name, *arguments = system.command_line() or ["--help"]
+    os_support.tolerate_any_text()
+    os_support.tolerate_lost_output()
+    name, *arguments = os_support.command_line() or ["--help"]
     python = os.environ.get("DINOV2_WIN_PYTHON", "").strip('"') or environment(for_tests=name == "test")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
     if name == "test":
         os.chdir(ROOT)
         serial = subprocess.run([python, "-c", "import xdist"], capture_output=True).returncode
-        words = [python, "-m", "pytest", *([] if serial else ["-n", str(min(4, system.usable_cores()))]), *arguments]
+        words = [
+            python,
+            "-m",
+            "pytest",
+            *([] if serial else ["-n", str(min(4, os_support.usable_cores()))]),
+            *arguments,
+        ]
     else:
         words = [
             python,
@@ -97,10 +106,10 @@ def main() -> int:
             "dinov2_win",
             *(["train", *two_ranks(arguments)] if name == "two-ranks" else [name, *arguments]),
         ]
-    if not system.WINDOWS:
+    if not os_support.WINDOWS:
         os.execvp(python, words)
-    system.own_children()
-    for number in system.interrupt_signals():
+    os_support.own_children()
+    for number in os_support.interrupt_signals():
         signal.signal(number, lambda *_: None)  # the command gets them too, and may want to save first
     return subprocess.run(words).returncode
 

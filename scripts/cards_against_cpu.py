@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dinov2_win.runtime import cards
+from dinov2_win.system import gpus
 
 SIMULATOR = Path(__file__).resolve().parent.parent / "tests" / "cardsim" / "cardsim"
 LOSSES = ("dino_global_crops_loss", "dino_local_crops_loss", "ibot_loss", "koleo_loss", "total_loss")
@@ -64,7 +64,7 @@ def main() -> int:
     parser.add_argument("--output-dir", type=Path, help="keep both runs here (default: a temporary folder)")
     args = parser.parse_args()
 
-    real = cards.visible_cards() >= 2
+    real = gpus.visible_cards() >= 2
     prefix = [] if real else [str(SIMULATOR)]
     with tempfile.TemporaryDirectory() as scratch:
         work = args.output_dir or Path(scratch)

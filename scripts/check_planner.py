@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from dinov2_win.config import build_config, find_config, read_settings, with_values
 from dinov2_win.config.loading import PRESETS
-from dinov2_win.runtime.hardware import DTYPES, GIB, KERNEL_BYTES
+from dinov2_win.system.hardware import DTYPES, GIB, KERNEL_BYTES
 from dinov2_win.training.memory import MemoryModel
 from dinov2_win.training.planner import Layout, LayoutSearch
 

@@ -15,7 +15,7 @@ import psutil
 
 from dinov2_win.weights import checkpoints
 
-TINY = Path(__file__).resolve().parent.parent / "tests" / "data" / "tiny.yaml"
+TINY = Path(__file__).resolve().parent.parent / "tests" / "fixtures" / "tiny.yaml"
 
 
 def command(folder: Path, strategy: str, last_step: int) -> list[str]:

@@ -6,7 +6,7 @@ import pytest
 from helpers import ROOT, class_folders, train_here
 from hypothesis import settings
 
-from dinov2_win.runtime import logs
+from dinov2_win.system import logs
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")

@@ -17,12 +17,13 @@ import psutil
 from PIL import Image
 
 from dinov2_win.config import build_config, parse_overrides, read_settings
-from dinov2_win.runtime import launcher, logs, rank
-from dinov2_win.runtime.launcher import Launch, launch
-from dinov2_win.runtime.placement import Connection, Placement
+from dinov2_win.distributed.placement import Connection, Placement
+from dinov2_win.launch import launcher, rank
+from dinov2_win.launch.launcher import Launch, launch
+from dinov2_win.system import logs
 
 ROOT = Path(__file__).parent.parent
-TINY = ROOT / "tests" / "data" / "tiny.yaml"
+TINY = ROOT / "tests" / "fixtures" / "tiny.yaml"
 LOSSES = ("dino_global_crops_loss", "dino_local_crops_loss", "koleo_loss", "ibot_loss")
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from helpers import losses, saved_tensors, tiny_config
 
-from dinov2_win.training import step
-from dinov2_win.training.guard import Guard
-from dinov2_win.training.network import Network
+from dinov2_win.method.network import Network
+from dinov2_win.training import train_step
+from dinov2_win.training.loss_scaler import Guard
 from dinov2_win.weights import checkpoints
 
 # For each precision: the largest difference of a loss from fp32's, and the relative error of the weights' movement.
@@ -19,7 +19,7 @@ TOLERANCES = {"fp32": (1e-3, 0.01), "fp16": (0.01, 0.03), "bf16": (0.05, 0.1)}
 
 def settled_loss_scale():
     """Start fp16 at a scale that does not overflow. From the usual one, a run of eight steps skips them all."""
-    return mock.patch.object(step, "Guard", partial(Guard, scale=16.0))
+    return mock.patch.object(train_step, "Guard", partial(Guard, scale=16.0))
 
 
 def saved_state(run):

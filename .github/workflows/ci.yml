@@ -62,7 +62,7 @@ jobs:
         shell: bash
         run: |
           python -m venv .venv
-          .venv/Scripts/python -m pip install "$(sed 's/>=/==/; s/,.*/.*/' dinov2_win/runtime/tested_torch.txt)" torchvision
+          .venv/Scripts/python -m pip install "$(sed 's/>=/==/; s/,.*/.*/' dinov2_win/system/tested_torch.txt)" torchvision
       - run: scripts\run_2gpu.bat --steps 4 evaluation.max_images=200
         shell: cmd
       - run: scripts\test.bat

@@ -9,10 +9,11 @@ from typing import Any
 
 from dinov2_win.cli.parsing import Parser, positive, whole
 from dinov2_win.config import Config
+from dinov2_win.distributed.placement import Connection, inherited_placement, parse_address
 from dinov2_win.errors import UserError
-from dinov2_win.runtime import cards, slurm
-from dinov2_win.runtime.launcher import Launch
-from dinov2_win.runtime.placement import Connection, inherited_placement, parse_address
+from dinov2_win.launch import slurm
+from dinov2_win.launch.launcher import Launch
+from dinov2_win.system import gpus
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ def launch_options(args: argparse.Namespace, config: Config, most_ranks: int | N
         _choose_cards(args.gpus)
     parallel = config.parallel
     connection = Connection(args.device, parallel.backend, args.interface, parallel.timeout, parallel.stream_signals)
-    available = 1 if args.device == "cpu" else max(1, cards.visible_cards())
+    available = 1 if args.device == "cpu" else max(1, gpus.visible_cards())
     ranks = args.nproc or min(available, most_ranks or available)
     if args.nproc is None and ranks < available:
         log.info("Using %d of the %d cards: a step has no work for more.", ranks, available)
@@ -132,7 +133,7 @@ def _memory_size(text: str) -> str:
 
 
 def _choose_cards(text: str) -> None:
-    count, chosen = len(cards.find_cards()), text.replace(" ", "").split(",")
+    count, chosen = len(gpus.find_cards()), text.replace(" ", "").split(",")
     if not all(re.fullmatch(r"\d+", entry) and int(entry) < count for entry in chosen) or len(set(chosen)) < len(
         chosen
     ):

@@ -10,7 +10,7 @@ from dinov2_win.cli.startup import INTERRUPTED  # first, to guard the imports be
 from dinov2_win.config import Config, build_config, find_config, parse_overrides, read_settings
 from dinov2_win.config.loading import Setting, Settings
 from dinov2_win.errors import RunError, UserError
-from dinov2_win.runtime import files, interrupts, logs, system
+from dinov2_win.system import files, interrupts, logs, os_support
 from dinov2_win.weights.locate import HINTS
 
 
@@ -37,10 +37,10 @@ def command(function: Callable[[list[str]], int | None]) -> Callable[..., int]:
     @functools.wraps(function)
     def main(argv: Sequence[str] | None = None) -> int:
         logs.start_logging()
-        system.prepare_for_torch()
+        os_support.prepare_for_torch()
         try:
             with interrupts.raising_keyboard_interrupt():
-                return function(system.command_line() if argv is None else list(argv)) or 0
+                return function(os_support.command_line() if argv is None else list(argv)) or 0
         except RunError as error:
             print(f"Error: {files.plain(error)}", file=sys.stderr)
             return error.exit_code

@@ -19,7 +19,9 @@ from dinov2_win.errors import UserError
 
 log = logging.getLogger(__name__)
 
-PRESETS = Path(__file__).parent.parent / "configs"
+# A wheel has the presets inside the package. A checkout has them beside it.
+_PACKAGE = Path(__file__).parent.parent
+PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
 class Setting(NamedTuple):

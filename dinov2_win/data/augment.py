@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinov2_win.runtime.transfer import upload
+from dinov2_win.system.transfer import upload
 
 _BLUR_RADIUS = 4
 

@@ -9,9 +9,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from dinov2_win.data.worker_pool import Workers
 from dinov2_win.errors import RunError
-from dinov2_win.runtime import waiting
-from dinov2_win.runtime.workers import Workers
+from dinov2_win.system import waiting
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from dinov2_win.data.decoding import Source
 from dinov2_win.data.fingerprint import Fingerprint, digest, sample_contents, summarize_listing
-from dinov2_win.data.images import Source
 
 UNLABELLED = -1
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dinov2_win.data.images import Source, open_file
-from dinov2_win.runtime import waiting
+from dinov2_win.data.decoding import Source, open_file
+from dinov2_win.system import waiting
 
 _SAMPLED_IMAGES = 128
 _CHUNK_BYTES = 64 << 10  # read from the start, the middle and the end of each

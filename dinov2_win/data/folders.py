@@ -7,8 +7,8 @@ from pathlib import Path
 
 from dinov2_win.data.availability import check_reachable
 from dinov2_win.data.dataset import Dataset
-from dinov2_win.data.images import EXTENSIONS, Source
-from dinov2_win.runtime import waiting
+from dinov2_win.data.decoding import EXTENSIONS, Source
+from dinov2_win.system import waiting
 
 log = logging.getLogger(__name__)
 

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from dinov2_win.config import Config
-from dinov2_win.data import crops
+from dinov2_win.data import multi_crop
 from dinov2_win.data.augment import Distortions, distort, normalise
 from dinov2_win.data.availability import map_patiently
-from dinov2_win.data.crops import CropJob
-from dinov2_win.data.damage import Skipped
+from dinov2_win.data.corrupt_images import Skipped
 from dinov2_win.data.dataset import Dataset
+from dinov2_win.data.multi_crop import CropJob
+from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.data.sampler import Purpose, Sampler, random_stream
-from dinov2_win.data.views import Preprocessing
-from dinov2_win.runtime.transfer import upload
-from dinov2_win.runtime.workers import Workers
+from dinov2_win.data.worker_pool import Workers
+from dinov2_win.system.transfer import upload
 
 _SPARES = 16
 
@@ -46,7 +46,7 @@ class Loader:
         self._dataset, self._config, self._device, self._dtype = dataset, config, device, dtype
         self._preprocessing = Preprocessing.from_config(config)
         self._sampler = Sampler(len(dataset), config.train.seed)
-        self._workers = Workers(workers, crops.buffer_bytes(config), ahead)
+        self._workers = Workers(workers, multi_crop.buffer_bytes(config), ahead)
 
     def __enter__(self) -> "Loader":
         return self
@@ -57,7 +57,7 @@ class Loader:
     def stream(self, steps: Iterable[int], share: range) -> Iterator[MicroBatch]:
         """The micro-batches numbered `share` of each of `steps`. A new stream ends the one before."""
         jobs = (self.job(step, micro_batch) for step in steps for micro_batch in share)
-        results = map_patiently(self._workers, crops.cut_micro_batch, jobs, self._config.data.wait_seconds)
+        results = map_patiently(self._workers, multi_crop.cut_micro_batch, jobs, self._config.data.wait_seconds)
         for job, (masks, skipped), buffer in results:
             batch = MicroBatch.of(self._augment(job, buffer), masks, job.stream(Purpose.DEPTH))
             batch.skipped = skipped
@@ -76,7 +76,7 @@ class Loader:
         # The probabilities of blur and of solarisation, for each global and each local crop.
         chances = [[(first, 0.0), (second, 0.2)], [(local, 0.0)] * settings.local_crops_number]
         result = []
-        for array, kinds in zip(crops.crop_arrays(self._config, buffer), chances):
+        for array, kinds in zip(multi_crop.crop_arrays(self._config, buffer), chances):
             if kinds:
                 chosen = Distortions.draw(rng, *np.repeat(kinds, array.shape[1], axis=0).T)
                 x = distort(upload(array, self._device).flatten(0, 1), chosen)

@@ -12,10 +12,10 @@ from pathlib import Path
 from filelock import FileLock
 
 from dinov2_win.data.dataset import Dataset
+from dinov2_win.data.decoding import EXTENSIONS, Source
 from dinov2_win.data.folders import extension, is_junk
-from dinov2_win.data.images import EXTENSIONS, Source
 from dinov2_win.errors import UserError
-from dinov2_win.runtime import files, waiting
+from dinov2_win.system import files, waiting
 
 log = logging.getLogger(__name__)
 

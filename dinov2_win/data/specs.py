@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dinov2_win.data.dataset import Dataset
+from dinov2_win.data.decoding import EXTENSIONS, Source
 from dinov2_win.data.folders import ImageFolder, extension
-from dinov2_win.data.images import EXTENSIONS, Source
 from dinov2_win.data.shards import TarShards
 from dinov2_win.errors import UserError
-from dinov2_win.runtime.files import full_path
+from dinov2_win.system.files import full_path
 
 log = logging.getLogger(__name__)
 

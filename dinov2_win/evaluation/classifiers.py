@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from dinov2_win.errors import UserError, check_format_version
 from dinov2_win.evaluation.features import PROBE_BLOCKS
 from dinov2_win.evaluation.metrics import best_five
-from dinov2_win.runtime.files import write_atomically
+from dinov2_win.system.files import write_atomically
 from dinov2_win.weights.integrity import CHECKSUM_KEY, check_tensors, checksum
 
 VERSION = 1

@@ -10,10 +10,10 @@ import numpy as np
 
 from dinov2_win.config import Config
 from dinov2_win.data.specs import open_dataset
+from dinov2_win.distributed.context import World
 from dinov2_win.evaluation.features import Extractor
-from dinov2_win.evaluation.subject import load_subject, resources_for
-from dinov2_win.runtime import files, waiting
-from dinov2_win.runtime.world import World
+from dinov2_win.evaluation.setup import load_subject, resources_for
+from dinov2_win.system import files, waiting
 
 log = logging.getLogger(__name__)
 

@@ -13,15 +13,15 @@ from torch import Tensor
 from dinov2_win.config.schema import Data
 from dinov2_win.data.augment import normalise
 from dinov2_win.data.availability import map_patiently
-from dinov2_win.data.damage import DamageReport, Skipped, too_many
+from dinov2_win.data.corrupt_images import DamageReport, Skipped, too_many
 from dinov2_win.data.dataset import Dataset
-from dinov2_win.data.views import Preprocessing, ViewJob, cut_views
+from dinov2_win.data.preprocessing import Preprocessing, ViewJob, cut_views
+from dinov2_win.data.worker_pool import Workers
+from dinov2_win.distributed.agreement import failing_together
+from dinov2_win.distributed.context import World
 from dinov2_win.errors import UserError
 from dinov2_win.model.vit import VisionTransformer
-from dinov2_win.runtime.agreement import failing_together
-from dinov2_win.runtime.transfer import upload
-from dinov2_win.runtime.workers import Workers
-from dinov2_win.runtime.world import World
+from dinov2_win.system.transfer import upload
 from dinov2_win.weights.backbone import Backbone
 
 log = logging.getLogger(__name__)

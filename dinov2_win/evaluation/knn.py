@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dinov2_win.distributed.agreement import failing_together
+from dinov2_win.distributed.context import World
 from dinov2_win.evaluation.features import Features
 from dinov2_win.evaluation.metrics import Labelled, best_five
-from dinov2_win.runtime import waiting
-from dinov2_win.runtime.agreement import failing_together
-from dinov2_win.runtime.world import World
+from dinov2_win.system import waiting
 
 DEFAULT_K = 20
 TEMPERATURE = 0.07

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dinov2_win.data.preprocessing import ViewJob
 from dinov2_win.data.sampler import Sampler
-from dinov2_win.data.views import ViewJob
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.classifiers import RATES, Classifiers, saved_state
 from dinov2_win.evaluation.features import Extractor, Features
 from dinov2_win.evaluation.metrics import Labelled
-from dinov2_win.runtime import waiting
+from dinov2_win.system import waiting
 
 log = logging.getLogger(__name__)
 

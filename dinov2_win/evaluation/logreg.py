@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dinov2_win.evaluation.features import Features
 from dinov2_win.evaluation.metrics import Labelled, best_five
-from dinov2_win.runtime import waiting
+from dinov2_win.system import waiting
 
 STRENGTHS = [10 ** (-6 + j / 4) for j in range(45)]  # C, the inverse of the regularisation
 

@@ -10,15 +10,15 @@ import torch
 
 from dinov2_win.config import Config
 from dinov2_win.data.specs import open_dataset
+from dinov2_win.distributed.context import World
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation import knn, linear, logreg
 from dinov2_win.evaluation.classifiers import RATES
 from dinov2_win.evaluation.features import Extractor, Features
 from dinov2_win.evaluation.metrics import Labelled, read_class_mapping, read_label_lists
 from dinov2_win.evaluation.results import LATEST, keep_earlier, protocol_file, write_results
-from dinov2_win.evaluation.subject import load_subject, resources_for
-from dinov2_win.runtime import files, logs
-from dinov2_win.runtime.world import World
+from dinov2_win.evaluation.setup import load_subject, resources_for
+from dinov2_win.system import files, logs
 
 log = logging.getLogger(__name__)
 

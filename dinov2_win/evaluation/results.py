@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from dinov2_win.runtime import files
+from dinov2_win.system import files
 
 log = logging.getLogger(__name__)
 

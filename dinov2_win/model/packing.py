@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dinov2_win.runtime.transfer import upload
+from dinov2_win.system.transfer import upload
 
 Layout = tuple[tuple[int, int], ...]  # (sequences, tokens per sequence) for each crop size, in packing order
 

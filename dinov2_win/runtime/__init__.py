@@ -1,1 +1,1 @@
-"""The platform layer: the only code that asks which system it is on, or names a transport."""
+"""Only `slurm._Task` lives here, since queued Slurm jobs of the first release hold that name."""

@@ -18,7 +18,7 @@ from dinov2_win.model.architecture import Architecture
 from dinov2_win.model.attention import KERNELS, why_unusable
 from dinov2_win.model.layers import Block
 from dinov2_win.model.vit import VisionTransformer
-from dinov2_win.runtime.torch_private import compile_without_splitting
+from dinov2_win.system.torch_private import compile_without_splitting
 
 log = logging.getLogger(__name__)
 

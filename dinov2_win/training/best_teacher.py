@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dinov2_win.errors import UserError
-from dinov2_win.runtime import files
-from dinov2_win.training.folder import BEST_TEACHER
+from dinov2_win.system import files
+from dinov2_win.training.run_folder import BEST_TEACHER
 from dinov2_win.weights.backbone import Backbone, Tensors
 from dinov2_win.weights.reading import read_weights
 from dinov2_win.weights.writing import write_teacher

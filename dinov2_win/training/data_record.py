@@ -9,7 +9,7 @@ from typing import Any
 
 from dinov2_win.data.dataset import Dataset
 from dinov2_win.data.fingerprint import Fingerprint
-from dinov2_win.runtime import files
+from dinov2_win.system import files
 
 
 def record(dataset: Dataset) -> dict[str, Any]:

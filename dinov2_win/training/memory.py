@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from dinov2_win.config import Config
-from dinov2_win.data.views import Preprocessing
+from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.evaluation.features import Resources
+from dinov2_win.method.losses import CHUNK_LOGITS
+from dinov2_win.method.network import Network
 from dinov2_win.model.architecture import Architecture
-from dinov2_win.training.losses import CHUNK_LOGITS
-from dinov2_win.training.network import Network
 
 _FP32 = 4
 _CUBLAS_WORKSPACES = 17 << 20  # one for the main thread and one for autograd's

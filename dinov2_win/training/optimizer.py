@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from dinov2_win.config import Config
-from dinov2_win.runtime.torch_private import foreach_mul_
+from dinov2_win.system.torch_private import foreach_mul_
 from dinov2_win.training.parallelize import local
 from dinov2_win.training.schedules import Rates
 

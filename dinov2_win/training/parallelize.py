@@ -11,10 +11,10 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from dinov2_win.data.loader import MicroBatch
-from dinov2_win.runtime.system import keep_large_blocks
-from dinov2_win.runtime.torch_private import forget_forward_order
-from dinov2_win.runtime.world import World
-from dinov2_win.training.network import Network, Outputs
+from dinov2_win.distributed.context import World
+from dinov2_win.method.network import Network, Outputs
+from dinov2_win.system.os_support import keep_large_blocks
+from dinov2_win.system.torch_private import forget_forward_order
 from dinov2_win.training.timing import StepClock
 
 ONE_UNIT_LIMIT = 100_000_000  # parameters up to which FSDP's buffers may span a whole network

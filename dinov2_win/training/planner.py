@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 
 from dinov2_win.config import Config
+from dinov2_win.distributed.context import World
 from dinov2_win.errors import UserError
-from dinov2_win.runtime import hardware
-from dinov2_win.runtime.hardware import GIB
-from dinov2_win.runtime.world import World
+from dinov2_win.system import hardware
+from dinov2_win.system.hardware import GIB
 from dinov2_win.training.accelerators import choose_attention, choose_compile
 from dinov2_win.training.memory import MemoryModel
 

@@ -8,8 +8,8 @@ from collections import deque
 import rich.progress
 
 from dinov2_win.config import Config
-from dinov2_win.runtime.logs import duration
-from dinov2_win.runtime.world import World
+from dinov2_win.distributed.context import World
+from dinov2_win.system.logs import duration
 from dinov2_win.training.timing import Times, bottleneck
 
 log = logging.getLogger(__name__)

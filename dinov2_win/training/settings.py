@@ -9,11 +9,11 @@ from dinov2_win.config import Config, flatten, with_values
 from dinov2_win.config.first_presets import FIRST_PRESETS
 from dinov2_win.config.schema import ARCHITECTURES
 from dinov2_win.config.validation import check_image_settings
-from dinov2_win.data.bands import measure_bands
+from dinov2_win.data.channel_statistics import measure_bands
 from dinov2_win.data.dataset import Dataset
+from dinov2_win.distributed.context import World
 from dinov2_win.errors import UserError
 from dinov2_win.model.architecture import Architecture
-from dinov2_win.runtime.world import World
 from dinov2_win.training.request import Request
 from dinov2_win.weights.backbone import Backbone, Tensors
 from dinov2_win.weights.locate import HINTS

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dinov2_win.runtime.stopwatch import Stopwatch, blocked_seconds
+from dinov2_win.training.stopwatch import Stopwatch, blocked_seconds
 
 _NOTABLE = 0.15  # of a step
 

@@ -3,15 +3,15 @@
 import logging
 
 from dinov2_win.config import with_values
-from dinov2_win.data.damage import DamageReport
+from dinov2_win.data.corrupt_images import DamageReport
 from dinov2_win.data.specs import BUNDLED_TRAIN, open_dataset
-from dinov2_win.runtime import hardware
-from dinov2_win.runtime.world import World
-from dinov2_win.training import settings, state
+from dinov2_win.distributed.context import World
+from dinov2_win.system import hardware
+from dinov2_win.training import settings, train_state
 from dinov2_win.training.planner import Planner
 from dinov2_win.training.request import Request
-from dinov2_win.training.step import Trainer
-from dinov2_win.training.stepper import Stepper
+from dinov2_win.training.step_runner import Stepper
+from dinov2_win.training.train_step import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def run(world: World, request: Request) -> None:
         if (planner := Planner(world, config)).fits():
             break
     trainer = Trainer(world, config, planner.plan())
-    state.initialise(trainer, initial)
+    train_state.initialise(trainer, initial)
     seconds = []
     with Stepper(trainer, dataset, DamageReport(len(dataset), 0)) as stepper:
         for step in range(1, _STEPS[world.device.type] + 1):

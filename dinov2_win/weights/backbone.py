@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dinov2_win.config.validation import check_patch_multiple
-from dinov2_win.data.views import Preprocessing
+from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.errors import UserError
 from dinov2_win.model.architecture import Architecture
 from dinov2_win.model.vit import VisionTransformer, resize_positions

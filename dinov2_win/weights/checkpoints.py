@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dinov2_win.errors import UserError, check_format_version
-from dinov2_win.runtime import files, waiting
+from dinov2_win.system import files, waiting
 
 if TYPE_CHECKING:
     from torch import Tensor

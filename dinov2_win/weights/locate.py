@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dinov2_win.errors import UserError
-from dinov2_win.runtime import files
+from dinov2_win.system import files
 from dinov2_win.weights import checkpoints
 
 log = logging.getLogger(__name__)

@@ -13,10 +13,10 @@ import torch
 from safetensors import safe_open
 
 from dinov2_win.config import build_config, read_settings
-from dinov2_win.data.views import Preprocessing
+from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.errors import UserError, check_format_version
 from dinov2_win.model.architecture import Architecture
-from dinov2_win.runtime import files
+from dinov2_win.system import files
 from dinov2_win.weights import checkpoints, hf_layout, integrity, timm_layout
 from dinov2_win.weights.backbone import METADATA_KEY, METADATA_VERSION, Backbone, Tensors, skeleton
 from dinov2_win.weights.checkpoints import Checkpoint

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors.torch import save
 
-from dinov2_win.runtime.files import write_atomically
+from dinov2_win.system.files import write_atomically
 from dinov2_win.weights import hf_layout, integrity, overwriting, timm_layout
 from dinov2_win.weights.backbone import METADATA_KEY, Backbone, Tensors
 from dinov2_win.weights.locate import HUB_FILE, SAFETENSORS_FILE

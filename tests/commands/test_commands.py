@@ -13,8 +13,8 @@ from PIL import Image
 
 from dinov2_win.__main__ import COMMANDS
 from dinov2_win.config import parse_overrides
-from dinov2_win.measure import diagnosis
-from dinov2_win.runtime import cards
+from dinov2_win.diagnostics import diagnosis
+from dinov2_win.system import gpus
 
 
 def test_commands_start_without_torch():
@@ -130,7 +130,7 @@ def test_doctor_runs_real_checks_and_names_fixes():
 )
 def test_doctor_explains_an_unusable_torch(source, fix, monkeypatch):
     Path("torch.py").write_text(source)  # the child process finds this first
-    monkeypatch.setattr(cards, "find_cards", lambda: (cards.Card("RTX 4090", 24564, "581.1", 8.9),))
+    monkeypatch.setattr(gpus, "find_cards", lambda: (gpus.Card("RTX 4090", 24564, "581.1", 8.9),))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert fix in list(diagnosis.findings("auto"))[-1].fix
 

@@ -17,7 +17,7 @@ import yaml
 from helpers import ROOT, metrics, run, train_arguments
 from packaging.requirements import Requirement
 
-from dinov2_win.runtime.versions import TESTED_TORCH
+from dinov2_win.system.versions import TESTED_TORCH
 
 BOOTSTRAP = ROOT / "scripts" / "bootstrap.py"
 

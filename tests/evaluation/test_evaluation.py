@@ -14,15 +14,15 @@ from sklearn.neighbors import KNeighborsClassifier
 from torchvision import transforms
 
 import dinov2_win
-from dinov2_win.data.images import Source
+from dinov2_win.data.decoding import Source
+from dinov2_win.data.preprocessing import Preprocessing, ViewJob, cut_views
 from dinov2_win.data.specs import open_dataset
-from dinov2_win.data.views import Preprocessing, ViewJob, cut_views
+from dinov2_win.distributed.context import World
 from dinov2_win.evaluation import knn
 from dinov2_win.evaluation.classifiers import RATES, Classifiers
 from dinov2_win.evaluation.features import Features
 from dinov2_win.evaluation.logreg import Regression
 from dinov2_win.evaluation.metrics import Labelled
-from dinov2_win.runtime.world import World
 
 SHORT_PROBE = ("--epochs", 3, "--epoch-length", 4, "--batch-size", 7)
 

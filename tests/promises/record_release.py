@@ -1,6 +1,6 @@
 """Records what a release stored and accepted, for the tests in this folder to hold later releases to.
 
-    python tests/promises/record_release.py CHECKOUT_OF_THE_RELEASE tests/data/releases/VERSION
+    python tests/promises/record_release.py CHECKOUT_OF_THE_RELEASE tests/fixtures/releases/VERSION
 
 Each run is recorded twice: paused, and as the release itself finished it.
 """

@@ -10,7 +10,7 @@ from helpers import ROOT
 import dinov2_win
 from dinov2_win.config import Config, build_config, find_config, flatten, parse_overrides, read_settings
 
-RELEASES = sorted((ROOT / "tests" / "data" / "releases").iterdir())
+RELEASES = sorted((ROOT / "tests" / "fixtures" / "releases").iterdir())
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 

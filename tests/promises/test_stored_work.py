@@ -14,7 +14,7 @@ from dinov2_win.config import loading
 from dinov2_win.evaluation.classifiers import Classifiers, saved_state
 from dinov2_win.weights import checkpoints
 
-RELEASES = sorted((ROOT / "tests" / "data" / "releases").iterdir())
+RELEASES = sorted((ROOT / "tests" / "fixtures" / "releases").iterdir())
 
 
 @pytest.fixture(autouse=True, params=RELEASES, ids=lambda path: path.name)

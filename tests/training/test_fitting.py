@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from dinov2_win.config import build_config, find_config, parse_overrides, read_settings
 from dinov2_win.data import loader
+from dinov2_win.diagnostics import steps
+from dinov2_win.distributed.context import World
 from dinov2_win.errors import UserError
-from dinov2_win.measure import steps
-from dinov2_win.runtime import cards, hardware, system
-from dinov2_win.runtime.world import World
+from dinov2_win.system import gpus, hardware, os_support
 from dinov2_win.training import parallelize, planner, trial
-from dinov2_win.training.balance import Balancer, split
+from dinov2_win.training.load_balancer import Balancer, split
 from dinov2_win.training.memory import MemoryModel
 from dinov2_win.training.planner import Planner
 from dinov2_win.training.timing import Times, bottleneck
@@ -123,13 +123,15 @@ def test_video_memory_that_other_programs_hold_is_not_free(monkeypatch, answer, 
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (11 * hardware.GIB, 12 * hardware.GIB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
     monkeypatch.setattr(hardware, "device_identity", lambda _: "bb")
-    monkeypatch.setattr(system, "commit_memory", lambda: None)
-    monkeypatch.setattr(cards, "_ask_driver", lambda _: (answer, ""))
+    monkeypatch.setattr(os_support, "commit_memory", lambda: None)
+    monkeypatch.setattr(gpus, "_ask_driver", lambda _: (answer, ""))
     assert hardware.free_memory(torch.device("cuda"), 1, 1) == free_gib * hardware.GIB
 
 
 def test_workers_beyond_the_commit_memory_get_a_warning(monkeypatch, printed):
-    monkeypatch.setattr(system, "commit_memory", lambda: system.Commit(limit=16 * hardware.GIB, free=3 * hardware.GIB))
+    monkeypatch.setattr(
+        os_support, "commit_memory", lambda: os_support.Commit(limit=16 * hardware.GIB, free=3 * hardware.GIB)
+    )
     world = World(size=2, local_size=2)
     assert world.workers(0) == world.workers(None) == 0
     assert "Warning" not in printed()

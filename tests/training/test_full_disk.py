@@ -13,9 +13,9 @@ from helpers import assert_identical, metrics, train_here
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dinov2_win.errors import UserError
-from dinov2_win.runtime import files
-from dinov2_win.training import best_teacher, monitor
-from dinov2_win.training.journal import Journal, read_rows
+from dinov2_win.system import files
+from dinov2_win.training import best_teacher, online_eval
+from dinov2_win.training.metrics import Journal, read_rows
 from dinov2_win.weights import checkpoints
 from dinov2_win.weights.reading import read_weights
 
@@ -98,14 +98,14 @@ def test_foreign_lines_among_the_metrics_stay_and_do_no_harm(photos):
 @pytest.fixture
 def rising_scores(monkeypatch):
     """Each measurement beats the one before: its k-NN score is its step."""
-    measure = monitor.Monitor.measure
+    measure = online_eval.Monitor.measure
 
     def rising(self, extractor, step):
         values, bank = measure(self, extractor, step)
         values["knn_top1"] = float(step)
         return values, bank
 
-    monkeypatch.setattr(monitor.Monitor, "measure", rising)
+    monkeypatch.setattr(online_eval.Monitor, "measure", rising)
 
 
 @needs_size_limits

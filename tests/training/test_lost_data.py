@@ -20,7 +20,7 @@ from helpers import (
 
 from dinov2_win.data import availability
 from dinov2_win.data.specs import open_dataset
-from dinov2_win.training.step import Trainer
+from dinov2_win.training.train_step import Trainer
 
 BATCH = "train.global_batch_size=12"
 

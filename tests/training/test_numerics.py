@@ -12,13 +12,13 @@ from PIL import Image
 from dinov2_win.data.loader import Loader
 from dinov2_win.data.specs import open_dataset
 from dinov2_win.errors import UserError
+from dinov2_win.method.targets import sinkhorn_knopp
 from dinov2_win.model.head import Projection
-from dinov2_win.training import state
-from dinov2_win.training.guard import Guard
+from dinov2_win.training import train_state
+from dinov2_win.training.loss_scaler import Guard
 from dinov2_win.training.planner import Plan
 from dinov2_win.training.schedules import rates_at
-from dinov2_win.training.step import Trainer
-from dinov2_win.training.targets import sinkhorn_knopp
+from dinov2_win.training.train_step import Trainer
 
 
 def updates(run):
@@ -60,11 +60,11 @@ def poison_one_rank(world, photos):
     ]:
         config = tiny_config("train.global_batch_size=8", *settings)
         trainer = Trainer(world, config, Plan(strategy=strategy))
-        state.initialise(trainer)
+        train_state.initialise(trainer)
         with Loader(open_dataset(str(photos)), config, world.device, torch.float32, 0) as loader:
             batches = list(loader.stream(range(4), range(world.rank, world.rank + 1)))
         trainer.step(batches[:1])
-        before = {name: tensor.clone() for name, tensor in state.tensors(trainer)}
+        before = {name: tensor.clone() for name, tensor in train_state.tensors(trainer)}
         if world.rank == 1:
             batches[1].crops[0][0] = torch.nan
         assert math.isnan(trainer.step(batches[1:2])["total_loss"])
@@ -73,7 +73,7 @@ def poison_one_rank(world, photos):
             trainer.pair.student_weights["backbone.norm.bias"].grad.mul_(torch.inf)
         trainer.update(own_losses)
         assert (trainer.guard.failures, trainer.guard.culprits) == (2, "the gradient of backbone")
-        assert all(torch.equal(tensor, before[name]) for name, tensor in state.tensors(trainer))
+        assert all(torch.equal(tensor, before[name]) for name, tensor in train_state.tensors(trainer))
         assert math.isfinite(trainer.step(batches[3:])["grad_norm_backbone"])
     return trainer.optimizer.updates
 

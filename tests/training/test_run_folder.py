@@ -11,8 +11,8 @@ from helpers import ROOT, TINY, assert_identical, class_folders, here, metrics, 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dinov2_win.config import loading
-from dinov2_win.training import folder, run
-from dinov2_win.training.monitor import warnings
+from dinov2_win.training import run_folder, trainer
+from dinov2_win.training.online_eval import warnings
 from dinov2_win.weights import checkpoints
 from dinov2_win.weights.reading import read_weights
 
@@ -86,7 +86,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, photos, finish
 
 
 def test_checkpoints_also_come_by_the_clock_and_exports_by_their_period(photos, monkeypatch):
-    monkeypatch.setattr(run, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(trainer, "CHECKPOINT_SECONDS", 0)
     train_here(photos, "run", "--steps", 3, "evaluation.eval_period_iterations=2")
     train_here(photos, "run", "--steps", 3, "--eval-only")
     assert len(saved("run")) == 3
@@ -100,7 +100,7 @@ def test_an_unwritable_folder_fails_before_training(photos, tmp_path):
 
 @pytest.mark.windows
 def test_a_second_run_in_the_same_folder_is_refused(photos, tmp_path):
-    with folder.claimed(tmp_path, resume=True, init=""):
+    with run_folder.claimed(tmp_path, resume=True, init=""):
         assert "Another run is using" in train_here(photos, tmp_path, "--no-resume", status=2)
 
 
@@ -194,7 +194,9 @@ def test_a_users_own_config_in_the_folder_is_not_overwritten(photos, tmp_path):
     assert Path("config.yaml").read_bytes() == TINY.read_bytes() and Path("config.resolved.yaml").exists()
 
 
-@pytest.mark.parametrize("stored", sorted((ROOT / "tests" / "data" / "formats").glob("v*")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "stored", sorted((ROOT / "tests" / "fixtures" / "formats").glob("v*")), ids=lambda path: path.name
+)
 def test_runs_stored_by_earlier_releases_open_and_resume(stored):
     shutil.copytree(stored, "run")
     assert read_weights("run").digest() == read_weights("run/checkpoints").digest()

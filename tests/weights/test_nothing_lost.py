@@ -120,7 +120,7 @@ def settings():
 before = settings()
 import dinov2_win
 dinov2_win.load_backbone({str(finished_run)!r})
-from dinov2_win.data import images
+from dinov2_win.data import decoding
 images.decode(images.Source("", {str(photos / "red" / "0.jpg")!r}), images.Decoding())
 print(settings() == before)
 """

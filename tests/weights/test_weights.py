@@ -12,7 +12,7 @@ import torch
 from helpers import here, saved_tensors, train_here
 
 import dinov2_win
-from dinov2_win.data.views import Preprocessing
+from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.errors import UserError
 from dinov2_win.model.architecture import Architecture
 from dinov2_win.weights.backbone import Backbone, skeleton

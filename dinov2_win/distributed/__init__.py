@@ -1,0 +1,1 @@
+"""What Windows lacks: how ranks find each other, and a `torch.distributed` backend for them."""

@@ -1,0 +1,176 @@
+"""Finding the other ranks, on torch's own stores."""
+
+import itertools
+import logging
+import os
+import socket
+import time
+import uuid
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from dinov2_win.distributed.placement import Placement, TcpAddress
+from dinov2_win.distributed.stores import peek, put
+from dinov2_win.errors import RunError, UserError
+from dinov2_win.system import os_support, waiting
+
+log = logging.getLogger(__name__)
+
+_ADVICE = (
+    "Start the same command on every machine, each with its own --node-rank and all with the same --dist-url, "
+    "and let Python through the firewall. parallel.timeout sets how long to wait."
+)
+
+
+class _Entry(NamedTuple):
+    """What a rank signs in with."""
+
+    ticket: str
+    node_ranks: int
+    nodes: int
+
+
+def meet(place: Placement, timeout: float) -> tuple[dist.Store, int, int]:
+    """A store that no earlier run has used, this process's rank, and the number of ranks."""
+    if place.address is None:
+        store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+        return dist.PrefixStore(f"dinov2_win/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store), rank, size
+    first = place.node == place.index == 0
+    if isinstance(place.address, TcpAddress):
+        store = _tcp_store(place.address, first, timeout)
+    else:
+        store = _file_store(place.address, timeout)
+    try:
+        session, rank, size = _join(store, place, first, timeout)
+    except dist.DistError as error:
+        raise RunError(f"The first machine left while the others were joining: read its output. {_ADVICE}") from error
+    return dist.PrefixStore(session, store), rank, size
+
+
+def _tcp_store(address: TcpAddress, first: bool, timeout: float) -> dist.Store:
+    host, port = address
+    if not first:
+        _await_listener(address, timeout)
+    try:
+        # Left to itself, the store listens on every adapter, even for a meeting on loopback.
+        private = first and host in ("127.0.0.1", "localhost")
+        listener = socket.create_server(("127.0.0.1", port)).detach() if private else None
+        return dist.TCPStore(
+            "127.0.0.1" if first else host,
+            port,
+            is_master=first,
+            timeout=timedelta(seconds=timeout),
+            wait_for_workers=False,
+            master_listen_fd=listener,
+            use_libuv=not os_support.WINDOWS,  # the Windows build lacks it
+        )
+    except (OSError, RuntimeError) as error:
+        advice = "Is another run using that port? Choose another in --dist-url." if first else _ADVICE
+        raise RunError(f"Cannot meet at {host}:{port}: {str(error).splitlines()[0]} {advice}") from error
+
+
+def _await_listener(address: TcpAddress, timeout: float) -> None:
+    """Torch would retry in silence."""
+    for announce in _polls(timeout, 0.2):
+        try:
+            socket.create_connection(address, timeout=1.5).close()
+            return
+        except socket.gaierror as error:
+            raise UserError(f"The name {address.host} is unknown here. Use the machine's IP address.") from error
+        except OSError:
+            if announce:
+                log.info("Waiting for node 0 at %s:%d.", *address)
+    raise RunError(f"Node 0 did not answer at {address.host}:{address.port} within {timeout:g} s. {_ADVICE}")
+
+
+def _file_store(path: str, timeout: float) -> dist.Store:
+    if not os.path.isdir(os.path.dirname(path) or "."):
+        raise UserError(f"The folder of {path} does not exist here. --dist-url needs a drive that all machines share.")
+    if os.path.isdir(path):
+        path = os.path.join(path, "dinov2_win.rendezvous")
+    if os_support.WINDOWS and not path.isascii():
+        raise UserError(f"Torch cannot meet at {path}: on Windows, that path must be ASCII.")
+    if os.path.isfile(path):
+        with open(path, "rb") as file:
+            start = file.read(4096)
+        if len(start) > 64 and b"dinov2_win" not in start:
+            raise UserError(f"{path} is some other file, and meeting there would damage it. Choose a new name.")
+    store = dist.FileStore(path, -1)
+    store.set_timeout(timedelta(seconds=timeout))
+    return store
+
+
+def _join(store: dist.Store, place: Placement, first: bool, timeout: float) -> tuple[str, int, int]:
+    """A file may hold an earlier run's keys. So the first rank opens a fresh session, and a rank believes a
+    session only when its roster shows the ticket that this rank just drew."""
+    ticket, session, missing = uuid.uuid4().hex, None, list(range(place.nodes))
+    seat, signed_in = f"seats/{place.node}/{place.index}", False
+    if first:
+        put(store, "dinov2_win", f"dinov2_win/{ticket}")
+    for announce in _polls(timeout, 0.02):
+        if (current := peek(store, "dinov2_win")) != session:
+            session = current
+            signed_in = peek(store, f"{session}/roster") is None
+            if signed_in:
+                put(store, f"{session}/{seat}", _Entry(ticket, place.count, place.nodes))
+        if session is None:
+            continue
+        if signed_in and peek(store, f"{session}/{seat}")[0] != ticket:
+            raise UserError(
+                f"Another process has joined as number {place.node}. Give each its own --node-rank or rank."
+            )
+        if refusal := peek(store, f"{session}/refusal/{ticket}"):
+            raise UserError(refusal)
+        entries = [_entries(store, session, node) for node in range(place.nodes)]
+        missing = [node for node, found in enumerate(entries) if not found]
+        if first:
+            _refuse_other_sizes(store, session, entries)
+        if first and not missing:
+            put(store, f"{session}/roster", [entry.ticket for found in entries for entry in found])
+        roster = peek(store, f"{session}/roster") or []
+        if ticket in roster:
+            return session, roster.index(ticket), len(roster)
+        if roster:
+            missing = [0]
+        if announce and place.nodes > 1:
+            joined = [node for node in range(place.nodes) if node not in missing]
+            log.info("Nodes joined: %s. Waiting for: %s.", joined, missing)
+    raise RunError(f"Nodes {missing} did not join within {timeout:g} s. {_ADVICE}")
+
+
+def _entries(store: dist.Store, session: str, node: int) -> list[_Entry]:
+    """Those of all of a node's ranks; none until all have signed in."""
+    leader = peek(store, f"{session}/seats/{node}/0")
+    count = _Entry(*leader).node_ranks if leader else 0
+    entries = [peek(store, f"{session}/seats/{node}/{index}") for index in range(count)]
+    return [_Entry(*entry) for entry in entries] if all(entries) else []
+
+
+def _refuse_other_sizes(store: dist.Store, session: str, entries: list[list[_Entry]]) -> None:
+    """The first rank has `entries` for as many nodes as it expects. It turns all away if a node expects otherwise."""
+    for node, found in enumerate(entries):
+        if found and found[0].nodes != len(entries):
+            refusal = (
+                f"The job's size is {len(entries)} for number 0 and {found[0].nodes} for number {node}. "
+                "Give all the same --nnodes or world_size."
+            )
+            for entry in itertools.chain(*entries):
+                put(store, f"{session}/refusal/{entry.ticket}", refusal)
+            time.sleep(1)  # a TCP store ends with this process, and the others have yet to read it
+            raise UserError(refusal)
+
+
+def _polls(timeout: float, pause: float) -> Iterator[bool]:
+    """Tick until the time is up, saying now and then that the user is due a word."""
+    deadline, due = waiting.Deadline(timeout), 2.0
+    while not deadline.passed():
+        if waiting.stop_requested.is_set():
+            raise RunError("Stopped while waiting for the other ranks.")
+        waiting.beat()
+        announce = deadline.waited > due
+        due += 15 * announce
+        yield announce
+        time.sleep(pause)

@@ -1,0 +1,60 @@
+"""Small exchanges through a torch store, for use before there are collectives."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from dinov2_win.distributed.backend.shm_sync import PeerError
+from dinov2_win.system.waiting import Deadline
+
+
+def peek(store: dist.Store, key: str) -> Any:
+    return json.loads(store.get(key)) if store.check([key]) else None
+
+
+def put(store: dist.Store, key: str, value: Any) -> None:
+    store.set(key, json.dumps(value))
+
+
+class Exchange:
+    """All members make the same calls in the same order."""
+
+    def __init__(self, store: dist.Store, me: int, size: int, timeout: float) -> None:
+        self._store, self._me, self._size, self._timeout = store, me, size, timeout
+        self._turn = 0
+
+    def share(self, value: Any) -> list[Any]:
+        """Every member's value, which must be JSON."""
+        self._turn += 1
+        keys = [f"exchange/{self._turn}/{member}" for member in range(self._size)]
+        put(self._store, keys[self._me], value)
+        deadline = Deadline(self._timeout)
+        while not self._store.check(keys):
+            if deadline.passed():
+                missing = [member for member, key in enumerate(keys) if not self._store.check([key])]
+                raise PeerError(f"Ranks {missing} did not answer within {self._timeout:g} s.")
+            time.sleep(0.005)
+        return [peek(self._store, key) for key in keys]
+
+    def leave(self) -> None:
+        """Call this before giving up. The first member may host the store, so it stays until all have read it."""
+        if self._me == 0:
+            self.share(None)
+        else:
+            with contextlib.suppress(dist.DistError):  # the first may be gone as soon as this has arrived
+                put(self._store, f"exchange/{self._turn + 1}/{self._me}", None)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block fails for any member, raise OSError for all, so that all can fall back alike."""
+        problem = None
+        try:
+            yield
+        except (OSError, RuntimeError, ValueError, PeerError) as error:
+            problem = str(error) or repr(error)
+        if problems := [text for text in self.share(problem) if text]:
+            raise OSError(problems[0])

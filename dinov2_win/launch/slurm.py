@@ -1,0 +1,85 @@
+"""Submitting a command to Slurm: one task on each node, which runs our launcher."""
+
+import importlib
+import logging
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dinov2_win.distributed.placement import slurm_address
+from dinov2_win.errors import RunError, UserError
+from dinov2_win.launch import launcher
+from dinov2_win.system import gpus
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Request:
+    ngpus: int
+    nodes: int
+    timeout: int  # minutes
+    partition: str | None
+    use_volta32: bool
+    comment: str | None
+    exclude: str | None
+    mem: str  # on each node, as sbatch takes it: 0 is all that the node has
+
+
+def submit(command: str, arguments: list[str], request: Request, folder: Path) -> None:
+    try:
+        import submitit
+    except ImportError as error:
+        raise UserError(f"Submitting to Slurm needs submitit: {gpus.pip_install('submitit')}") from error
+    try:
+        executor = submitit.SlurmExecutor(folder / "slurm" / "%j", max_num_timeout=30)
+    except RuntimeError as error:
+        raise UserError("Slurm's srun was not found. Submit from a login node, or leave out --slurm.") from error
+    settings = {
+        "job_name": f"dinov2_win-{command}",
+        "nodes": request.nodes,
+        "ntasks_per_node": 1,
+        "gpus_per_node": request.ngpus or None,
+        "cpus_per_task": 10 * request.ngpus or None,
+        "mem": request.mem,
+        "time": request.timeout,
+        "signal_delay_s": 120,
+        "partition": request.partition,
+        "constraint": "volta32gb" if request.use_volta32 else None,
+        "comment": request.comment,
+        "exclude": request.exclude,
+        "stderr_to_stdout": True,
+    }
+    executor.update_parameters(**{key: value for key, value in settings.items() if value is not None})
+    try:
+        job = executor.submit(_Task(command, arguments))
+    except submitit.core.utils.FailedJobError as error:
+        raise UserError(f"Slurm refused the job: {error}") from error
+    log.info("Submitted job %s. Its output goes to %s.", job.job_id, job.paths.stdout)
+
+
+@dataclass
+class _Task:
+    command: str
+    arguments: list[str]
+
+    def __call__(self) -> None:
+        import submitit
+
+        job = submitit.JobEnvironment()
+        host, port = slurm_address()
+        nodes = ["--nnodes", str(job.num_nodes), "--node-rank", str(job.node), "--dist-url", f"{host}:{port}"]
+        status = importlib.import_module(f"dinov2_win.{self.command}").main([*self.arguments, *nodes])
+        warning = signal.Signals[f"SIG{job.USR_SIG}"]
+        if status and warning in launcher.signals_received:
+            # The launcher took Slurm's warning, to save first. Now submitit may have it, and requeue the job.
+            signal.raise_signal(warning)
+        elif status:
+            raise RunError(f"{self.command} ended with exit code {status}")
+
+    def checkpoint(self) -> Any:
+        import submitit
+
+        resuming = [argument for argument in self.arguments if argument != "--no-resume"]
+        return submitit.helpers.DelayedSubmission(_Task(self.command, resuming))

@@ -1,0 +1,1 @@
+"""The DINOv2 method. Start reading at `dinov2.py`."""

@@ -1,0 +1,1 @@
+"""The operating system, its GPUs, files and logs. No other package asks which system it is on."""

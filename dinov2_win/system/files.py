@@ -1,0 +1,168 @@
+"""Files that survive long paths, virus scanners, full disks and power cuts."""
+
+import contextlib
+import errno
+import functools
+import itertools
+import logging
+import os
+import re
+import secrets
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+from dinov2_win.errors import RunError, UserError
+from dinov2_win.system.os_support import WINDOWS
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# Seconds for which `retry` keeps trying. The more a failure would cost, the longer.
+BRIEFLY, A_WHILE, A_MINUTE = 0.25, 8.0, 60.0
+_PASSING_ERRORS = (errno.EACCES, errno.EBUSY, errno.ENOSPC, errno.ENOTEMPTY)
+
+
+def full_path(path: str | os.PathLike[str]) -> Path:
+    r"""An absolute path; on Windows in the \\?\ form, which has no 260-character limit."""
+    text = os.path.abspath(os.path.expanduser(path))
+    if WINDOWS and not text.startswith("\\\\?\\"):
+        text = "\\\\?\\UNC" + text[1:] if text.startswith("\\\\") else "\\\\?\\" + text
+    return Path(text)
+
+
+def plain(text: object) -> str:
+    """`text` with its paths as people write them."""
+    return re.sub(r"\\\\\?\\(UNC\\)?", lambda match: "\\\\" if match[1] else "", str(text))
+
+
+def retry(action: Callable[[], T], seconds: float = A_WHILE) -> T:
+    """Repeat `action` while a file is held open (WinError 5 or 32) or the disk is full, since both often pass."""
+    waited, pause = 0.0, 0.05
+    while waited < seconds:
+        try:
+            return action()
+        except OSError as error:
+            if error.errno not in _PASSING_ERRORS:
+                raise
+        time.sleep(pause)
+        waited += pause
+        pause = min(2 * pause, 1.0)
+    return action()
+
+
+def write_atomically(path: Path, content: str | bytes | Callable[[BinaryIO], object], seconds: float = A_WHILE) -> None:
+    """Afterwards `path` holds all of `content`, or else what it held before. Of two writers at once, the later wins."""
+    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+
+    def write() -> None:
+        with partial.open("wb") as file:
+            if callable(content):
+                _call_writer(content, file)
+            else:
+                file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+
+    try:
+        retry(write, seconds)
+        retry(lambda: partial.replace(path), seconds)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {describe(error)}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def append_whole(path: Path, record: bytes) -> None:
+    """Add all of `record` to the file or none of it, since a torn record would spoil the ones after it."""
+    with retry(lambda: path.open("ab", buffering=0), BRIEFLY) as file:
+        length = file.seek(0, os.SEEK_END)
+        try:
+            while record:
+                record = record[file.write(record) :]
+        except OSError:
+            file.truncate(length)
+            raise
+
+
+def set_aside(folder: Path, paths: Sequence[Path]) -> Path:
+    """Move all of `paths`, or none, from `folder` to a new subfolder `earlier-<n>`, and return that."""
+    candidates = (folder / f"earlier-{number}" for number in itertools.count(1))
+    target = next(candidate for candidate in candidates if not candidate.exists())
+    moved = []
+    try:
+        target.mkdir()
+        for path in paths:
+            destination = target / path.relative_to(folder)
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            retry(functools.partial(path.rename, destination))
+            moved.append((destination, path))
+    except OSError as error:
+        for destination, path in moved:
+            destination.rename(path)
+        raise UserError(f"Cannot move the earlier work in {folder} aside: {describe(error)}") from error
+    return target
+
+
+def _call_writer(writer: Callable[[BinaryIO], object], file: BinaryIO) -> None:
+    try:
+        writer(file)
+    except RuntimeError as error:  # `torch.save` hides a full disk behind its own failure to finish
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+
+
+def describe(error: OSError) -> str:
+    advice = {
+        errno.ENOSPC: "Free some disk space.",
+        errno.EFBIG: "This drive does not take files so large.",
+        errno.EACCES: "Another program may hold it open, or you lack permission.",
+    }
+    return f"{error.strerror or error}. {advice.get(error.errno or 0, '')}".strip()
+
+
+@contextlib.contextmanager
+def best_effort(what: str) -> Iterator[None]:
+    """For writes and clean-up whose failure is no reason to stop a run."""
+    try:
+        yield
+    except (OSError, RunError) as error:
+        log.warning("Could not %s, carrying on: %s", what, error)
+
+
+def writable_folder(path: str | os.PathLike[str]) -> Path:
+    folder = full_path(path)
+    probe = folder / f".probe-{os.getpid()}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        probe.write_bytes(b"probe")
+    except OSError as error:
+        raise UserError(f"Cannot write to the folder {folder}: {describe(error)} Choose another.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            probe.unlink()
+    return folder
+
+
+def writable_file(path: str, suffixes: tuple[str, ...]) -> Path:
+    """A quick check, before the work whose result is to go there."""
+    file = full_path(path)
+    if file.suffix.lower() not in suffixes or file.is_dir():
+        raise UserError(f"The output {path} must be a file whose name ends in {' or '.join(suffixes)}.")
+    return writable_folder(file.parent) / file.name
+
+
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """A temporary folder with an ASCII path: on Windows, torch's file store cannot open others."""
+    parent = tempfile.gettempdir()
+    if WINDOWS and not parent.isascii():
+        parent = os.environ.get("PUBLIC", parent)
+    return tempfile.TemporaryDirectory(prefix="dinov2_win-", dir=parent, ignore_cleanup_errors=True)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dinov2_win")

@@ -1,0 +1,130 @@
+"""A run's numbers, as JSON lines and TensorBoard events. Failing to write them never stops a run."""
+
+import io
+import json
+import logging
+import math
+import os
+import time
+from pathlib import Path
+from typing import Protocol
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from dinov2_win.system import files
+from dinov2_win.training.run_folder import METRICS, TENSORBOARD
+
+log = logging.getLogger(__name__)
+
+
+class MetricsSink(Protocol):
+    """A destination for a run's numbers. `iteration` counts steps from 0."""
+
+    def log(self, iteration: int, values: dict[str, float]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Journal:
+    """Hands each step's numbers to every sink. One that fails is reported once, and tried again at the next step."""
+
+    def __init__(self, folder: Path, steps_done: int) -> None:
+        self._sinks: list[MetricsSink] = [
+            JsonLinesSink(folder / METRICS, steps_done),
+            TensorBoardSink(folder / TENSORBOARD, steps_done),
+        ]
+        self._failing: set[MetricsSink] = set()
+
+    def add(self, iteration: int, values: dict[str, float]) -> None:
+        for sink in self._sinks:
+            try:
+                sink.log(iteration, values)
+            except OSError as error:
+                if sink not in self._failing:
+                    log.warning("Could not log to %s, carrying on: %s", sink, files.describe(error))
+                self._failing.add(sink)
+            else:
+                self._failing.discard(sink)
+
+    def close(self) -> None:
+        for sink in self._sinks:
+            with files.best_effort(f"close {sink}"):
+                sink.close()
+
+
+class JsonLinesSink:
+    """Writes one JSON object on each line. Lines that somebody else has put in the file are left alone."""
+
+    def __init__(self, path: Path, steps_done: int) -> None:
+        self._path = path
+        with files.best_effort(f"tidy {path}"):
+            self._drop_steps_from(steps_done)
+
+    def __str__(self) -> str:
+        return str(self._path)
+
+    def log(self, iteration: int, values: dict[str, float]) -> None:
+        row = {"iteration": iteration} | {name: x if math.isfinite(x) else None for name, x in values.items()}
+        files.append_whole(self._path, json.dumps(row).encode() + b"\n")
+
+    def close(self) -> None:
+        """Do nothing, since the file is open only while a line is added."""
+
+    def _drop_steps_from(self, first: int) -> None:
+        """Drop the steps that will be taken again, and a last line that a crash has cut short."""
+        content = self._path.read_bytes() if self._path.exists() else b""
+        kept = bytearray()
+        for line in content.splitlines(keepends=True):
+            row = _parse_row(line)
+            is_torn = row is None and line.startswith(b'{"i') and not line.endswith(b"\n")
+            if not is_torn and (row is None or row["iteration"] < first):
+                kept += line.rstrip(b"\r\n") + b"\n"
+        if kept != content or not self._path.exists():
+            files.write_atomically(self._path, bytes(kept))
+
+
+class TensorBoardSink:
+    """Appends events itself. `SummaryWriter` does that on a thread, which one full disk ends for good."""
+
+    def __init__(self, folder: Path, steps_done: int) -> None:
+        self._path = folder / f"events.out.tfevents.{int(time.time())}.{os.getpid()}.{steps_done}"
+        # The second event tells TensorBoard to forget the steps that will be taken again.
+        self._header = [
+            Event(wall_time=time.time(), file_version="brain.Event:2"),
+            Event(wall_time=time.time(), step=steps_done, session_log=SessionLog(status=SessionLog.START)),
+        ]
+
+    def __str__(self) -> str:
+        return str(self._path.parent)
+
+    def log(self, iteration: int, values: dict[str, float]) -> None:
+        summary = Summary(value=[Summary.Value(tag=name, simple_value=value) for name, value in values.items()])
+        records = io.BytesIO()
+        for event in (*self._header, Event(wall_time=time.time(), step=iteration, summary=summary)):
+            RecordWriter(records).write(event.SerializeToString())
+        self._path.parent.mkdir(exist_ok=True)
+        files.append_whole(self._path, records.getvalue())
+        self._header = []
+
+    def close(self) -> None:
+        """Do nothing, since the file is open only while an event is added."""
+
+
+def read_rows(path: Path) -> list[dict[str, float]]:
+    """The rows of a `JsonLinesSink`, without the values that were not finite."""
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    return [row for row in map(_parse_row, lines) if row]
+
+
+def _parse_row(line: bytes) -> dict[str, float] | None:
+    """Return None for a line that is not one of ours."""
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    if not isinstance(row, dict):
+        return None
+    numbers = {name: value for name, value in row.items() if isinstance(value, int | float)}
+    return numbers if "iteration" in numbers and numbers.get("iter_time") else None

@@ -1,0 +1,90 @@
+"""A run's folder: one run at a time, and nothing in it is ever thrown away. Does not import torch."""
+
+import contextlib
+import logging
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from dinov2_win.config import Config, dump_config
+from dinov2_win.errors import UserError
+from dinov2_win.system import files
+from dinov2_win.weights import checkpoints
+from dinov2_win.weights.locate import TEACHER_FILE
+
+log = logging.getLogger(__name__)
+
+CHECKPOINTS = "checkpoints"
+METRICS = "training_metrics.json"
+TENSORBOARD = "tensorboard"
+BEST_TEACHER = "best_teacher_checkpoint.pth"
+REPORT = "report.html"
+PICTURES = ".pictures"  # hidden, so that a dataset which contains the run does not take them in
+IMAGE_NAMES = ".image_names"
+
+_CONFIG_HEADER = "# The settings of this run, written by dinov2_win at every start.\n"
+# By pattern, since the user may have an `eval` or `logs` of their own there.
+_EXPORTS = f"eval/*/{TEACHER_FILE}"
+_TEACHERS = (TEACHER_FILE, BEST_TEACHER.replace(".", "*."), _EXPORTS)
+_WORK = (
+    *_TEACHERS,
+    f"{CHECKPOINTS}/step_*",
+    METRICS,
+    f"{TENSORBOARD}/events.*",
+    REPORT,
+    PICTURES,
+    IMAGE_NAMES,
+    "logs/log.txt*",
+)
+
+
+@contextlib.contextmanager
+def claimed(folder: Path, resume: bool, init: str) -> Iterator[None]:
+    """Hold the folder for one run. The system releases it when this process ends, however it does."""
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=2)  # a run that was just killed needs a moment to let go
+    except filelock.Timeout:
+        raise UserError(f"Another run is using {folder}. Stop it, or choose another --output-dir.") from None
+    try:
+        # Weights without a checkpoint cannot be resumed, and a fresh start would overwrite them.
+        orphaned = not checkpoints.saved_folders(folder / CHECKPOINTS)
+        if not resume or (orphaned and _matching(folder, _TEACHERS)):
+            _set_aside(folder, init)
+        for torn in _matching(folder, tuple(f"{pattern}.*.partial" for pattern in _TEACHERS)):  # left by a kill
+            with files.best_effort(f"remove {torn}"):
+                torn.unlink()
+        yield
+    finally:
+        lock.release()
+
+
+def write_config(folder: Path, config: Config) -> None:
+    path = folder / "config.yaml"
+    with files.best_effort(f"write {path}"):
+        if path.exists() and not path.read_bytes().startswith(_CONFIG_HEADER.encode()):  # it is the user's own
+            path = folder / "config.resolved.yaml"
+        files.write_atomically(path, _CONFIG_HEADER + dump_config(config))
+
+
+def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return [path for pattern in patterns for path in folder.glob(pattern)]
+
+
+def _set_aside(folder: Path, init: str) -> None:
+    present = _matching(folder, _WORK)
+    if not present:
+        return
+    source = files.full_path(init)
+    if (
+        init
+        and source.is_relative_to(folder)
+        and any(p.is_relative_to(source) or source.is_relative_to(p) for p in present)
+    ):
+        raise UserError(f"The initial weights belong to the run in {folder}. Choose another --output-dir.")
+    target = files.set_aside(folder, present)
+    for path in folder.glob("config*.yaml"):  # copied, since it may be the user's own
+        shutil.copy(path, target)
+    log.info("The earlier run's work is now in %s.", target)

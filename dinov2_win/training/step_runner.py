@@ -1,0 +1,96 @@
+"""The trainer, fed from the loader: one call for each step, after which all ranks know the same things."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from dinov2_win.data.corrupt_images import DamageReport
+from dinov2_win.data.dataset import Dataset
+from dinov2_win.data.loader import Loader, MicroBatch
+from dinov2_win.distributed.agreement import as_run_error, failing_together
+from dinov2_win.distributed.backend.shm_sync import PeerError
+from dinov2_win.errors import RunError
+from dinov2_win.system import waiting
+from dinov2_win.training.load_balancer import Balancer
+from dinov2_win.training.timing import Times
+from dinov2_win.training.train_step import Trainer
+
+
+class StoppedBetweenSteps(RunError):
+    """All ranks raise this together while their state is whole, so they can save before they report its `cause`."""
+
+    def __init__(self, cause: RunError) -> None:
+        super().__init__(*cause.args)
+        self.cause = cause
+
+
+class Outcome(NamedTuple):
+    values: dict[str, float]
+    times: list[Times]  # each rank's
+    stop_requested: bool  # of any rank
+    now: float  # the first rank's clock, in seconds since this stepper was made
+
+
+class Stepper:
+    def __init__(self, trainer: Trainer, dataset: Dataset, damage: DamageReport) -> None:
+        world, config, plan = trainer.world, trainer.config, trainer.plan
+        self._trainer, self._damage = trainer, damage
+        self.balancer = Balancer(
+            config.micro_batches, world.size, config.parallel.balance and plan.strategy != "fsdp_full"
+        )
+        self._loader = Loader(dataset, config, world.device, plan.dtype, plan.workers, max(self.balancer.counts))
+        self._share, self._started = range(0), time.perf_counter()
+
+    def __enter__(self) -> "Stepper":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._loader.__exit__()
+
+    def step(self) -> Outcome:
+        trainer, world = self._trainer, self._trainer.world
+        trainer.clock.start()
+        with _between_steps(), failing_together(world), trainer.clock.loading():
+            batches = self._load()
+        values = trainer.update(self._backward(batches))
+        times, work = trainer.clock.read()
+
+        damaged = self._damage.unknown({name: why for batch in batches for name, why in batch.skipped.items()})
+        own = [*times, work, waiting.stop_requested.is_set(), len(damaged), time.perf_counter() - self._started]
+        news = world.stack(torch.tensor(own))
+        *_, works, stops, damages, clocks = news.T.tolist()
+        everyones = world.collect(damaged) if any(damages) else []
+        with _between_steps():
+            skipped = {name: why for found in everyones for name, why in found.items()}
+            self._damage.add(skipped, trainer.config.global_batch)
+        ranks = [Times(*row) for row in news[:, : len(times)].tolist()]
+        self.balancer.observe(works, ranks[0].iter_time)
+        return Outcome(values, ranks, any(stops), clocks[0])
+
+    def _load(self) -> list[MicroBatch]:
+        share = self.balancer.share(self._trainer.world.rank)
+        if share != self._share:
+            self._share, self._stream = share, self._loader.stream(itertools.count(self._trainer.steps_done), share)
+        return list(itertools.islice(self._stream, len(share)))
+
+    def _backward(self, batches: list[MicroBatch]) -> dict[str, torch.Tensor]:
+        try:
+            return self._trainer.backward(batches)
+        except torch.OutOfMemoryError as error:
+            if self._trainer.world.size > 1:  # the other ranks wait in a collective, and cannot be told
+                raise
+            raise StoppedBetweenSteps(as_run_error(error)) from error
+
+
+@contextlib.contextmanager
+def _between_steps() -> Iterator[None]:
+    try:
+        yield
+    except PeerError:  # saving needs every rank
+        raise
+    except RunError as error:
+        raise StoppedBetweenSteps(error) from error

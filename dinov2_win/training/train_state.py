@@ -1,0 +1,91 @@
+"""A trainer's tensors as whole ones, by name: the same whatever the strategy and the number of ranks.
+
+Only the first rank reads or writes them, so no drive need be shared. All ranks must make these calls together.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dinov2_win.config import Config
+from dinov2_win.data.preprocessing import Preprocessing
+from dinov2_win.errors import UserError
+from dinov2_win.method.network import Network
+from dinov2_win.model.architecture import Architecture
+from dinov2_win.training.loss_scaler import Guard
+from dinov2_win.training.parallelize import local, own_part, whole
+from dinov2_win.training.train_step import Trainer
+from dinov2_win.weights.backbone import Backbone, Tensors
+
+NamedTensors = Iterable[tuple[str, Tensor]]
+
+
+def initialise(trainer: Trainer, given: Tensors | None = None) -> None:
+    """Random weights from the seed, except for those `given` on the first rank. The teacher starts as a copy."""
+    weights: Tensors = {}
+    if trainer.world.first:
+        torch.manual_seed(trainer.config.train.seed)
+        weights = Network(trainer.config).state_dict() | (given or {})
+    _fill(trainer, "student.", ((f"student.{name}", weights.pop(name)) for name in list(weights)))
+    with torch.no_grad():
+        for name, weight in trainer.pair.teacher_weights.items():
+            local(weight).copy_(local(trainer.pair.student_weights[name]))
+
+
+def restore(trainer: Trainer, saved: dict[str, Any], stored: NamedTensors) -> None:
+    """From what `counters` and `tensors` gave."""
+    trainer.steps_done, trainer.optimizer.updates = saved["step"], saved["updates"]
+    trainer.guard = Guard(**saved["guard"])
+    _fill(trainer, "", stored)
+
+
+def counters(trainer: Trainer) -> dict[str, Any]:
+    guard = dataclasses.asdict(trainer.guard)
+    return {"step": trainer.steps_done, "updates": trainer.optimizer.updates, "guard": guard}
+
+
+def tensors(trainer: Trainer, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """One at a time, so that no device ever holds them all."""
+    for name, part, like in _parts(trainer):
+        if name.startswith(prefix):
+            yield name, whole(part, like)
+
+
+def teacher(trainer: Trainer) -> tuple[Backbone, Tensors]:
+    """On the CPU: the backbone, and all tensors under the names of a teacher export."""
+    found = {name.removeprefix("teacher."): tensor.cpu() for name, tensor in tensors(trainer, "teacher.")}
+    own = {name.removeprefix("backbone."): tensor for name, tensor in found.items() if name.startswith("backbone.")}
+    return described(trainer.config, own), found
+
+
+def described(config: Config, weights: Tensors) -> Backbone:
+    return Backbone(Architecture.from_config(config), Preprocessing.from_config(config), weights)
+
+
+def _parts(trainer: Trainer) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Each stored name, this rank's part of that tensor, and a tensor that is split the same way."""
+    pair, optimizer = trainer.pair, trainer.optimizer
+    for side, weights in (("teacher", pair.teacher_weights), ("student", pair.student_weights)):
+        yield from ((f"{side}.{name}", local(weight), weight) for name, weight in weights.items())
+    for kind, moments in (("exp_avg", optimizer.exp_avg), ("exp_avg_sq", optimizer.exp_avg_sq)):
+        yield from ((f"{kind}.{name}", moment, pair.student_weights[name]) for name, moment in moments.items())
+    yield from ((f"centre.{kind}", centre, centre) for kind, centre in trainer.objective.centres.items())
+
+
+@torch.no_grad()
+def _fill(trainer: Trainer, prefix: str, source: NamedTensors) -> None:
+    world, source = trainer.world, iter(source)
+    read: Tensors = {}
+    for name, part, like in _parts(trainer):
+        if name.startswith(prefix):
+            tensor = torch.empty(like.shape, device=world.device)
+            if world.first:
+                while name not in read and (entry := next(source, None)):
+                    read[entry[0]] = entry[1]
+                if name not in read or read[name].shape != like.shape:
+                    raise UserError(f"The stored weights lack {name} with the shape {list(like.shape)}.")
+                tensor.copy_(read.pop(name))
+            part.copy_(own_part(world.broadcast(tensor), like))

@@ -1,0 +1,105 @@
+import struct
+import zlib
+
+import imagecodecs
+import numpy as np
+import pytest
+import tifffile
+from helpers import picture
+from PIL import Image, ImageOps
+
+from dinov2_win.data.decoding import Decoding, Source, UnreadableImage, decode
+
+IMAGE = picture(0, (48, 40), (60, 60, 60))
+RAMP = np.linspace(0, 1, 64 * 64).reshape(64, 64)
+
+
+def read(path, **decoding):
+    return decode(Source(path.name, str(path)), Decoding(**decoding)).astype(int)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "mode"),
+    [
+        *[(suffix, "RGB") for suffix in ("jpg", "png", "webp", "bmp", "tif")],
+        *[("jpg", "L"), ("jpg", "CMYK"), ("tif", "CMYK"), ("png", "P"), ("tif", "P"), ("png", "RGBA"), ("tif", "RGBA")],
+        *[("png", "LA"), ("tif", "1"), ("bmp", "P")],
+    ],
+)
+def test_formats_and_colour_models(suffix, mode, tmp_path):
+    stored = IMAGE.convert(mode)
+    stored.save(path := tmp_path / f"a.{suffix}")
+    assert np.abs(read(path) - np.asarray(stored.convert("RGB"))).mean() < 6
+
+
+def test_transparency_shows_white(tmp_path):
+    Image.new("RGBA", (4, 4), (0, 0, 0, 0)).save(tmp_path / "a.png")
+    assert read(tmp_path / "a.png").min() == 255
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_exif_orientation(suffix, orientation, tmp_path):
+    exif = Image.Exif()
+    exif[274] = orientation
+    IMAGE.save(path := tmp_path / f"a.{suffix}", exif=exif)
+    with Image.open(path) as image:
+        assert np.array_equal(read(path), np.asarray(ImageOps.exif_transpose(image)))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "values"),
+    [
+        ("png", (RAMP * 65535).astype(np.uint16)),
+        ("png", np.dstack([RAMP * 4095] * 3).astype(np.uint16)),
+        ("tif", (RAMP * 4095).astype(np.uint16)),
+        ("tif", (RAMP * 2000 - 1000).astype(np.int16)),
+        ("tif", (RAMP * 1e-3).astype(np.float32)),
+        ("tif", np.where(RAMP == 0, np.nan, RAMP).astype(np.float32)),
+    ],
+    ids=["16-bit", "12-bit RGB", "12-bit", "signed", "float", "float with NaN"],
+)
+def test_deep_images_keep_their_contrast(suffix, values, tmp_path):
+    imagecodecs.imwrite(path := tmp_path / f"a.{suffix}", values)
+    assert np.abs(read(path)[..., 0] - 255 * RAMP).max() <= 1.5
+
+
+def test_the_user_can_fix_the_value_range(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", (RAMP * 4095).astype(np.uint16), compression="lzw")
+    assert read(tmp_path / "a.tif", value_range=[0, 8190]).max() in (127, 128)
+
+
+@pytest.mark.parametrize("planar", ["contig", "separate", "pages"])
+def test_bands_in_any_arrangement(planar, tmp_path):
+    bands = np.random.default_rng(0).integers(0, 255, (20, 30, 5), np.uint8)
+    stored = bands if planar == "contig" else np.moveaxis(bands, 2, 0)
+    tifffile.imwrite(
+        tmp_path / "a.tif", stored, photometric="minisblack", planarconfig=None if planar == "pages" else planar
+    )
+    assert np.array_equal(read(tmp_path / "a.tif", channels=5), bands)
+    with pytest.raises(UnreadableImage, match=r"5 bands.*in_chans"):
+        read(tmp_path / "a.tif")
+
+
+def test_a_huge_image_is_refused_from_its_header(tmp_path):
+    IMAGE.save(path := tmp_path / "a.png")
+    content = bytearray(path.read_bytes())
+    content[16:24] = struct.pack(">II", 100_000, 100_000)
+    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+    path.write_bytes(content)
+    with pytest.raises(UnreadableImage, match="max_pixels"):
+        read(path)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "bmp", "tif"])
+@pytest.mark.parametrize("kept", [0, 0.02, 0.6])
+def test_a_file_cut_short_is_unreadable(suffix, kept, tmp_path):
+    picture(0, (200, 200)).save(path := tmp_path / f"a.{suffix}")
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    with pytest.raises(UnreadableImage):
+        read(path)
+
+
+def test_a_large_jpeg_is_decoded_no_finer_than_needed(tmp_path):
+    picture(0, (1600, 1200)).save(tmp_path / "a.jpg")
+    assert decode(Source("", str(tmp_path / "a.jpg")), Decoding(), lambda *_: 0.2).shape == (300, 400, 3)

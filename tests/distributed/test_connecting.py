@@ -1,0 +1,167 @@
+"""Joining a job: what is refused, what other libraries are told, and a backend that hangs."""
+
+import concurrent.futures
+import os
+import socket
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import dinov2_win
+from dinov2_win import evaluate, train
+from dinov2_win.cli import launching
+from dinov2_win.config import build_config
+from dinov2_win.distributed import connect, rendezvous
+from dinov2_win.distributed.backend import process_group
+from dinov2_win.distributed.placement import Connection, Placement, TcpAddress
+from dinov2_win.errors import UserError
+from dinov2_win.system import logs, waiting
+
+VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+IN_A_JOB = "--nnodes 1 --node-rank 0 --dist-url 127.0.0.1:29500"
+SLURM_FLAGS = "--ngpus 2 --mem 20G --timeout 20 --partition gpu --use-volta32 --comment x --exclude n1"
+
+
+@pytest.fixture(autouse=True)
+def no_stop_requested():
+    waiting.stop_requested.clear()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def launch_options(words):
+    return launching.launch_options(train.build_parser().parse_args(f"--device cpu {words}".split()), build_config())
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--nodes 4", "--nodes describes a Slurm job, so it needs --slurm. Without Slurm, --nnodes"),
+        ("--ngpus 2", "--ngpus .* needs --slurm. Without Slurm, --nproc"),
+        ("--mem 20G", "--mem .* needs --slurm"),
+        ("--timeout 20", "--timeout .* needs --slurm"),
+        ("--partition gpu", "--partition .* needs --slurm"),
+        ("--use-volta32", "--use-volta32 .* needs --slurm"),
+        ("--comment x", "--comment .* needs --slurm"),
+        ("--exclude n1", "--exclude .* needs --slurm"),
+        (f"--nodes 4 {IN_A_JOB}", "--nodes .* needs --slurm"),
+        ("--slurm --nnodes 4", "Give the number of nodes as --nodes"),
+        ("--slurm --mem lots", "such as 200G"),
+        ("--dist-url 127.0.0.1:29500", "--dist-url needs --nnodes"),
+        ("--node-rank 0 --dist-url 127.0.0.1:29500", "--dist-url needs --nnodes"),
+        ("--node-rank 1 --dist-url 127.0.0.1:29500", "--node-rank needs --nnodes"),
+        ("--nnodes 2 --node-rank 2 --dist-url 127.0.0.1:29500", "2 is too high for --nnodes 2"),
+        ("--nnodes 2 --node-rank -1 --dist-url 127.0.0.1:29500", "--node-rank.* expected a whole number"),
+        ("--nnodes 2 --node-rank 1", "needs the same --dist-url"),
+    ],
+)
+def test_options_for_another_job_than_would_run_are_refused(words, message):
+    with pytest.raises(UserError, match=message):
+        launch_options(words)
+
+
+def test_submitting_refuses_them_too(tmp_path):
+    words = "knn --weights w --train-data a --val-data b --output-dir out --slurm --nnodes 2".split()  # noqa: SIM905
+    with pytest.raises(UserError, match="as --nodes"):
+        launching.submit("evaluate", words, evaluate.build_parser().parse_intermixed_args(words), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("words", "nodes"),
+    [
+        ("--nodes 1 --ngpus 8 --node-rank 0", 1),
+        ("--dist-url env://", 1),
+        (f"--slurm --nodes 4 {SLURM_FLAGS}", 1),
+        (f"{SLURM_FLAGS} {IN_A_JOB}", 1),
+        (f"--nodes 4 {SLURM_FLAGS} --nnodes 4 --node-rank 3 --dist-url 127.0.0.1:29500", 4),
+    ],
+)
+def test_idle_options_and_those_of_a_submitted_job_are_taken(words, nodes):
+    assert launch_options(words).nodes == nodes
+
+
+@pytest.mark.parametrize(("rank", "size"), [(1, 1), (-1, 2), (0, 0), (5, 2)])
+def test_a_rank_outside_the_job_is_refused(rank, size, tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match=f"rank={rank} and world_size={size}"):
+        dinov2_win.init_distributed(rank, size, url=str(tmp_path))
+    for name, value in {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500}.items():
+        monkeypatch.setenv(name, str(value))
+    with pytest.raises(UserError, match=f"RANK={rank} and WORLD_SIZE={size}"):
+        dinov2_win.init_distributed()
+
+
+def errors_of(*calls):
+    with concurrent.futures.ThreadPoolExecutor(len(calls)) as pool:
+        return [attempt.exception() for attempt in [pool.submit(*call) for call in calls]]
+
+
+@pytest.mark.windows
+def test_nodes_with_different_backends_are_all_refused():
+    address = TcpAddress("127.0.0.1", free_port())
+    options = [Connection("cpu", name, timeout=60) for name in ("auto", "gloo")]
+    for error in errors_of(*[(connect.connect, Placement(address, node, 2), options[node]) for node in range(2)]):
+        assert isinstance(error, UserError) and "different backends: auto on rank 0, gloo on rank 1" in str(error)
+
+
+def test_nodes_that_expect_different_sizes_are_all_refused():
+    address = TcpAddress("127.0.0.1", free_port())
+    for error in errors_of(*[(rendezvous.meet, Placement(address, *place), 60) for place in [(0, 3), (1, 2)]]):
+        assert isinstance(error, UserError) and "3 for number 0 and 2 for number 1" in str(error)
+
+
+def test_one_of_two_nodes_with_the_same_number_is_refused():
+    address = TcpAddress("127.0.0.1", free_port())
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        attempts = [pool.submit(rendezvous.meet, Placement(address, node, 3), 60) for node in (0, 1, 1)]
+        refused = next(concurrent.futures.as_completed(attempts))
+        assert "Another process has joined as number 1" in str(refused.exception())
+        attempts.remove(refused)
+        attempts.append(pool.submit(rendezvous.meet, Placement(address, 2, 3), 60))
+        assert [attempt.result()[1:] for attempt in attempts] == [(0, 3), (1, 3), (2, 3)]
+
+
+class HangingGroup(process_group.Group):
+    """Stands for NCCL on a board with broken peer copies, where only an abort ends the first all-reduce."""
+
+    aborted = threading.Event()
+
+    def allreduce(self, tensors, opts=None):
+        self.aborted.wait()
+        raise RuntimeError("aborted")
+
+    def abort(self):
+        self.aborted.set()
+
+
+def script(rank, port, folder):
+    for url, expected_port in [(f"127.0.0.1:{port}", port), (folder, 29500)]:
+        for name in VARIABLES:
+            os.environ[name] = "stale"
+        dinov2_win.init_distributed(rank, 2, url=url)
+        expected = [rank, rank, 2, 2, "127.0.0.1", expected_port]
+        assert [os.environ[name] for name in VARIABLES] == list(map(str, expected))
+        dist.barrier()
+        dist.destroy_process_group()
+
+    dist.Backend.register_backend("hanging", lambda *args: HangingGroup("hanging", *args), devices=["cpu", "cuda"])
+    process_group.NAMES["nccl"] = "hanging"
+    connect._check_available = lambda *_: None
+    connect._new_group = lambda *_: dist.group.WORLD  # so that a CPU tensor hangs too
+    connect.NCCL_TEST_SECONDS = 1
+    logs.start_logging()
+    device = dinov2_win.init_distributed(rank, 2, url=os.path.join(folder, "again"))
+    assert HangingGroup.aborted.is_set() and dist.get_backend() == process_group.NAMES["shm"]
+    dist.all_reduce(total := torch.ones(1, device=device))
+    assert total.item() == 2
+    dist.destroy_process_group()
+
+
+@pytest.mark.windows
+def test_a_script_gets_torchruns_variables_and_shm_when_nccl_hangs(tmp_path, capfd):
+    torch.multiprocessing.spawn(script, (free_port(), str(tmp_path)), nprocs=2)
+    assert "Backend: shm (nccl: its first all-reduce did not finish within 1 s)" in capfd.readouterr().out
