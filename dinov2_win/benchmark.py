@@ -35,7 +35,7 @@ def main(argv: list[str]) -> None:
     config = build_config(*layers)
     check_image_settings(config)
     ranks = max(2, launching.launch_options(args, config).ranks)
-    device = args.device if args.device != "auto" else "cuda" if gpus.visible_cards() else "cpu"
+    device = args.device if args.device != "auto" else "cuda" if gpus.visible_gpu_count() else "cpu"
     about = machine() | {"Measured on": f"{device}, with {' '.join([args.config, *args.overrides])}"}
     print("\n".join(f"{name}: {value}" for name, value in about.items()))
     sections = {}

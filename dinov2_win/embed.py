@@ -3,7 +3,7 @@
 import sys
 
 from dinov2_win.cli import launching
-from dinov2_win.cli.parsing import Parser, command, config_and_hints, positive
+from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, positive
 from dinov2_win.data.specs import locate
 from dinov2_win.launch.launcher import launch
 from dinov2_win.system import files
@@ -25,11 +25,17 @@ def build_parser() -> Parser:
 @command
 def main(argv: list[str]) -> None:
     args = build_parser().parse_intermixed_args(argv)
-    config, hints = config_and_hints(args, {"evaluation.image_size": args.image_size})
+    config, arch_overrides = config_and_arch_overrides(args, {"evaluation.image_size": args.image_size})
     locate(args.data)
     files.writable_file(args.output, (".npz", ".csv"))
     locate_weights(args.weights)  # a long download would look like a hung rank
-    launch("dinov2_win.evaluation.embedding:embed", args, config, hints, options=launching.launch_options(args, config))
+    launch(
+        "dinov2_win.evaluation.embedding:embed",
+        args,
+        config,
+        arch_overrides,
+        options=launching.launch_options(args, config),
+    )
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from dinov2_win.cli import launching
-from dinov2_win.cli.parsing import Parser, above_zero, command, config_and_hints, positive, whole
+from dinov2_win.cli.parsing import Parser, above_zero, command, config_and_arch_overrides, positive, whole
 from dinov2_win.data.specs import locate
 from dinov2_win.launch.launcher import launch
 from dinov2_win.system import files
@@ -65,7 +65,7 @@ def main(argv: list[str]) -> None:
     args = build_parser().parse_intermixed_args(argv)
     args.protocol = args.protocol.replace("log_regression", "logreg")
     flags = {"evaluation.image_size": args.image_size, "train.num_workers": args.num_workers}
-    config, hints = config_and_hints(args, flags)
+    config, arch_overrides = config_and_arch_overrides(args, flags)
     for spec in (args.train_data, args.val_data, *args.test_datasets):
         locate(spec)
     locate_weights(args.weights)  # a long download would look like a hung rank
@@ -74,7 +74,7 @@ def main(argv: list[str]) -> None:
         launching.submit("evaluate", argv, args, folder)
     else:
         options = launching.launch_options(args, config)
-        launch("dinov2_win.evaluation.protocols:evaluate", args, config, hints, options=options)
+        launch("dinov2_win.evaluation.protocols:evaluate", args, config, arch_overrides, options=options)
 
 
 if __name__ == "__main__":

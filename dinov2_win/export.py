@@ -3,7 +3,7 @@
 import logging
 import sys
 
-from dinov2_win.cli.parsing import Parser, command, config_and_hints, positive
+from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, positive
 from dinov2_win.errors import UserError
 from dinov2_win.system import files
 from dinov2_win.weights.locate import locate_weights
@@ -25,15 +25,15 @@ def build_parser() -> Parser:
 @command
 def main(argv: list[str]) -> None:
     args = build_parser().parse_intermixed_args(argv)
-    config, hints = config_and_hints(args, {"evaluation.image_size": args.image_size})
+    config, arch_overrides = config_and_arch_overrides(args, {"evaluation.image_size": args.image_size})
     source, folder = locate_weights(args.weights), files.writable_folder(args.output_dir)
 
-    from dinov2_win.evaluation.setup import load_subject
+    from dinov2_win.evaluation.setup import load_for_eval
     from dinov2_win.weights.writing import export, weights_file
 
     if source == folder / weights_file(args.format):
         raise UserError(f"The export would overwrite its own source, {source}. Choose another --output-dir.")
-    backbone = load_subject(args.weights, config, hints)
+    backbone = load_for_eval(args.weights, config, arch_overrides)
     backbone = backbone.resized(config.evaluation.image_size or backbone.arch.image_size)
     export(backbone, args.format, folder, str(source), args.overwrite)
     log.info("Exported for %d-pixel images. To load it, see %s.", backbone.arch.image_size, folder / "example.py")

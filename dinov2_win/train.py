@@ -14,7 +14,7 @@ from dinov2_win.data.specs import locate, parse_spec
 from dinov2_win.errors import UserError
 from dinov2_win.launch.launcher import launch
 from dinov2_win.system import files
-from dinov2_win.training.request import Request
+from dinov2_win.training.request import TrainRequest
 from dinov2_win.training.run_folder import CHECKPOINTS, claimed
 from dinov2_win.weights.checkpoints import saved_folders
 from dinov2_win.weights.locate import locate_weights
@@ -72,7 +72,7 @@ def main(argv: list[str]) -> int:
     return 0 if all(reached) else INTERRUPTED
 
 
-def _request(args: argparse.Namespace) -> Request:
+def _request(args: argparse.Namespace) -> TrainRequest:
     args.config = args.config or ("finetune" if args.init else "vits14" if args.data else None)
     flags = {
         "train.dataset_path": args.data,
@@ -81,19 +81,24 @@ def _request(args: argparse.Namespace) -> Request:
         "student.pretrained_weights": args.init,
         "train.steps": args.steps,
     }
-    from_file, typed = read_layers(args, flags)
-    if typed.keys() & {"optim.epochs", "train.OFFICIAL_EPOCH_LENGTH", "train.passes"}:  # another way to say the length
+    from_file, cli_keys = read_layers(args, flags)
+    if cli_keys.keys() & {
+        "optim.epochs",
+        "train.OFFICIAL_EPOCH_LENGTH",
+        "train.passes",
+    }:  # another way to say the length
         from_file = {key: value for key, value in from_file.items() if key not in ("train.steps", "train.passes")}
     own_data = (
-        "train.dataset_path" in typed and parse_spec(str(typed["train.dataset_path"].value)).kind != "FashionMNIST"
+        "train.dataset_path" in cli_keys
+        and parse_spec(str(cli_keys["train.dataset_path"].value)).kind != "FashionMNIST"
     )
     if own_data and str(from_file.get("evaluation.dataset_path", [""])[0]).startswith("FashionMNIST:"):
         del from_file["evaluation.dataset_path"]  # the demo's clothes say nothing about other images
-    config = build_config(from_file, typed)
+    config = build_config(from_file, cli_keys)
     if not config.student.pretrained_weights:
         check_image_settings(config)
     preset = preset_name(args.config) if args.config else ""
-    return Request(config, frozenset(typed), args.stop_at, args.eval_only, preset, args.accept_changed_data)
+    return TrainRequest(config, frozenset(cli_keys), args.stop_at, args.eval_only, preset, args.accept_changed_data)
 
 
 def _default_folder(args: argparse.Namespace, config: Config) -> Path:

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from dinov2_win.cli.parsing import Parser, command, config_and_hints, positive
+from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, positive
 from dinov2_win.distributed.placement import Connection
 from dinov2_win.launch.launcher import Launch, launch
 from dinov2_win.system import files
@@ -33,14 +33,18 @@ def main(argv: list[str]) -> None:
         args.config = args.config or "vits14"
     elif not args.weights:
         parser.error(f"{args.kind} needs --weights")
-    config, hints = config_and_hints(args)
+    config, arch_overrides = config_and_arch_overrides(args)
     args.data = args.data or config.train.dataset_path or parser.error(f"{args.kind} needs --data")
     args.output = os.path.join(args.output_dir, args.output or f"{args.kind}.png")
     files.writable_file(args.output, (".png", ".jpg", ".jpeg"))
     if args.weights:
         locate_weights(args.weights)  # a long download would look like a hung rank
     launch(
-        "dinov2_win.visualization.drawing:draw", args, config, hints, options=Launch(connection=Connection(args.device))
+        "dinov2_win.visualization.drawing:draw",
+        args,
+        config,
+        arch_overrides,
+        options=Launch(connection=Connection(args.device)),
     )
 
 

@@ -46,17 +46,19 @@ def play_theirs(photos: str) -> None:
     )
 
 
-def play_ours(photos: str, recompute: bool) -> None:
+def play_ours(photos: str, activation_checkpointing: bool) -> None:
     from dinov2_win.system import os_support
 
     os_support.prepare_for_torch()
     from dinov2_win.config import build_config, find_config, parse_overrides, read_settings
     from dinov2_win.diagnostics.steps import from_files, make_trainer
-    from dinov2_win.distributed.context import World
+    from dinov2_win.distributed.context import DistContext
 
     settings = [f"train.batch_size_per_gpu={BATCH}", "student.drop_path_rate=0", "train.centering=centering"]
     config = build_config(read_settings(find_config("vits14")), parse_overrides(settings))
-    with from_files(make_trainer(World(), config, recompute=recompute), photos) as stepper:
+    with from_files(
+        make_trainer(DistContext(), config, activation_checkpointing=activation_checkpointing), photos
+    ) as stepper:
         while stepper.step():
             end_turn()
 
@@ -118,7 +120,7 @@ def main() -> None:
     if args.play == "lightly-train":
         play_theirs(args.path)
     elif args.play:
-        play_ours(args.path, recompute=args.play == "checkpointing")
+        play_ours(args.path, activation_checkpointing=args.play == "checkpointing")
     else:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             compare(args.path, args.rounds, Path(scratch))

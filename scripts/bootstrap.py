@@ -24,10 +24,7 @@ sys.path.insert(0, str(ROOT))
 
 from dinov2_win.cli.startup import INTERRUPTED  # noqa: E402
 from dinov2_win.errors import UserError  # noqa: E402
-from dinov2_win.system import (
-    gpus,  # noqa: E402
-    os_support,  # noqa: E402
-)
+from dinov2_win.system import gpus, os_support  # noqa: E402
 from dinov2_win.system.versions import TESTED_TORCH  # noqa: E402
 
 
@@ -56,7 +53,7 @@ def environment(for_tests: bool) -> str:
     if trouble := gpus.driver_trouble():
         print(f"Warning: {trouble} Then delete {folder}, to get the torch build for your cards.")
     print(f"Setting up {folder}. This downloads PyTorch, once.")
-    found = gpus.find_cards()
+    found = gpus.find_gpus()
     # On Windows, the package that pip finds by itself cannot use a GPU.
     index = gpus.torch_index(found) if found else None
     steps = [] if plain.exists() else [[sys.executable, "-m", "venv", str(folder)]]
@@ -75,7 +72,7 @@ def two_ranks(arguments: list[str]) -> list[str]:
         arguments = ["--config", "demo.yaml", *arguments]
     if flags & {"--nproc", "--gpus"}:
         return arguments
-    if (count := gpus.visible_cards()) < 2:
+    if (count := gpus.visible_gpu_count()) < 2:
         where = (
             "one NVIDIA card, so two ranks will share it" if count else "no NVIDIA card, so two ranks will use the CPU"
         )

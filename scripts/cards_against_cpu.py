@@ -64,7 +64,7 @@ def main() -> int:
     parser.add_argument("--output-dir", type=Path, help="keep both runs here (default: a temporary folder)")
     args = parser.parse_args()
 
-    real = gpus.visible_cards() >= 2
+    real = gpus.visible_gpu_count() >= 2
     prefix = [] if real else [str(SIMULATOR)]
     with tempfile.TemporaryDirectory() as scratch:
         work = args.output_dir or Path(scratch)

@@ -89,7 +89,7 @@ def check(case: Case, layout: Layout | None, sizes: list[int]) -> bool:
         print(ROW.format(*cells, "refused", *[""] * 5), flush=True)
         return True
     strategy = layout.strategy if case.cards > 1 else "one rank"
-    cells += [f"{strategy}, checkpointing" if layout.recompute else strategy, sizes[0]]
+    cells += [f"{strategy}, checkpointing" if layout.activation_checkpointing else strategy, sizes[0]]
     try:
         estimate, peak = dry_run(case, sizes[0], layout)
     except DryRunFailed as failure:

@@ -27,7 +27,7 @@ group() {
   [ $code -eq 5 ] || [ $code -eq 0 ] || status=$code
 }
 
-cards=$(cd "$root" && "$DINOV2_WIN_PYTHON" -c "from dinov2_win.runtime import cards; print(cards.visible_cards())")
+cards=$(cd "$root" && "$DINOV2_WIN_PYTHON" -c "from dinov2_win.system import gpus; print(gpus.visible_gpu_count())")
 on_cards="cuda and not dry_run and not slow"
 if [ "$cards" -gt 0 ]; then
   echo "Testing on real cards: this machine has $cards."

@@ -10,7 +10,7 @@ from helpers import losses, saved_tensors, tiny_config
 
 from dinov2_win.method.network import Network
 from dinov2_win.training import train_step
-from dinov2_win.training.loss_scaler import Guard
+from dinov2_win.training.loss_scaler import LossScaler
 from dinov2_win.weights import checkpoints
 
 # For each precision: the largest difference of a loss from fp32's, and the relative error of the weights' movement.
@@ -19,7 +19,7 @@ TOLERANCES = {"fp32": (1e-3, 0.01), "fp16": (0.01, 0.03), "bf16": (0.05, 0.1)}
 
 def settled_loss_scale():
     """Start fp16 at a scale that does not overflow. From the usual one, a run of eight steps skips them all."""
-    return mock.patch.object(train_step, "Guard", partial(Guard, scale=16.0))
+    return mock.patch.object(train_step, "LossScaler", partial(LossScaler, scale=16.0))
 
 
 def saved_state(run):
@@ -50,7 +50,7 @@ def assert_found_its_loss_scale(run, at_least):
     """Each step of an fp16 run either halved the scale or updated the weights, and `at_least` did the latter."""
     state = saved_state(run)
     assert at_least <= state["updates"] < state["step"]
-    assert state["guard"]["scale"] == Guard().scale / 2 ** (state["step"] - state["updates"])
+    assert state["guard"]["scale"] == LossScaler().scale / 2 ** (state["step"] - state["updates"])
     for side in ("student", "teacher"):
         assert movement(run, side).isfinite().all()
         assert movement(run, side).count_nonzero() > 0.9 * movement(run, side).numel()

@@ -17,7 +17,7 @@ from dinov2_win.system import gpus
 
 log = logging.getLogger(__name__)
 
-# The options that only shape a Slurm job, by their names in `slurm.Request`, with their defaults.
+# The options that only shape a Slurm job, by their names in `slurm.JobRequest`, with their defaults.
 _SLURM_DEFAULTS: dict[str, Any] = {
     "nodes": 1,
     "ngpus": 8,
@@ -75,7 +75,7 @@ def launch_options(args: argparse.Namespace, config: Config, most_ranks: int | N
         _choose_cards(args.gpus)
     parallel = config.parallel
     connection = Connection(args.device, parallel.backend, args.interface, parallel.timeout, parallel.stream_signals)
-    available = 1 if args.device == "cpu" else max(1, gpus.visible_cards())
+    available = 1 if args.device == "cpu" else max(1, gpus.visible_gpu_count())
     ranks = args.nproc or min(available, most_ranks or available)
     if args.nproc is None and ranks < available:
         log.info("Using %d of the %d cards: a step has no work for more.", ranks, available)
@@ -87,7 +87,7 @@ def launch_options(args: argparse.Namespace, config: Config, most_ranks: int | N
 
 def submit(name: str, argv: list[str], args: argparse.Namespace, folder: Path) -> None:
     _check_cluster_options(args)
-    request = slurm.Request(**{option: getattr(args, option) for option in _SLURM_DEFAULTS})
+    request = slurm.JobRequest(**{option: getattr(args, option) for option in _SLURM_DEFAULTS})
     slurm.submit(name, [argument for argument in argv if argument != "--slurm"], request, folder)
 
 
@@ -133,7 +133,7 @@ def _memory_size(text: str) -> str:
 
 
 def _choose_cards(text: str) -> None:
-    count, chosen = len(gpus.find_cards()), text.replace(" ", "").split(",")
+    count, chosen = len(gpus.find_gpus()), text.replace(" ", "").split(",")
     if not all(re.fullmatch(r"\d+", entry) and int(entry) < count for entry in chosen) or len(set(chosen)) < len(
         chosen
     ):

@@ -11,7 +11,7 @@ from dinov2_win.config import Config, build_config, find_config, parse_overrides
 from dinov2_win.config.loading import Setting, Settings
 from dinov2_win.errors import RunError, UserError
 from dinov2_win.system import files, interrupts, logs, os_support
-from dinov2_win.weights.locate import HINTS
+from dinov2_win.weights.locate import ARCH_OVERRIDE_KEYS
 
 
 class Parser(argparse.ArgumentParser):
@@ -74,8 +74,12 @@ def read_layers(args: argparse.Namespace, flags: dict[str, Any] | None = None) -
     return from_file, parse_overrides([*args.overrides, *args.opts]) | given
 
 
-def config_and_hints(args: argparse.Namespace, flags: dict[str, Any] | None = None) -> tuple[Config, dict[str, Any]]:
+def config_and_arch_overrides(
+    args: argparse.Namespace, flags: dict[str, Any] | None = None
+) -> tuple[Config, dict[str, Any]]:
     """For commands on finished weights. Hints are what the user said of things that a foreign file does not show."""
     from_file, typed = read_layers(args, flags)
     config = build_config(from_file, typed)
-    return config, {key: getattr(config.student, key) for key in HINTS if f"student.{key}" in from_file | typed}
+    return config, {
+        key: getattr(config.student, key) for key in ARCH_OVERRIDE_KEYS if f"student.{key}" in from_file | typed
+    }

@@ -79,8 +79,8 @@ def check_image_settings(config: Config) -> None:
 def check_patch_multiple(name: str, size: int, patch: int) -> None:
     if size % patch:
         below = size // patch * patch
-        neighbours = " or ".join(str(n) for n in (below, below + patch) if n > 0)
-        raise UserError(f"{name} ({size}) must be a multiple of the patch size ({patch}). Use {neighbours}.")
+        neighbors = " or ".join(str(n) for n in (below, below + patch) if n > 0)
+        raise UserError(f"{name} ({size}) must be a multiple of the patch size ({patch}). Use {neighbors}.")
 
 
 def check_value_range(name: str, values: list[float] | None, channels: int) -> None:

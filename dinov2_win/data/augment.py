@@ -17,35 +17,35 @@ _BLUR_RADIUS = 4
 
 
 @dataclass
-class Distortions:
+class AugmentParams:
     """One entry for each crop."""
 
     flip: np.ndarray
     jitter: np.ndarray
     order: np.ndarray  # [crops, 4]: the sequence of the four jitters
     amounts: np.ndarray  # [crops, 4]: three factors and a hue shift
-    grey: np.ndarray
+    grayscale: np.ndarray
     blur: np.ndarray
     sigma: np.ndarray
-    solarise: np.ndarray
+    solarize: np.ndarray
 
     @classmethod
-    def draw(cls, rng: np.random.Generator, blur: np.ndarray, solarise: np.ndarray) -> "Distortions":
-        """`blur` and `solarise` hold each crop's probability."""
+    def draw(cls, rng: np.random.Generator, blur: np.ndarray, solarize: np.ndarray) -> "AugmentParams":
+        """`blur` and `solarize` hold each crop's probability."""
         count = len(blur)
         return cls(
             flip=rng.random(count) < 0.5,
             jitter=rng.random(count) < 0.8,
             order=rng.random((count, 4)).argsort(1),
             amounts=rng.uniform([0.6, 0.6, 0.8, -0.1], [1.4, 1.4, 1.2, 0.1], (count, 4)),
-            grey=rng.random(count) < 0.2,
+            grayscale=rng.random(count) < 0.2,
             blur=rng.random(count) < blur,
             sigma=rng.uniform(0.1, 2.0, count),
-            solarise=rng.random(count) < solarise,
+            solarize=rng.random(count) < solarize,
         )
 
 
-def distort(crops: Tensor, chosen: Distortions) -> Tensor:
+def augment(crops: Tensor, chosen: AugmentParams) -> Tensor:
     """uint8 [crops, H, W, C] to float [crops, C, H, W] from 0 to 1.
 
     Saturation, hue and greyscale need RGB. Solarisation is kept from multi-band images, whose spectra it would garble.
@@ -65,14 +65,14 @@ def distort(crops: Tensor, chosen: Distortions) -> Tensor:
         for kind, operation in enumerate(jitters):
             apply(operation, chosen.jitter & (turn == kind), chosen.amounts[:, kind])
     if channels == 3:
-        apply(lambda part: _luma(part).expand_as(part), chosen.grey)
+        apply(lambda part: _luma(part).expand_as(part), chosen.grayscale)
     apply(_blur, chosen.blur, chosen.sigma)
     if channels in (1, 3):
-        apply(lambda part: torch.minimum(part, 1 - part), chosen.solarise)
+        apply(lambda part: torch.minimum(part, 1 - part), chosen.solarize)
     return x
 
 
-def normalise(x: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+def normalize(x: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
     """[B, C, H, W] from 0 to 1, in place."""
     statistics = upload(np.array([mean, std], np.float32), x.device)[..., None, None]
     return x.sub_(statistics[0]).div_(statistics[1])

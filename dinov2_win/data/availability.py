@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from dinov2_win.data.worker_pool import Workers
+from dinov2_win.data.worker_pool import WorkerPool
 from dinov2_win.errors import RunError
 from dinov2_win.system import waiting
 
@@ -33,7 +33,7 @@ def check_reachable(container: str) -> None:
 
 
 def map_patiently(
-    workers: Workers, function: Callable[[Job, np.ndarray], Result], jobs: Iterable[Job], seconds: float
+    workers: WorkerPool, function: Callable[[Job, np.ndarray], Result], jobs: Iterable[Job], seconds: float
 ) -> Iterator[tuple[Job, Result, np.ndarray]]:
     """Do as `workers.map`, but wait up to `seconds` for data that has gone away, and then repeat the lost jobs."""
     remaining = iter(jobs)
@@ -62,7 +62,7 @@ def _wait_for(container: str, seconds: float) -> None:
     log.warning("%s is gone. Waiting up to %g s for it (data.wait_seconds).", container, seconds)
     deadline = waiting.Deadline(seconds)
     while not (_is_reachable(container) or deadline.passed() or waiting.stop_requested.is_set()):
-        waiting.beat()
+        waiting.heartbeat()
         time.sleep(0.1)
     check_reachable(container)
     log.info("%s is back.", container)

@@ -9,7 +9,7 @@ log = logging.getLogger(__name__)
 Skipped = dict[str, str]  # the reason, by image
 
 
-class DamageReport:
+class CorruptImageReport:
     def __init__(self, dataset_size: int, max_fraction: float) -> None:
         self._size, self._max_fraction = dataset_size, max_fraction
         self._known: Skipped = {}

@@ -10,7 +10,7 @@ import numpy as np
 from dinov2_win.data.decoding import Source
 from dinov2_win.data.fingerprint import Fingerprint, digest, sample_contents, summarize_listing
 
-UNLABELLED = -1
+UNLABELED = -1
 
 
 class Dataset(ABC):
@@ -29,7 +29,7 @@ class Dataset(ABC):
             self._names += name.encode(errors="surrogatepass")
             self._ends.append(len(self._names))
             numbers = self._class_numbers
-            self._labels.append(UNLABELLED if class_name is None else numbers.setdefault(class_name, len(numbers)))
+            self._labels.append(UNLABELED if class_name is None else numbers.setdefault(class_name, len(numbers)))
 
     def __len__(self) -> int:
         return len(self._labels)
@@ -45,7 +45,7 @@ class Dataset(ABC):
     def labels(self, classes: list[str]) -> np.ndarray:
         """Each image's position in `classes`, matched by name; UNLABELLED where it has none."""
         positions = {name: position for position, name in enumerate(classes)}
-        lookup = np.array([*(positions.get(name, UNLABELLED) for name in self._class_numbers), UNLABELLED])
+        lookup = np.array([*(positions.get(name, UNLABELED) for name in self._class_numbers), UNLABELED])
         return lookup[np.frombuffer(self._labels, np.int32)]
 
     @functools.cached_property

@@ -50,7 +50,7 @@ Detail = Callable[[int, int], float]
 
 def decode(source: Source, decoding: Decoding, detail: Detail | None = None) -> np.ndarray:
     """A JPEG may come back smaller, if `detail` allows. `detail` is called exactly once."""
-    bands, alpha = read_bands(source, decoding, detail)
+    bands, alpha = read_channels(source, decoding, detail)
     pixels = bands if bands.dtype == np.uint8 else _stretch(bands, decoding.value_range)
     if alpha is not None:  # over white
         pixels = (pixels * alpha + 255 * (1 - alpha)).round().astype(np.uint8)
@@ -61,7 +61,7 @@ def decode(source: Source, decoding: Decoding, detail: Detail | None = None) -> 
     return pixels.repeat(3, axis=2)
 
 
-def read_bands(
+def read_channels(
     source: Source, decoding: Decoding, detail: Detail | None = None
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The values as stored [H, W, bands], and any opacity [H, W, 1] from 0 to 1."""

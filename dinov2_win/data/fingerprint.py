@@ -48,7 +48,7 @@ def sample_contents(count: int, name_at: Callable[[int], str], source_at: Callab
     """Digest evenly spaced images. One that cannot be opened is left out, and is reported when it is decoded."""
     contents = {}
     for index in np.linspace(0, count - 1, min(count, _SAMPLED_IMAGES)).round().astype(int).tolist():
-        waiting.beat()
+        waiting.heartbeat()
         with contextlib.suppress(OSError):
             contents[name_at(index)] = digest(_sample_bytes(source_at(index)))
     return contents

@@ -71,7 +71,7 @@ class ImageFolder(Dataset):
         try:
             with os.scandir(self.root / prefix) as entries:
                 for entry in entries:
-                    waiting.beat()
+                    waiting.heartbeat()
                     name, kind = entry.name, extension(entry.name)
                     if is_junk(name):
                         continue

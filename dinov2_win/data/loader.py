@@ -9,14 +9,14 @@ from torch import Tensor
 
 from dinov2_win.config import Config
 from dinov2_win.data import multi_crop
-from dinov2_win.data.augment import Distortions, distort, normalise
+from dinov2_win.data.augment import AugmentParams, augment, normalize
 from dinov2_win.data.availability import map_patiently
 from dinov2_win.data.corrupt_images import Skipped
 from dinov2_win.data.dataset import Dataset
 from dinov2_win.data.multi_crop import CropJob
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.data.sampler import Purpose, Sampler, random_stream
-from dinov2_win.data.worker_pool import Workers
+from dinov2_win.data.worker_pool import WorkerPool
 from dinov2_win.system.transfer import upload
 
 _SPARES = 16
@@ -29,13 +29,13 @@ class MicroBatch:
     crops: list[Tensor]  # global [2B, C, S, S], then any local ones [nB, C, s, s]
     masks: Tensor  # [2B, N] bool
     masked: Tensor  # [M]: the masked patches, as positions in masks.flatten()
-    depth_rng: np.random.Generator  # for stochastic depth
+    drop_path_rng: np.random.Generator  # for stochastic depth
     skipped: Skipped = field(default_factory=dict)
 
     @classmethod
-    def of(cls, crops: list[Tensor], masks: np.ndarray, depth_rng: np.random.Generator) -> "MicroBatch":
+    def of(cls, crops: list[Tensor], masks: np.ndarray, drop_path_rng: np.random.Generator) -> "MicroBatch":
         device = crops[0].device
-        return cls(crops, upload(masks, device), upload(np.flatnonzero(masks), device), depth_rng)
+        return cls(crops, upload(masks, device), upload(np.flatnonzero(masks), device), drop_path_rng)
 
 
 class Loader:
@@ -46,7 +46,7 @@ class Loader:
         self._dataset, self._config, self._device, self._dtype = dataset, config, device, dtype
         self._preprocessing = Preprocessing.from_config(config)
         self._sampler = Sampler(len(dataset), config.train.seed)
-        self._workers = Workers(workers, multi_crop.buffer_bytes(config), ahead)
+        self._workers = WorkerPool(workers, multi_crop.buffer_bytes(config), ahead)
 
     def __enter__(self) -> "Loader":
         return self
@@ -57,7 +57,7 @@ class Loader:
     def stream(self, steps: Iterable[int], share: range) -> Iterator[MicroBatch]:
         """The micro-batches numbered `share` of each of `steps`. A new stream ends the one before."""
         jobs = (self.job(step, micro_batch) for step in steps for micro_batch in share)
-        results = map_patiently(self._workers, multi_crop.cut_micro_batch, jobs, self._config.data.wait_seconds)
+        results = map_patiently(self._workers, multi_crop.make_micro_batch, jobs, self._config.data.wait_seconds)
         for job, (masks, skipped), buffer in results:
             batch = MicroBatch.of(self._augment(job, buffer), masks, job.stream(Purpose.DEPTH))
             batch.skipped = skipped
@@ -71,14 +71,14 @@ class Loader:
         return CropJob(config, step, micro_batch, [self._dataset.source(index) for index in indices])
 
     def _augment(self, job: CropJob, buffer: np.ndarray) -> list[Tensor]:
-        rng, settings = job.stream(Purpose.COLOUR), self._config.crops
+        rng, settings = job.stream(Purpose.COLOR), self._config.crops
         first, second, local = settings.blur_probabilities
         # The probabilities of blur and of solarisation, for each global and each local crop.
         chances = [[(first, 0.0), (second, 0.2)], [(local, 0.0)] * settings.local_crops_number]
         result = []
         for array, kinds in zip(multi_crop.crop_arrays(self._config, buffer), chances):
             if kinds:
-                chosen = Distortions.draw(rng, *np.repeat(kinds, array.shape[1], axis=0).T)
-                x = distort(upload(array, self._device).flatten(0, 1), chosen)
-                result.append(normalise(x, self._preprocessing.mean, self._preprocessing.std).to(self._dtype))
+                chosen = AugmentParams.draw(rng, *np.repeat(kinds, array.shape[1], axis=0).T)
+                x = augment(upload(array, self._device).flatten(0, 1), chosen)
+                result.append(normalize(x, self._preprocessing.mean, self._preprocessing.std).to(self._dtype))
         return result

@@ -42,7 +42,7 @@ def crop_arrays(config: Config, buffer: np.ndarray) -> list[np.ndarray]:
     return [part.reshape(shape) for part, shape in zip(np.split(buffer, [math.prod(shapes[0])]), shapes)]
 
 
-def cut_micro_batch(job: CropJob, buffer: np.ndarray) -> tuple[np.ndarray, Skipped]:
+def make_micro_batch(job: CropJob, buffer: np.ndarray) -> tuple[np.ndarray, Skipped]:
     """Fill `buffer` with the crops. Return the masks [2B, N] and the images passed over."""
     config, rng = job.config, job.stream(Purpose.CROPS)
     batch = config.train.batch_size_per_gpu
@@ -51,7 +51,7 @@ def cut_micro_batch(job: CropJob, buffer: np.ndarray) -> tuple[np.ndarray, Skipp
     queue, filled = list(job.sources), 0
     for source in queue:
         try:
-            _cut_image(source, config, rng, [*global_crops[:, filled], *local_crops[:, filled]])
+            _make_crops(source, config, rng, [*global_crops[:, filled], *local_crops[:, filled]])
         except UnreadableImage as error:
             skipped[source.name] = str(error)
             continue
@@ -71,7 +71,7 @@ def resize_crop(pixels: np.ndarray, box: Box, out: np.ndarray) -> None:
     out[:] = F.interpolate(image, out.shape[:2], mode="bicubic", antialias=True)[0].permute(1, 2, 0).numpy()
 
 
-def _cut_image(source: Source, config: Config, rng: np.random.Generator, outputs: list[np.ndarray]) -> None:
+def _make_crops(source: Source, config: Config, rng: np.random.Generator, outputs: list[np.ndarray]) -> None:
     scales = [config.crops.global_crops_scale] * 2 + [config.crops.local_crops_scale] * (len(outputs) - 2)
     boxes: list[Box] = []  # as fractions of the image, since it may be decoded smaller
 

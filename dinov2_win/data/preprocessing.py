@@ -64,7 +64,7 @@ class ViewJob:
         return buffer.reshape(-1, side, side, channels)[: len(self.sources)]
 
 
-def cut_views(job: ViewJob, buffer: np.ndarray) -> dict[int, str]:
+def make_views(job: ViewJob, buffer: np.ndarray) -> dict[int, str]:
     """Fill `buffer` with [images, side, side, C]. Return why any position stayed black."""
     failures = {}
     for position, (source, out) in enumerate(zip(job.sources, job.array(buffer))):

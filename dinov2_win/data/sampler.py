@@ -12,7 +12,7 @@ class Purpose(IntEnum):
     SPARES = 1
     CROPS = 2
     MASKS = 3
-    COLOUR = 4
+    COLOR = 4
     DEPTH = 5
 
 

@@ -49,7 +49,7 @@ class TarShards(Dataset):
 
 
 def _cached_listing(path: Path) -> Listing:
-    waiting.beat()
+    waiting.heartbeat()
     status = path.stat()
     key = hashlib.sha256(repr((1, str(path), status.st_size, status.st_mtime_ns)).encode()).hexdigest()[:32]
     cache = files.cache_folder() / "shards" / key
@@ -70,7 +70,7 @@ def _list(path: Path, length: int) -> Listing:
     try:
         with tarfile.open(path, "r:", encoding="utf-8") as archive:
             for member in archive:
-                waiting.beat()
+                waiting.heartbeat()
                 name = member.name.removeprefix("./")
                 if not member.isfile() or any(map(is_junk, name.split("/"))):
                     continue

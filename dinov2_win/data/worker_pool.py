@@ -26,7 +26,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 
-class Workers:
+class WorkerPool:
     """`count` processes, which keep at least `ahead` jobs ahead of the caller; with 0, jobs run in the caller."""
 
     def __init__(self, count: int, buffer_bytes: int, ahead: int = 1) -> None:
@@ -34,7 +34,7 @@ class Workers:
         self._slots = 1 + -(-ahead // max(count, 1))  # for each worker; one may be in the caller's hands
         self._workers = [_Worker(self._slots, buffer_bytes) for _ in range(count)]
 
-    def __enter__(self) -> "Workers":
+    def __enter__(self) -> "WorkerPool":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -48,7 +48,7 @@ class Workers:
         if not self._workers:
             buffer = np.empty(self._buffer_bytes, np.uint8)
             for job in jobs:
-                waiting.beat()
+                waiting.heartbeat()
                 yield job, function(job, buffer), buffer
             return
         for worker in self._workers:
@@ -98,7 +98,7 @@ class _Worker:
             raise self._death() from None
         if isinstance(result, RunError):
             raise result
-        waiting.beat()
+        waiting.heartbeat()
         return job, result, self._buffers[slot]
 
     def close(self) -> None:

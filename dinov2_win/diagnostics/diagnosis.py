@@ -41,7 +41,7 @@ class Finding(NamedTuple):
 def machine() -> dict[str, str]:
     memory, commit = psutil.virtual_memory(), os_support.commit_memory()
     paging = commit.limit - memory.total if commit else psutil.swap_memory().total
-    found = [f"{card.name} ({card.mebibytes / 1024:.0f} GiB, driver {card.driver})" for card in gpus.find_cards()]
+    found = [f"{card.name} ({card.mebibytes / 1024:.0f} GiB, driver {card.driver})" for card in gpus.find_gpus()]
     packages = ", ".join(f"{name} {_version(name)}" for name in ("torch", "torchvision", "numpy", "pillow"))
     return {
         "System": f"{platform.platform()}, {os_support.usable_cores()} cores",
@@ -66,7 +66,7 @@ def findings(device: str) -> Iterator[Finding]:
 def _stages(device: str) -> Iterator[list[Finding]]:
     yield [_torch(device)]
     if device != "cpu":
-        yield [_kernel(index) for index in range(gpus.visible_cards())]
+        yield [_kernel(index) for index in range(gpus.visible_gpu_count())]
     yield [_all_reduce(device)]
     yield [_training(device)]
 
@@ -83,7 +83,7 @@ def _resources() -> Iterator[Finding]:
         yield Finding("The NVIDIA driver does not answer.", trouble)
     if shutil.disk_usage(".").free < 5 * _GIB:
         yield Finding("This disk is nearly full.", "Free some space: a ViT-S run keeps about 3 GiB, a ViT-L run 25.")
-    commit, video = os_support.commit_memory(), sum(card.mebibytes for card in gpus.find_cards()) << 20
+    commit, video = os_support.commit_memory(), sum(card.mebibytes for card in gpus.find_gpus()) << 20
     if commit and commit.free < video + 8 * _GIB:
         yield Finding(
             f"Only {commit.free / _GIB:.0f} GiB of commit memory are free, and video memory counts against it.",
@@ -119,8 +119,8 @@ def _torch(device: str) -> Finding:
             f"torch {version} is too old. On Windows its Gloo is broken (unsupported gloo device).",
             f"Install torch 2.11 or newer: {gpus.pip_install('--upgrade torch torchvision')}",
         )
-    if device != "cpu" and count == "0" and gpus.visible_cards():
-        found = gpus.find_cards()
+    if device != "cpu" and count == "0" and gpus.visible_gpu_count():
+        found = gpus.find_gpus()
         return Finding(f"torch {version} cannot use the {found[0].name}: it may be CPU-only.", gpus.torch_advice(found))
     return Finding(f"torch {version} imports, and sees {count} cards.")
 
@@ -132,7 +132,7 @@ def _kernel(index: int) -> Finding:
     if not status:
         return Finding(f"Card {index} ({_last_line(status, output)}) runs a kernel.")
     if "no kernel image is available" in output:
-        return Finding(f"This torch build has no kernels for card {index}.", gpus.torch_advice(gpus.find_cards()))
+        return Finding(f"This torch build has no kernels for card {index}.", gpus.torch_advice(gpus.find_gpus()))
     # torch follows a CUDA error with several lines of general hints.
     errors = re.findall(r"(?m)^[\w.]+Error: .*", output) or [_last_line(status, output)]
     return Finding(

@@ -17,14 +17,14 @@ from dinov2_win.data.specs import open_dataset
 from dinov2_win.diagnostics.photos import write_photos
 from dinov2_win.diagnostics.rounds import interleaved
 from dinov2_win.diagnostics.rows import Row
-from dinov2_win.distributed.context import World
+from dinov2_win.distributed.context import DistContext
 
 
 def pil_pipeline(config: Config) -> Callable[[Path], list[torch.Tensor]]:
     """Every crop augmented on its own with PIL, as the original does it."""
     from torchvision import transforms as t
 
-    def view(size: int, scale: list[float], blur: float, solarise: float = 0) -> t.Compose:
+    def view(size: int, scale: list[float], blur: float, solarize: float = 0) -> t.Compose:
         return t.Compose(
             [
                 t.RandomResizedCrop(size, scale, interpolation=t.InterpolationMode.BICUBIC),
@@ -32,7 +32,7 @@ def pil_pipeline(config: Config) -> Callable[[Path], list[torch.Tensor]]:
                 t.RandomApply([t.ColorJitter(0.4, 0.4, 0.2, 0.1)], 0.8),
                 t.RandomGrayscale(0.2),
                 t.RandomApply([t.GaussianBlur(9, (0.1, 2))], blur),
-                t.RandomSolarize(128, solarise),
+                t.RandomSolarize(128, solarize),
                 t.ToTensor(),
                 t.Normalize(IMAGENET_MEAN, IMAGENET_STD),
             ]
@@ -50,33 +50,36 @@ def pil_pipeline(config: Config) -> Callable[[Path], list[torch.Tensor]]:
     return load
 
 
-def measure(world: World, config: Config, scratch: Path, rounds: int) -> list[Row]:
+def measure(dist_ctx: DistContext, config: Config, scratch: Path, rounds: int) -> list[Row]:
     torch.set_num_threads(1)
     return [
-        *_against_pil(world, config, write_photos(scratch / "small", (500, 375), 32), "500 x 375", 2 * rounds),
-        *_against_pil(world, config, write_photos(scratch / "large", (4000, 3000), 4), "4000 x 3000", 2 * rounds),
+        *_against_pil(dist_ctx, config, write_photos(scratch / "small", (500, 375), 32), "500 x 375", 2 * rounds),
+        *_against_pil(dist_ctx, config, write_photos(scratch / "large", (4000, 3000), 4), "4000 x 3000", 2 * rounds),
     ]
 
 
-def _against_pil(world: World, config: Config, folder: Path, label: str, rounds: int) -> list[Row]:
+def _against_pil(dist_ctx: DistContext, config: Config, folder: Path, label: str, rounds: int) -> list[Row]:
     paths, theirs = list(folder.iterdir()), pil_pipeline(config)
     config = with_values(config, {"train.batch_size_per_gpu": len(paths), "train.global_batch_size": None})
-    loader = Loader(open_dataset(str(folder)), config, world.device, torch.float32, workers=0)
+    loader = Loader(open_dataset(str(folder)), config, dist_ctx.device, torch.float32, workers=0)
     buffer, jobs = (
         np.empty(multi_crop.buffer_bytes(config), np.uint8),
         (loader.job(step, 0) for step in range(rounds + 1)),
     )
-    rivals = {"ours": lambda: multi_crop.cut_micro_batch(next(jobs), buffer), "PIL": lambda: list(map(theirs, paths))}
-    medians = interleaved(world, rivals, rounds)
+    candidates = {
+        "ours": lambda: multi_crop.make_micro_batch(next(jobs), buffer),
+        "PIL": lambda: list(map(theirs, paths)),
+    }
+    medians = interleaved(dist_ctx, candidates, rounds)
     rows = [Row(f"{label} JPEG, {name}", 1000 * seconds / len(paths), "ms") for name, seconds in medians.items()]
     return [*rows, Row(f"{label} JPEG, ours against PIL", medians["PIL"] / medians["ours"], "x as fast")]
 
 
-def first_batch(world: World, config: Config, folder: Path) -> tuple[float, int, int]:
+def first_batch(dist_ctx: DistContext, config: Config, folder: Path) -> tuple[float, int, int]:
     """This rank's seconds to its first batch, the bytes that the index adds, and those of it and its workers."""
     me, start = psutil.Process(), time.perf_counter()
     before = me.memory_info().rss
-    with Loader(open_dataset(str(folder)), config, world.device, torch.float32, workers=2) as loader:
+    with Loader(open_dataset(str(folder)), config, dist_ctx.device, torch.float32, workers=2) as loader:
         loader.job(0, 0)
         index = me.memory_info().rss - before
         next(loader.stream(range(10), range(1)))

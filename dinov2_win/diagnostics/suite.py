@@ -95,5 +95,7 @@ def _preset(name: str) -> Config:
     return build_config(read_settings(find_config(name)))
 
 
-def _label(ranks: int, strategy: object, recompute: object) -> str:
-    return ("one rank" if ranks == 1 else f"each of {ranks}, {strategy}") + (", checkpointing" if recompute else "")
+def _label(ranks: int, strategy: object, activation_checkpointing: object) -> str:
+    return ("one rank" if ranks == 1 else f"each of {ranks}, {strategy}") + (
+        ", checkpointing" if activation_checkpointing else ""
+    )

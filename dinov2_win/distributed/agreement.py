@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import torch
 
-from dinov2_win.distributed.context import World
+from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import RunError
 from dinov2_win.system import os_support
 
 
 @contextlib.contextmanager
-def failing_together(world: World) -> Iterator[None]:
+def failing_together(dist_ctx: DistContext) -> Iterator[None]:
     """If the block fails on any rank, raise the same `RunError` on all. The block must not call a collective."""
     failure = None
     try:
@@ -20,8 +20,8 @@ def failing_together(world: World) -> Iterator[None]:
         failure = error
     except (torch.OutOfMemoryError, MemoryError, OSError) as error:
         failure = as_run_error(error)
-    if world.sum(torch.tensor(float(failure is not None))):
-        raise next(error for error in world.collect(failure) if error)
+    if dist_ctx.all_reduce(torch.tensor(float(failure is not None))):
+        raise next(error for error in dist_ctx.all_gather_object(failure) if error)
 
 
 def as_run_error(error: Exception) -> RunError:

@@ -1,4 +1,4 @@
-"""From a placement to a `World`: meet, pick the device and the adapter, and take the best backend that works."""
+"""From a placement to a `DistContext`: meet, pick the device and the adapter, and take the best backend that works."""
 
 import concurrent.futures
 import logging
@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from dinov2_win.distributed import network, rendezvous
 from dinov2_win.distributed.backend import process_group
-from dinov2_win.distributed.context import World
+from dinov2_win.distributed.context import DistContext
 from dinov2_win.distributed.placement import (
     DEFAULT_PORT,
     Connection,
@@ -31,27 +31,27 @@ log = logging.getLogger(__name__)
 NCCL_TEST_SECONDS = 60  # for its first all-reduce, which also sets up its connections
 
 
-def connect(place: Placement, options: Connection, always_group: bool = False) -> World:
+def connect(place: Placement, options: Connection, always_group: bool = False) -> DistContext:
     if place.nodes == place.count == 1 and not always_group:
-        return World(hardware.choose_device(options.device, 0))
-    store, rank, size = rendezvous.meet(place, options.timeout)
+        return DistContext(hardware.choose_device(options.device, 0))
+    store, rank, size = rendezvous.rendezvous(place, options.timeout)
     exchange = Exchange(store, rank, size, options.timeout)
     host = place.address.host if isinstance(place.address, TcpAddress) else None
     if place.address is None:
         host = os.environ["MASTER_ADDR"]
-    world, shared_cards = _locate(exchange, rank, place.machine, host, options)
+    dist_ctx, shared_cards = _locate(exchange, rank, place.machine, host, options)
 
     reasons = []
     for name in ("nccl", "shm", "gloo") if options.backend == "auto" else (options.backend,):
         try:
             with exchange.together():
-                _check_available(name, world, shared_cards)
+                _check_available(name, dist_ctx, shared_cards)
             with exchange.together():
-                _create_groups(name, dist.PrefixStore(name, store), world, options)
+                _create_groups(name, dist.PrefixStore(name, store), dist_ctx, options)
                 if name == "nccl":
-                    _self_test_within(world, NCCL_TEST_SECONDS)
+                    _self_test_within(dist_ctx, NCCL_TEST_SECONDS)
                 else:
-                    _self_test(world)
+                    _self_test(dist_ctx)
         except OSError as error:
             reasons.append(f"{name}: {error}")
             if dist.is_initialized() and name == "nccl":
@@ -60,23 +60,23 @@ def connect(place: Placement, options: Connection, always_group: bool = False) -
                 dist.destroy_process_group()
         else:
             log.info("Backend: %s%s.", name, f" ({'; '.join(reasons)})" if reasons else "")
-            return world
+            return dist_ctx
     failure = RunError if options.backend == "auto" else UserError
     raise failure(f"No backend works. {'; '.join(reasons)}. {os_support.explain_error(' '.join(reasons))}".strip())
 
 
-def join_existing_group(options: Connection) -> World:
+def join_existing_group(options: Connection) -> DistContext:
     """Work beside the caller's default group, in groups of our own: theirs might hand Gloo a CUDA tensor."""
     rank, size = dist.get_rank(), dist.get_world_size()
     host = os.environ.get("MASTER_ADDR")
-    world, _ = _locate(_GroupExchange(), rank, socket.gethostname(), host, options)
-    world.backend = "gloo" if options.backend == "gloo" else "shm"
+    dist_ctx, _ = _locate(_GroupExchange(), rank, socket.gethostname(), host, options)
+    dist_ctx.backend = "gloo" if options.backend == "gloo" else "shm"
     if size > 1:
-        world.host_group = _new_group(world.backend, _limit(options))
-        world.device_group = world.host_group
-        if world.device.type == "cuda" and "nccl" in dist.get_backend():
-            world.backend, world.device_group = "nccl", dist.group.WORLD
-    return world
+        dist_ctx.host_group = _new_group(dist_ctx.backend, _limit(options))
+        dist_ctx.device_group = dist_ctx.host_group
+        if dist_ctx.device.type == "cuda" and "nccl" in dist.get_backend():
+            dist_ctx.backend, dist_ctx.device_group = "nccl", dist.group.WORLD
+    return dist_ctx
 
 
 def init_default_group(rank: int | None, size: int | None, url: str | None, name: str) -> torch.device:
@@ -93,27 +93,27 @@ def init_default_group(rank: int | None, size: int | None, url: str | None, name
         place = inherited_placement(trust_variables=True)
     if place is None:
         raise ValueError("Pass all of rank, world_size and url, or pass none and start with torchrun or srun.")
-    world = connect(place, Connection(backend=name), always_group=True)
-    _export_variables(world, place)
-    return world.device
+    dist_ctx = connect(place, Connection(backend=name), always_group=True)
+    _export_variables(dist_ctx, place)
+    return dist_ctx.device
 
 
-def tested_backend(world: World) -> str:
+def tested_backend(dist_ctx: DistContext) -> str:
     """The name of the backend, which has just added up a tensor, followed by what slows it down, if anything."""
-    _self_test(world)
-    group = world.device_group
-    if isinstance(group, process_group.Group) and group.page_lock_failure:
-        return f"{world.backend}, unpinned and slower: its memory cannot be page-locked ({group.page_lock_failure})"
-    return world.backend
+    _self_test(dist_ctx)
+    group = dist_ctx.device_group
+    if isinstance(group, process_group.HostProcessGroup) and group.page_lock_failure:
+        return f"{dist_ctx.backend}, unpinned and slower: its memory cannot be page-locked ({group.page_lock_failure})"
+    return dist_ctx.backend
 
 
-def rival_groups(world: World) -> tuple[dict[str, Any], Any]:
+def candidate_groups(dist_ctx: DistContext) -> tuple[dict[str, Any], Any]:
     """For comparing speeds on one machine: a group for each backend that works here, and one of plain Gloo."""
-    groups = {world.backend: world.device_group}
-    for name in list(process_group.NAMES)[world.backend == "gloo" :]:
+    groups = {dist_ctx.backend: dist_ctx.device_group}
+    for name in list(process_group.NAMES)[dist_ctx.backend == "gloo" :]:
         groups[name] = groups.get(name) or _new_group(name)
     store = dist.PrefixStore("plain", torch_private.default_store())
-    return groups, torch_private.create_gloo(store, world.rank, world.size, timedelta(minutes=5), "127.0.0.1")
+    return groups, torch_private.create_gloo(store, dist_ctx.rank, dist_ctx.size, timedelta(minutes=5), "127.0.0.1")
 
 
 class _GroupExchange:
@@ -126,24 +126,24 @@ class _GroupExchange:
         """The caller's group outlives us, so no rank has to stay for the others."""
 
 
-def _export_variables(world: World, place: Placement) -> None:
+def _export_variables(dist_ctx: DistContext, place: Placement) -> None:
     """Set what torchrun would. Libraries such as accelerate look there, and not at the process group, for a job."""
     variables: dict[str, object] = {
-        "RANK": world.rank,
-        "WORLD_SIZE": world.size,
-        "LOCAL_RANK": world.local_rank,
-        "LOCAL_WORLD_SIZE": world.local_size,
+        "RANK": dist_ctx.rank,
+        "WORLD_SIZE": dist_ctx.size,
+        "LOCAL_RANK": dist_ctx.local_rank,
+        "LOCAL_WORLD_SIZE": dist_ctx.local_size,
     }
     if isinstance(place.address, TcpAddress):
         variables |= {"MASTER_ADDR": place.address.host, "MASTER_PORT": place.address.port}
     elif place.address is not None:  # the ranks met in a file
-        variables |= {"MASTER_ADDR": world.announce(process_group.site.address), "MASTER_PORT": DEFAULT_PORT}
+        variables |= {"MASTER_ADDR": dist_ctx.broadcast_object(process_group.site.address), "MASTER_PORT": DEFAULT_PORT}
     os.environ.update({name: str(value) for name, value in variables.items()})
 
 
 def _locate(
     exchange: Exchange | _GroupExchange, rank: int, machine: str, host: str | None, options: Connection
-) -> tuple[World, bool]:
+) -> tuple[DistContext, bool]:
     """Learn who shares this machine and its devices. Also says whether any two ranks share a card."""
     backends = exchange.share(options.backend)
     if len(set(backends)) > 1:
@@ -166,10 +166,12 @@ def _locate(
         address = _choose_address(exchange, machine == machines[0], host, options.interface)
         log.info("This machine talks to the others from %s.", address)
     on_stream = not os_support.WINDOWS if options.stream_signals is None else options.stream_signals
-    process_group.site = process_group.Site(machine, address, on_stream)
+    process_group.site = process_group.HostInfo(machine, address, on_stream)
     process_group.register()
-    world = World(device, rank, len(machines), local_rank, machines.count(machine), devices.count(devices[rank]))
-    return world, shared_cards
+    dist_ctx = DistContext(
+        device, rank, len(machines), local_rank, machines.count(machine), devices.count(devices[rank])
+    )
+    return dist_ctx, shared_cards
 
 
 def _choose_address(exchange: Exchange | _GroupExchange, on_first: bool, host: str | None, wanted: str | None) -> str:
@@ -183,25 +185,25 @@ def _choose_address(exchange: Exchange | _GroupExchange, on_first: bool, host: s
     return address or network.route_to(others[0])
 
 
-def _check_available(name: str, world: World, shared_cards: bool) -> None:
+def _check_available(name: str, dist_ctx: DistContext, shared_cards: bool) -> None:
     if name == "nccl" and not dist.is_nccl_available():
         raise OSError("not in this torch build")
-    if name == "nccl" and (world.device.type != "cuda" or shared_cards):
+    if name == "nccl" and (dist_ctx.device.type != "cuda" or shared_cards):
         raise OSError("needs a card for each rank")
 
 
-def _create_groups(name: str, store: dist.Store, world: World, options: Connection) -> None:
+def _create_groups(name: str, store: dist.Store, dist_ctx: DistContext, options: Connection) -> None:
     if name == "nccl":
         names = {str(interface.ip): adapter for adapter, interface in network.adapters().items()}
         os.environ.setdefault("NCCL_SOCKET_IFNAME", names.get(process_group.site.address, "^lo,docker"))
     limit = _limit(options)
     dist.init_process_group(
-        process_group.NAMES.get(name, name), store=store, rank=world.rank, world_size=world.size, timeout=limit
+        process_group.NAMES.get(name, name), store=store, rank=dist_ctx.rank, world_size=dist_ctx.size, timeout=limit
     )
-    world.backend = name
-    world.device_group = world.host_group = dist.group.WORLD
+    dist_ctx.backend = name
+    dist_ctx.device_group = dist_ctx.host_group = dist.group.WORLD
     if name == "nccl":
-        world.host_group = _new_group("gloo", limit)
+        dist_ctx.host_group = _new_group("gloo", limit)
 
 
 def _new_group(name: str, limit: timedelta | None = None) -> dist.ProcessGroup:
@@ -213,15 +215,15 @@ def _limit(options: Connection) -> timedelta:
     return timedelta(days=7) if options.watched else timedelta(seconds=options.timeout + 15)
 
 
-def _self_test_within(world: World, seconds: float) -> None:
+def _self_test_within(dist_ctx: DistContext, seconds: float) -> None:
     """On boards whose peer-to-peer copies are broken, NCCL hangs instead of failing. So another thread tries it."""
     outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     def attempt() -> None:
         try:
-            if world.device.type == "cuda":
-                torch.cuda.set_device(world.device)
-            _self_test(world)
+            if dist_ctx.device.type == "cuda":
+                torch.cuda.set_device(dist_ctx.device)
+            _self_test(dist_ctx)
             outcome.set_result(None)
         except Exception as error:
             outcome.set_exception(error)
@@ -229,13 +231,13 @@ def _self_test_within(world: World, seconds: float) -> None:
     threading.Thread(target=attempt, daemon=True).start()  # unlike an executor's, it cannot keep the process alive
     deadline = waiting.Deadline(seconds)
     while not concurrent.futures.wait([outcome], timeout=0.5).done:
-        waiting.beat()
+        waiting.heartbeat()
         if deadline.passed():
             raise OSError(f"its first all-reduce did not finish within {seconds:g} s")
     outcome.result()
 
 
-def _self_test(world: World) -> None:
-    total = world.sum(torch.full((5000,), world.rank + 1.0, device=world.device))
-    if not bool((total == world.size * (world.size + 1) / 2).all()):
+def _self_test(dist_ctx: DistContext) -> None:
+    total = dist_ctx.all_reduce(torch.full((5000,), dist_ctx.rank + 1.0, device=dist_ctx.device))
+    if not bool((total == dist_ctx.size * (dist_ctx.size + 1) / 2).all()):
         raise OSError("a test sum came out wrong")

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class World:
+class DistContext:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     rank: int = 0
     size: int = 1
@@ -28,16 +28,16 @@ class World:
     host_group: dist.ProcessGroup | None = None  # for CPU tensors and objects, which NCCL does not carry
 
     @property
-    def first(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
-    def sum(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """In place."""
         if self.size > 1:
             dist.all_reduce(tensor, group=self._group(tensor))
         return tensor
 
-    def stack(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's `tensor`, as [ranks, ...]."""
         parts = [tensor]
         if self.size > 1:
@@ -51,14 +51,14 @@ class World:
             dist.broadcast(tensor, 0, group=self._group(tensor))
         return tensor
 
-    def collect(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Every rank's `value`."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.host_group)
         return values
 
-    def announce(self, value: Any) -> Any:
+    def broadcast_object(self, value: Any) -> Any:
         """The first rank's `value`."""
         values = [value]
         if self.size > 1:
@@ -66,12 +66,12 @@ class World:
         return values[0]
 
     def barrier(self) -> None:
-        self.sum(torch.zeros(1))
+        self.all_reduce(torch.zeros(1))
 
     def precision(self, wanted: str) -> str:
         """`wanted`, or for `auto` the best that every rank's device has."""
         return (
-            hardware.common_precision(self.collect(hardware.best_precision(self.device)))
+            hardware.common_precision(self.all_gather_object(hardware.best_precision(self.device)))
             if wanted == "auto"
             else wanted
         )
@@ -85,5 +85,5 @@ class World:
         return wanted
 
     def _group(self, tensor: Tensor) -> dist.ProcessGroup | None:
-        waiting.beat()
+        waiting.heartbeat()
         return self.host_group if tensor.is_cpu else self.device_group

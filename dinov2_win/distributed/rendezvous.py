@@ -33,7 +33,7 @@ class _Entry(NamedTuple):
     nodes: int
 
 
-def meet(place: Placement, timeout: float) -> tuple[dist.Store, int, int]:
+def rendezvous(place: Placement, timeout: float) -> tuple[dist.Store, int, int]:
     """A store that no earlier run has used, this process's rank, and the number of ranks."""
     if place.address is None:
         store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
@@ -169,7 +169,7 @@ def _polls(timeout: float, pause: float) -> Iterator[bool]:
     while not deadline.passed():
         if waiting.stop_requested.is_set():
             raise RunError("Stopped while waiting for the other ranks.")
-        waiting.beat()
+        waiting.heartbeat()
         announce = deadline.waited > due
         due += 15 * announce
         yield announce

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from dinov2_win.errors import UserError, check_format_version
 from dinov2_win.evaluation.features import PROBE_BLOCKS
-from dinov2_win.evaluation.metrics import best_five
+from dinov2_win.evaluation.metrics import top5
 from dinov2_win.system.files import write_atomically
 from dinov2_win.weights.integrity import CHECKSUM_KEY, check_tensors, checksum
 
@@ -54,10 +54,10 @@ class Classifiers(nn.Module):
         self._optimizer.step()
 
     @torch.no_grad()
-    def guesses(self, features: Tensor, columns: list[int] | None) -> Tensor:
+    def predictions(self, features: Tensor, columns: list[int] | None) -> Tensor:
         """[classifiers, images, 5]."""
         parts = (self(part.to(self._rates.device))[..., columns or slice(None)] for part in features.split(256))
-        return torch.cat([best_five(logits).cpu() for logits in parts]).transpose(0, 1)
+        return torch.cat([top5(logits).cpu() for logits in parts]).transpose(0, 1)
 
     def tensors(self) -> dict[str, Tensor]:
         """The live weights and momenta."""

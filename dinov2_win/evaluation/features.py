@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from dinov2_win.config.schema import Data
-from dinov2_win.data.augment import normalise
+from dinov2_win.data.augment import normalize
 from dinov2_win.data.availability import map_patiently
-from dinov2_win.data.corrupt_images import DamageReport, Skipped, too_many
+from dinov2_win.data.corrupt_images import CorruptImageReport, Skipped, too_many
 from dinov2_win.data.dataset import Dataset
-from dinov2_win.data.preprocessing import Preprocessing, ViewJob, cut_views
-from dinov2_win.data.worker_pool import Workers
+from dinov2_win.data.preprocessing import Preprocessing, ViewJob, make_views
+from dinov2_win.data.worker_pool import WorkerPool
 from dinov2_win.distributed.agreement import failing_together
-from dinov2_win.distributed.context import World
+from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.model.vit import VisionTransformer
 from dinov2_win.system.transfer import upload
-from dinov2_win.weights.backbone import Backbone
+from dinov2_win.weights.backbone import BackboneWeights
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +42,13 @@ class Resources:
     workers: int = 0
 
 
-class Extractor:
-    def __init__(self, world: World, backbone: Backbone, resources: Resources, limits: Data | None = None) -> None:
-        self.world, self.preprocessing, self.resources = world, backbone.preprocessing, resources
-        self.model = backbone.build(world.device, resources.dtype).requires_grad_(False)
-        self.damage: dict[str, DamageReport] = {}  # by dataset
+class FeatureExtractor:
+    def __init__(
+        self, dist_ctx: DistContext, backbone: BackboneWeights, resources: Resources, limits: Data | None = None
+    ) -> None:
+        self.dist_ctx, self.preprocessing, self.resources = dist_ctx, backbone.preprocessing, resources
+        self.model = backbone.build(dist_ctx.device, resources.dtype).requires_grad_(False)
+        self.damage: dict[str, CorruptImageReport] = {}  # by dataset
         self.strict = True  # refuse features that are not finite
         self._limits = limits or Data()
         self._backbone = backbone
@@ -59,25 +61,25 @@ class Extractor:
     def features(self, dataset: Dataset, indices: np.ndarray | None = None, for_probe: bool = False) -> Features:
         """Of the central view of each image, on every rank."""
         indices = np.arange(len(dataset)) if indices is None else indices
-        size, world = self.resources.batch_size, self.world
-        mine = [slice(start, start + size) for start in range(world.rank * size, len(indices), world.size * size)]
+        size, dist_ctx = self.resources.batch_size, self.dist_ctx
+        mine = [slice(start, start + size) for start in range(dist_ctx.rank * size, len(indices), dist_ctx.size * size)]
         values = torch.zeros(len(indices), self.width(for_probe))
         readable = torch.zeros(len(indices), dtype=torch.uint8)
         skipped: Skipped = {}
         jobs = (self.job(dataset, indices[rows]) for rows in mine)
         stream = self.stream(jobs, size, min(self.resources.workers, len(mine) // 2), for_probe)
         results = zip(mine, stream, strict=True)
-        for _ in range(0, len(indices), _BATCHES_BETWEEN_MEETINGS * world.size * size):
-            with failing_together(world):
+        for _ in range(0, len(indices), _BATCHES_BETWEEN_MEETINGS * dist_ctx.size * size):
+            with failing_together(dist_ctx):
                 for rows, (found, good, failures) in itertools.islice(results, _BATCHES_BETWEEN_MEETINGS):
                     values[rows], readable[rows] = found, torch.from_numpy(good)
                     skipped |= failures
         stream.close()  # ends the workers
-        skipped = self.report_damage(dataset, skipped, len(indices))
-        kept = world.sum(readable).bool()
+        skipped = self.report_corrupt_images(dataset, skipped, len(indices))
+        kept = dist_ctx.all_reduce(readable).bool()
         if not kept.any():
             raise too_many(skipped)
-        if not world.sum(values).isfinite().all() and self.strict:
+        if not dist_ctx.all_reduce(values).isfinite().all() and self.strict:
             raise UserError("Some features are not finite, even in fp32. The weights are damaged, or have diverged.")
         return Features(values, indices) if kept.all() else Features(values[kept], indices[kept.numpy()])
 
@@ -89,17 +91,17 @@ class Extractor:
         self, jobs: Iterable[ViewJob], size: int, workers: int, for_probe: bool
     ) -> Generator[tuple[Tensor, np.ndarray, Skipped], None, None]:
         """For each job of up to `size` images: their features, which were readable, and why the others were not."""
-        with Workers(workers, size * self.preprocessing.image_size**2 * len(self.preprocessing.mean)) as pool:
-            for job, failures, buffer in map_patiently(pool, cut_views, jobs, self._limits.wait_seconds):
-                images = as_input(job.array(buffer), self.preprocessing, self.world.device)
+        with WorkerPool(workers, size * self.preprocessing.image_size**2 * len(self.preprocessing.mean)) as pool:
+            for job, failures, buffer in map_patiently(pool, make_views, jobs, self._limits.wait_seconds):
+                images = as_input(job.array(buffer), self.preprocessing, self.dist_ctx.device)
                 good = np.array([position not in failures for position in range(len(images))], bool)
                 skipped = {job.sources[position].name: why for position, why in failures.items()}
                 yield self._encode(images, for_probe), good, skipped
 
-    def report_damage(self, dataset: Dataset, skipped: Skipped, images_read: int) -> Skipped:
+    def report_corrupt_images(self, dataset: Dataset, skipped: Skipped, images_read: int) -> Skipped:
         """From this rank's `skipped`, among all ranks' `images_read`. Returns all ranks'."""
-        skipped = {name: why for found in self.world.collect(skipped) for name, why in found.items()}
-        report = DamageReport(len(dataset), self._limits.max_damaged_fraction)
+        skipped = {name: why for found in self.dist_ctx.all_gather_object(skipped) for name, why in found.items()}
+        report = CorruptImageReport(len(dataset), self._limits.max_damaged_fraction)
         self.damage.setdefault(dataset.description, report).add(skipped, images_read)
         return skipped
 
@@ -111,7 +113,7 @@ class Extractor:
             return features
         if self._fp32_model is None:
             log.info("Some features are not finite in half precision, so their batches are computed in fp32.")
-            self._fp32_model = self._backbone.build(self.world.device).requires_grad_(False)
+            self._fp32_model = self._backbone.build(self.dist_ctx.device).requires_grad_(False)
         return encode(self._fp32_model, images)
 
 
@@ -123,4 +125,4 @@ def _probe_features(model: VisionTransformer, images: Tensor) -> Tensor:
 
 def as_input(pixels: np.ndarray, preprocessing: Preprocessing, device: torch.device) -> Tensor:
     """uint8 [B, H, W, C] to normalised [B, C, H, W]."""
-    return normalise(upload(pixels, device).permute(0, 3, 1, 2) / 255, preprocessing.mean, preprocessing.std)
+    return normalize(upload(pixels, device).permute(0, 3, 1, 2) / 255, preprocessing.mean, preprocessing.std)

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dinov2_win.distributed.agreement import failing_together
-from dinov2_win.distributed.context import World
+from dinov2_win.distributed.context import DistContext
 from dinov2_win.evaluation.features import Features
-from dinov2_win.evaluation.metrics import Labelled, best_five
+from dinov2_win.evaluation.metrics import LabeledDataset, top5
 from dinov2_win.system import waiting
 
 DEFAULT_K = 20
@@ -19,7 +19,7 @@ TEMPERATURE = 0.07
 _QUERIES, _BANK_ROWS = 512, 65536  # at once on the device
 
 
-def neighbours(bank: Tensor, queries: Tensor, k: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def neighbors(bank: Tensor, queries: Tensor, k: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Cosines and bank rows [queries, k], nearest first. The bank stays on the host and visits the device in parts."""
     queries = F.normalize(queries.to(device), dim=1)
     cosines = queries.new_empty(len(queries), 0)
@@ -31,32 +31,38 @@ def neighbours(bank: Tensor, queries: Tensor, k: int, device: torch.device) -> t
         rows = torch.cat([rows, torch.cat([best.indices for best in found]) + start], dim=1)
         cosines, order = cosines.topk(min(k, cosines.shape[1]))
         rows = rows.gather(1, order)
-        waiting.beat()
+        waiting.heartbeat()
     return cosines.cpu(), rows.cpu()
 
 
 def classify(
-    world: World, bank: Tensor, labels: Tensor, queries: Features, val: Labelled, ks: Sequence[int], temperature: float
+    dist_ctx: DistContext,
+    bank: Tensor,
+    labels: Tensor,
+    queries: Features,
+    val: LabeledDataset,
+    ks: Sequence[int],
+    temperature: float,
 ) -> dict[int, dict[str, Any]]:
     """The scores for each k. A k beyond the bank's size uses all of it."""
     classes, size = len(val.classes), 16 * _QUERIES
-    guesses = torch.zeros(len(ks), len(queries.values), min(5, classes), dtype=torch.long)
-    with failing_together(world):
-        for start in range(world.rank * size, len(queries.values), world.size * size):
-            cosines, rows = neighbours(bank, queries.values[start : start + size], max(ks), world.device)
+    predictions = torch.zeros(len(ks), len(queries.values), min(5, classes), dtype=torch.long)
+    with failing_together(dist_ctx):
+        for start in range(dist_ctx.rank * size, len(queries.values), dist_ctx.size * size):
+            cosines, rows = neighbors(bank, queries.values[start : start + size], max(ks), dist_ctx.device)
             weights = (cosines / temperature).softmax(1)
-            for guess, k in zip(guesses, ks):
+            for prediction, k in zip(predictions, ks):
                 votes = torch.zeros(len(rows), classes).scatter_add_(1, labels[rows[:, :k]], weights[:, :k])
-                guess[start : start + size] = best_five(votes)
-    return {k: val.score(guess, queries.indices) for k, guess in zip(ks, world.sum(guesses))}
+                prediction[start : start + size] = top5(votes)
+    return {k: val.score(prediction, queries.indices) for k, prediction in zip(ks, dist_ctx.all_reduce(predictions))}
 
 
 def evaluate(
-    world: World,
+    dist_ctx: DistContext,
     bank: Features,
-    train: Labelled,
+    train: LabeledDataset,
     queries: Features,
-    val: Labelled,
+    val: LabeledDataset,
     ks: Sequence[int],
     temperature: float,
     shots: Sequence[int],
@@ -64,7 +70,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """`shots` lists the numbers of training images for each class to try as well."""
     labels, ks = train.targets(bank.indices), sorted(set(ks))
-    scores = classify(world, bank.values, labels, queries, val, sorted({*ks, DEFAULT_K}), temperature)
+    scores = classify(dist_ctx, bank.values, labels, queries, val, sorted({*ks, DEFAULT_K}), temperature)
     result: dict[str, Any] = scores[DEFAULT_K] | {"k": {k: _mean([score]) for k, score in scores.items()}}
     for count in (count for count in shots if count > 0):
         few_ks = [*(k for k in ks if k < count), count]
@@ -72,7 +78,7 @@ def evaluate(
         for trial in range(tries):
             rng = np.random.default_rng(trial)
             rows = np.concatenate([rng.permutation(np.flatnonzero(labels == c))[:count] for c in labels.unique()])
-            trials.append(classify(world, bank.values[rows], labels[rows], queries, val, few_ks, temperature))
+            trials.append(classify(dist_ctx, bank.values[rows], labels[rows], queries, val, few_ks, temperature))
         result.setdefault("few_shot", {})[count] = {k: _mean([trial[k] for trial in trials]) for k in few_ks}
     return result
 

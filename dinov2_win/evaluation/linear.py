@@ -14,8 +14,8 @@ from dinov2_win.data.preprocessing import ViewJob
 from dinov2_win.data.sampler import Sampler
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.classifiers import RATES, Classifiers, saved_state
-from dinov2_win.evaluation.features import Extractor, Features
-from dinov2_win.evaluation.metrics import Labelled
+from dinov2_win.evaluation.features import FeatureExtractor, Features
+from dinov2_win.evaluation.metrics import LabeledDataset
 from dinov2_win.system import waiting
 
 log = logging.getLogger(__name__)
@@ -37,10 +37,12 @@ class Protocol:
 
 
 class Probe:
-    def __init__(self, extractor: Extractor, train: Labelled, protocol: Protocol, weights_digest: str) -> None:
-        self.extractor, self.train, self.protocol, self.world = extractor, train, protocol, extractor.world
+    def __init__(
+        self, extractor: FeatureExtractor, train: LabeledDataset, protocol: Protocol, weights_digest: str
+    ) -> None:
+        self.extractor, self.train, self.protocol, self.dist_ctx = extractor, train, protocol, extractor.dist_ctx
         sizes = (extractor.width(False), extractor.width(True), len(train.classes))
-        self.classifiers = Classifiers(*sizes, protocol.rates, self.world.device)
+        self.classifiers = Classifiers(*sizes, protocol.rates, self.dist_ctx.device)
         self.step = 0
         self._identity = asdict(protocol) | {
             "rates": list(protocol.rates),
@@ -52,7 +54,7 @@ class Probe:
 
     def resume(self, path: Path, any_settings: bool = False) -> None:
         """Go on from `path`. A finished probe with other settings is simply repeated."""
-        if self.world.first and (any_settings or path.exists()):
+        if self.dist_ctx.is_main and (any_settings or path.exists()):
             state = saved_state(path)
             saved = self._identity | state["identity"]  # an older file says nothing about the newer entries
             changed = [key for key, value in self._identity.items() if saved[key] != value]
@@ -65,11 +67,11 @@ class Probe:
                     f"{path} is an unfinished probe that differs in: {', '.join(changed)}. "
                     "Choose another --output-dir, or pass --no-resume."
                 )
-        self.step = self.world.announce(self.step)
+        self.step = self.dist_ctx.broadcast_object(self.step)
         for tensor in self.classifiers.tensors().values():
-            self.world.broadcast(tensor)
+            self.dist_ctx.broadcast(tensor)
 
-    def fit(self, path: Path, val: Labelled, val_features: Features, report_every: int) -> None:
+    def fit(self, path: Path, val: LabeledDataset, val_features: Features, report_every: int) -> None:
         protocol = self.protocol
         if self.step >= protocol.steps:
             return
@@ -78,34 +80,34 @@ class Probe:
                 self.classifiers.learn(features, labels, self.step / protocol.steps, protocol.batch_size)
             self.step += 1
             finished = self.step == protocol.steps
-            if self.world.first and self.step % protocol.epoch_length == 0:
+            if self.dist_ctx.is_main and self.step % protocol.epoch_length == 0:
                 self.classifiers.save(path, {"step": self.step, "finished": finished, "identity": self._identity})
             if report_every and self.step % report_every == 0 and not finished:
                 top1 = max(score["top1"] for score in self.scores(val, val_features))
                 log.info("Step %d of %d: best top-1 %.2f%%.", self.step, protocol.steps, top1)
-        self.world.barrier()
+        self.dist_ctx.barrier()
 
-    def scores(self, labelled: Labelled, features: Features) -> list[dict[str, Any]]:
-        guesses = self.classifiers.guesses(features.values, labelled.columns)
-        return [labelled.score(guess, features.indices) for guess in guesses]
+    def scores(self, labeled: LabeledDataset, features: Features) -> list[dict[str, Any]]:
+        predictions = self.classifiers.predictions(features.values, labeled.columns)
+        return [labeled.score(prediction, features.indices) for prediction in predictions]
 
     def _positions(self, count: int) -> Iterator[np.ndarray]:
         sampler, size = Sampler(count, seed=0), self.protocol.batch_size
         for step in range(self.step, self.protocol.steps):
-            waiting.beat()
+            waiting.heartbeat()
             yield np.array(sampler.take(step * size, size))
 
     def _cached_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         cached = self.extractor.features(self.train.dataset, self.train.indices, for_probe=True)
         labels = self.train.targets(cached.indices)
         for rows in self._positions(len(labels)):
-            yield cached.values[rows].to(self.world.device), labels[rows].to(self.world.device)
+            yield cached.values[rows].to(self.dist_ctx.device), labels[rows].to(self.dist_ctx.device)
 
     def _augmented_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        world, size, indices, first = self.world, self.protocol.batch_size, self.train.indices, self.step
-        if size < world.size:
-            raise UserError(f"--batch-size ({size}) must be at least the number of ranks ({world.size}).")
-        mine = np.array_split(np.arange(size), world.size)[world.rank]
+        dist_ctx, size, indices, first = self.dist_ctx, self.protocol.batch_size, self.train.indices, self.step
+        if size < dist_ctx.size:
+            raise UserError(f"--batch-size ({size}) must be at least the number of ranks ({dist_ctx.size}).")
+        mine = np.array_split(np.arange(size), dist_ctx.size)[dist_ctx.rank]
 
         def jobs() -> Iterator[ViewJob]:
             for step, rows in enumerate(self._positions(len(indices)), first):
@@ -115,6 +117,6 @@ class Probe:
         for rows, (found, good, failures) in zip(self._positions(len(indices)), stream, strict=True):
             features, readable = found.new_zeros(size, found.shape[1]), torch.zeros(size)
             features[mine], readable[mine] = found, torch.from_numpy(good).float()
-            kept = world.sum(readable).bool().numpy()
-            self.extractor.report_damage(self.train.dataset, failures, size)
-            yield world.sum(features)[kept], self.train.targets(indices[rows[kept]]).to(world.device)
+            kept = dist_ctx.all_reduce(readable).bool().numpy()
+            self.extractor.report_corrupt_images(self.train.dataset, failures, size)
+            yield dist_ctx.all_reduce(features)[kept], self.train.targets(indices[rows[kept]]).to(dist_ctx.device)

@@ -7,16 +7,18 @@ import torch
 
 from dinov2_win.config import Config
 from dinov2_win.config.validation import check_value_range
-from dinov2_win.distributed.context import World
+from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.features import Resources
 from dinov2_win.system import hardware
-from dinov2_win.weights.backbone import Backbone
+from dinov2_win.weights.backbone import BackboneWeights
 from dinov2_win.weights.reading import read_weights
 
 
-def load_subject(weights: str, config: Config, hints: dict[str, Any]) -> Backbone:
-    backbone = read_weights(weights, hints).viewing(config.evaluation.image_size, config.evaluation.crop_fraction)
+def load_for_eval(weights: str, config: Config, arch_overrides: dict[str, Any]) -> BackboneWeights:
+    backbone = read_weights(weights, arch_overrides).with_eval_size(
+        config.evaluation.image_size, config.evaluation.crop_fraction
+    )
     channels = backbone.arch.in_chans
     check_value_range("data.value_range", config.data.value_range, channels)
     given = {key: value for key in ("mean", "std", "value_range") if (value := getattr(config.data, key))}
@@ -25,12 +27,12 @@ def load_subject(weights: str, config: Config, hints: dict[str, Any]) -> Backbon
     return dataclasses.replace(backbone, preprocessing=dataclasses.replace(backbone.preprocessing, **given))
 
 
-def resources_for(world: World, config: Config, batch_size: int | None) -> Resources:
-    dtype = inference_dtype(world, config.train.precision)
-    return Resources(dtype, batch_size or Resources.batch_size, world.workers(config.train.num_workers))
+def resources_for(dist_ctx: DistContext, config: Config, batch_size: int | None) -> Resources:
+    dtype = inference_dtype(dist_ctx, config.train.precision)
+    return Resources(dtype, batch_size or Resources.batch_size, dist_ctx.workers(config.train.num_workers))
 
 
-def inference_dtype(world: World, wanted: str) -> torch.dtype:
+def inference_dtype(dist_ctx: DistContext, wanted: str) -> torch.dtype:
     """For `auto` this prefers fp16 to bf16, whose features are ten times as far from those of fp32."""
-    precision = world.precision(wanted)
+    precision = dist_ctx.precision(wanted)
     return torch.float16 if (wanted, precision) == ("auto", "bf16") else hardware.DTYPES[precision]

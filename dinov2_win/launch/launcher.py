@@ -49,11 +49,11 @@ def launch(entry: str, *arguments: Any, options: Launch, saves_on_interrupt: boo
 
     With `saves_on_interrupt`, a first interrupt only sets `waiting.stop_requested` in the ranks.
     """
-    with os_support.undisturbed(), _interrupts(saves_on_interrupt):
+    with os_support.keep_awake(), _interrupts(saves_on_interrupt):
         if options.inherited or _inside_group():
             return [rank.run(entry, arguments, None if _inside_group() else options.inherited, options.connection)]
         os_support.own_children()
-        if options.connection.device == "cpu" or not gpus.visible_cards():
+        if options.connection.device == "cpu" or not gpus.visible_gpu_count():
             os_support.tune_allocator_of_children()
         for attempt in range(1, options.max_restarts + 1):
             try:
@@ -162,7 +162,7 @@ def _watch(children: list[_Child], timeout: float) -> None:
             for child in children:
                 with contextlib.suppress(OSError):
                     child.orders.send("stop")
-        if progress != (progress := sum(child.status.beats for child in children)):
+        if progress != (progress := sum(child.status.heartbeats for child in children)):
             stall.reset()
         stall.seconds = timeout if progress else max(timeout, START_ALLOWANCE)
         frozen = [child for child in children if child.silence.passed()]

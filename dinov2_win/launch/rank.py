@@ -15,7 +15,7 @@ from dinov2_win.system import logs, os_support, waiting
 
 
 class Status(NamedTuple):
-    beats: int
+    heartbeats: int
     in_collective: bool
     stack: str
 
@@ -25,7 +25,7 @@ class Finished(NamedTuple):
 
 
 def run(entry: str, arguments: tuple[Any, ...], place: Placement | None, options: Connection) -> Any:
-    """Call `module:function` with a `World` and `arguments`. Without `place`, join the existing process group."""
+    """Call `module:function` with a `DistContext` and `arguments`. Without `place`, join the existing process group."""
     os_support.prepare_for_torch()
     import torch.distributed as dist
 
@@ -33,13 +33,13 @@ def run(entry: str, arguments: tuple[Any, ...], place: Placement | None, options
     from dinov2_win.system import hardware
 
     logs.start_logging(console=place is None or place.index == 0)
-    world = connect.connect(place, options) if place else connect.join_existing_group(options)
-    logs.start_logging(console=world.local_rank == 0)
-    hardware.share_cores(world.local_size)
+    dist_ctx = connect.connect(place, options) if place else connect.join_existing_group(options)
+    logs.start_logging(console=dist_ctx.local_rank == 0)
+    hardware.share_cores(dist_ctx.local_size)
     module, _, name = entry.partition(":")
-    result = getattr(importlib.import_module(module), name)(world, *arguments)
-    world.barrier()  # nobody leaves while another still needs its half of a collective
-    if place and world.size > 1:
+    result = getattr(importlib.import_module(module), name)(dist_ctx, *arguments)
+    dist_ctx.barrier()  # nobody leaves while another still needs its half of a collective
+    if place and dist_ctx.size > 1:
         dist.destroy_process_group()
     return result
 
@@ -89,4 +89,4 @@ def _status() -> Status:
     files = {os.path.basename(frame.filename) for stack in stacks.values() for frame in stack}
     innermost = stacks[threading.main_thread().ident or 0][:6]
     where = "".join(f"\n  {frame.filename}, line {frame.lineno}, in {frame.name}" for frame in innermost)
-    return Status(waiting.beats(), bool(files & {"scheduling.py", "stores.py", "distributed_c10d.py"}), where)
+    return Status(waiting.heartbeats(), bool(files & {"scheduling.py", "stores.py", "distributed_c10d.py"}), where)

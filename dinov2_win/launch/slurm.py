@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Request:
+class JobRequest:
     ngpus: int
     nodes: int
     timeout: int  # minutes
@@ -27,7 +27,7 @@ class Request:
     mem: str  # on each node, as sbatch takes it: 0 is all that the node has
 
 
-def submit(command: str, arguments: list[str], request: Request, folder: Path) -> None:
+def submit(command: str, arguments: list[str], request: JobRequest, folder: Path) -> None:
     try:
         import submitit
     except ImportError as error:

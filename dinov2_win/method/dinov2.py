@@ -10,8 +10,8 @@ from dinov2_win.data.loader import MicroBatch
 from dinov2_win.evaluation.health import spread
 from dinov2_win.method.losses import cross_entropy, koleo
 from dinov2_win.method.network import Outputs
-from dinov2_win.method.targets import Stack, Targets, moved_centre, sinkhorn_knopp
-from dinov2_win.model.head import Projection
+from dinov2_win.method.targets import Stack, Targets, sinkhorn_knopp, updated_center
+from dinov2_win.model.head import FactoredLogits
 
 KINDS = ("classes", "patches")
 
@@ -22,7 +22,7 @@ class Objective:
     def __init__(self, config: Config, device: torch.device, stack: Stack) -> None:
         self._config, self._stack = config, stack
         heads = (config.dino, config.ibot if config.ibot.separate_head else config.dino)
-        self.centres = {kind: torch.zeros(head.head_n_prototypes, device=device) for kind, head in zip(KINDS, heads)}
+        self.centers = {kind: torch.zeros(head.head_n_prototypes, device=device) for kind, head in zip(KINDS, heads)}
         self._kinds = KINDS if config.ibot.loss_weight else KINDS[:1]
         self._codes: dict[str, list[Tensor]] = {}
         self._targets: dict[str, Targets] = {}
@@ -33,14 +33,16 @@ class Objective:
         self._codes, self._spreads = {kind: [] for kind in self._kinds}, []
         for outputs in teacher:
             self._spreads.append(spread(outputs.features))
-            for kind, codes in self._codes.items():
-                codes.append(getattr(outputs, kind).codes)
-        for kind, codes in self._codes.items():
+            for kind, bottleneck in self._codes.items():
+                bottleneck.append(getattr(outputs, kind).bottleneck)
+        for kind, bottleneck in self._codes.items():
             prototypes = getattr(outputs, kind).prototypes
             if self._config.train.centering == "centering":
-                self._targets[kind] = Targets(prototypes, temperature, -self.centres[kind] / temperature)
+                self._targets[kind] = Targets(prototypes, temperature, -self.centers[kind] / temperature)
             else:
-                self._targets[kind] = sinkhorn_knopp(Projection(torch.cat(codes), prototypes), temperature, self._stack)
+                self._targets[kind] = sinkhorn_knopp(
+                    FactoredLogits(torch.cat(bottleneck), prototypes), temperature, self._stack
+                )
 
     def loss(self, index: int, batch: MicroBatch, student: Outputs) -> tuple[Tensor, dict[str, Tensor]]:
         """The objective on this rank's micro-batch `index`, and values to log, scaled as the original logs them."""
@@ -62,18 +64,18 @@ class Objective:
     def finish(self, applied: bool) -> None:
         """A skipped step leaves the centres as they were."""
         if applied and self._config.train.centering == "centering":
-            for kind, codes in self._codes.items():
-                centre = self.centres[kind]
-                centre.copy_(moved_centre(centre, codes, self._targets[kind].prototypes, self._stack))
+            for kind, bottleneck in self._codes.items():
+                center = self.centers[kind]
+                center.copy_(updated_center(center, bottleneck, self._targets[kind].prototypes, self._stack))
         self._codes, self._targets = {}, {}
 
 
-def _dino(student: Projection, targets: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+def _dino(student: FactoredLogits, targets: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     """Each global crop learns the other's target. A local crop learns both, which is their mean at twice the weight."""
     size, device = len(targets) // 2, targets.device
     first, second = targets.chunk(2)
     choices = torch.cat([second, first, (first + second) / 2])  # [3B, K]
-    row = torch.arange(len(student.codes), device=device)
+    row = torch.arange(len(student.bottleneck), device=device)
     is_local = row >= 2 * size
     choice = torch.where(is_local, 2 * size + row % size, row)
     pairs = 2 * len(row) - 2 * size
@@ -81,7 +83,7 @@ def _dino(student: Projection, targets: Tensor) -> tuple[Tensor, dict[str, Tenso
     return total, {"dino_global_crops_loss": terms[: 2 * size].sum(), "dino_local_crops_loss": terms[2 * size :].sum()}
 
 
-def _ibot(student: Projection, targets: Targets, teacher_codes: Tensor, batch: MicroBatch) -> Tensor:
+def _ibot(student: FactoredLogits, targets: Targets, teacher_codes: Tensor, batch: MicroBatch) -> Tensor:
     """The mean over global crops of the mean over each one's masked patches."""
     crops, patches = batch.masks.shape
     weights = 1 / (crops * batch.masks.sum(1)[batch.masked // patches])

@@ -7,19 +7,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinov2_win.model.head import Projection
+from dinov2_win.model.head import FactoredLogits
 
 STUDENT_TEMPERATURE = 0.1
 CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 26}  # how many exist at once
 
 
-def row_chunks(projection: Projection) -> Iterator[slice]:
-    codes, prototypes = projection
-    step = max(1, CHUNK_LOGITS[codes.device.type] // len(prototypes))
-    return (slice(start, start + step) for start in range(0, len(codes), step))
+def row_chunks(projection: FactoredLogits) -> Iterator[slice]:
+    bottleneck, prototypes = projection
+    step = max(1, CHUNK_LOGITS[bottleneck.device.type] // len(prototypes))
+    return (slice(start, start + step) for start in range(0, len(bottleneck), step))
 
 
-def cross_entropy(student: Projection, targets: Callable[[slice], Tensor], weights: Tensor) -> tuple[Tensor, Tensor]:
+def cross_entropy(
+    student: FactoredLogits, targets: Callable[[slice], Tensor], weights: Tensor
+) -> tuple[Tensor, Tensor]:
     """The weighted sum over rows, and its terms, which carry no gradient. `targets` gives distributions [rows, K]."""
     return _CrossEntropy.apply(*student, targets, weights)
 
@@ -29,17 +31,17 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, codes: Tensor, prototypes: Tensor, targets: Callable[[slice], Tensor], weights: Tensor
+        ctx: Any, bottleneck: Tensor, prototypes: Tensor, targets: Callable[[slice], Tensor], weights: Tensor
     ) -> tuple[Tensor, Tensor]:
-        sharpened, factors = codes / STUDENT_TEMPERATURE, weights[:, None] / STUDENT_TEMPERATURE
-        terms, code_grads, prototype_grads = map(torch.zeros_like, (weights, codes, prototypes))
-        for rows in row_chunks(Projection(codes, prototypes)):
+        sharpened, factors = bottleneck / STUDENT_TEMPERATURE, weights[:, None] / STUDENT_TEMPERATURE
+        terms, code_grads, prototype_grads = map(torch.zeros_like, (weights, bottleneck, prototypes))
+        for rows in row_chunks(FactoredLogits(bottleneck, prototypes)):
             wanted = targets(rows)
             predicted = F.linear(sharpened[rows], prototypes).log_softmax(1)
             terms[rows] = -weights[rows] * torch.linalg.vecdot(wanted, predicted)
             error = predicted.exp_().sub_(wanted)
             code_grads[rows] = error @ prototypes * factors[rows]
-            prototype_grads.addmm_(error.T, codes[rows] * factors[rows])
+            prototype_grads.addmm_(error.T, bottleneck[rows] * factors[rows])
             del wanted, predicted, error  # before the next rows' take their place
         ctx.save_for_backward(code_grads, prototype_grads)
         ctx.mark_non_differentiable(terms)

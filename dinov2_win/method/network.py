@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from dinov2_win.config import Config
 from dinov2_win.data.loader import MicroBatch
 from dinov2_win.model.architecture import Architecture
-from dinov2_win.model.head import Projection, ProjectionHead
+from dinov2_win.model.head import DINOHead, FactoredLogits
 from dinov2_win.model.vit import VisionTransformer
 
 
 class Outputs(NamedTuple):
     features: Tensor  # [2B, D]: the backbone's class tokens of the global crops
-    classes: Projection  # a row for each crop, global ones first
-    patches: Projection  # a row for each masked patch
+    classes: FactoredLogits  # a row for each crop, global ones first
+    patches: FactoredLogits  # a row for each masked patch
 
 
 class Network(nn.Module):
@@ -23,10 +23,10 @@ class Network(nn.Module):
         super().__init__()
         arch, student = Architecture.from_config(config), config.student
         self.backbone = VisionTransformer(arch)
-        self.dino_head = ProjectionHead(arch.embed_dim, config.dino)
+        self.dino_head = DINOHead(arch.embed_dim, config.dino)
         self.uses_patches = config.ibot.loss_weight > 0
         separate = self.uses_patches and config.ibot.separate_head
-        self.ibot_head = ProjectionHead(arch.embed_dim, config.ibot) if separate else None
+        self.ibot_head = DINOHead(arch.embed_dim, config.ibot) if separate else None
         self.drop_rates = [
             student.drop_path_rate if student.drop_path_uniform else student.drop_path_rate * i / max(arch.depth - 1, 1)
             for i in range(arch.depth)
@@ -35,7 +35,7 @@ class Network(nn.Module):
     def forward(self, batch: MicroBatch) -> Outputs:
         """In training mode this is the student, which sees every crop, masked; otherwise the teacher."""
         if self.training:
-            tokens = self.backbone.encode(batch.crops, batch.masks, self.drop_rates, batch.depth_rng)
+            tokens = self.backbone.encode(batch.crops, batch.masks, self.drop_rates, batch.drop_path_rng)
         else:
             tokens = self.backbone.encode(batch.crops[:1])
         classes = torch.cat([part[:, 0] for part in tokens])
@@ -45,6 +45,6 @@ class Network(nn.Module):
         features = classes[: len(batch.masks)].clone()  # FSDP warns of views among the outputs
         if self.ibot_head is not None:  # called even without patches: every rank must join a sharded module
             return Outputs(features, self.dino_head(classes), self.ibot_head(patches))
-        codes, prototypes = self.dino_head(torch.cat([classes, patches]))
-        parts = codes.split([len(classes), len(patches)])
-        return Outputs(features, *(Projection(part.clone(), prototypes) for part in parts))
+        bottleneck, prototypes = self.dino_head(torch.cat([classes, patches]))
+        parts = bottleneck.split([len(classes), len(patches)])
+        return Outputs(features, *(FactoredLogits(part.clone(), prototypes) for part in parts))

@@ -11,10 +11,10 @@ from dinov2_win.config.schema import Head
 from dinov2_win.model.layers import Linear
 
 
-class Projection(NamedTuple):
+class FactoredLogits(NamedTuple):
     """Logits in factored form, `codes @ prototypes.T`, in fp32."""
 
-    codes: Tensor  # [rows, bottleneck], unit length
+    bottleneck: Tensor  # [rows, bottleneck], unit length
     prototypes: Tensor  # [K, bottleneck]
 
 
@@ -36,7 +36,7 @@ class Prototypes(nn.Module):
         return directions * (self.weight_g.float() / directions.norm(dim=1, keepdim=True))
 
 
-class ProjectionHead(nn.Module):
+class DINOHead(nn.Module):
     def __init__(self, width: int, settings: Head) -> None:
         super().__init__()
         widths = [width, *[settings.head_hidden_dim] * (settings.head_nlayers - 1), settings.head_bottleneck_dim]
@@ -44,6 +44,6 @@ class ProjectionHead(nn.Module):
         self.mlp = nn.Sequential(*layers) if len(layers) > 1 else layers[0]
         self.last_layer = Prototypes(settings.head_bottleneck_dim, settings.head_n_prototypes)
 
-    def forward(self, tokens: Tensor) -> Projection:
+    def forward(self, tokens: Tensor) -> FactoredLogits:
         epsilon = 1e-6 if tokens.dtype == torch.float16 else 1e-12
-        return Projection(F.normalize(self.mlp(tokens).float(), dim=-1, eps=epsilon), self.last_layer())
+        return FactoredLogits(F.normalize(self.mlp(tokens).float(), dim=-1, eps=epsilon), self.last_layer())

@@ -9,10 +9,10 @@ from torch.utils.checkpoint import checkpoint
 
 from dinov2_win.model.architecture import Architecture
 from dinov2_win.model.attention import Kernel, sdpa
-from dinov2_win.model.packing import Layout, PutRows, Subset, TakeRows, pack, unpack
+from dinov2_win.model.packing import DropPathRows, PackedLayout, PutRows, TakeRows, pack, unpack
 from dinov2_win.model.products import linear
 
-WORTH_RECOMPUTING = 8 << 20  # bytes
+RECOMPUTE_MIN_BYTES = 8 << 20  # bytes
 
 
 class Linear(nn.Linear):
@@ -23,14 +23,14 @@ class Linear(nn.Linear):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def forward(self, x: Tensor, gain: Tensor | None = None) -> Tensor:
-        """`gain` [out] scales the output. Folded into the weights, it saves a pass over the tokens and their copy."""
+    def forward(self, x: Tensor, gamma: Tensor | None = None) -> Tensor:
+        """`gamma` [out] scales the output. Folded into the weights, it saves a pass over the tokens and their copy."""
         weight: Tensor = self.weight
         bias: Tensor | None = self.bias
-        if gain is not None:
+        if gamma is not None:
             if x.dtype == torch.float16:  # weights times a small gain would underflow
-                return self.forward(x) * gain.to(x.dtype)
-            weight, bias = weight * gain[:, None], None if bias is None else bias * gain
+                return self.forward(x) * gamma.to(x.dtype)
+            weight, bias = weight * gamma[:, None], None if bias is None else bias * gamma
         return self.product(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
 
@@ -58,9 +58,9 @@ class Attention(nn.Module):
         self.qkv = Linear(arch.embed_dim, 3 * arch.embed_dim, arch.qkv_bias)
         self.proj = Linear(arch.embed_dim, arch.embed_dim, arch.proj_bias)
 
-    def forward(self, x: Tensor, layout: Layout, gain: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, layout: PackedLayout, gamma: Tensor | None) -> Tensor:
         mixed = [self.kernel(*self.split_heads(part)).flatten(2) for part in unpack(self.qkv(x), layout)]
-        return self.proj(pack(mixed), gain)
+        return self.proj(pack(mixed), gamma)
 
     def split_heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
         """[B, N, 3D] to q, k and v [B, N, heads, channels]."""
@@ -73,8 +73,8 @@ class Mlp(nn.Module):
         self.fc1 = Linear(arch.embed_dim, arch.hidden_dim, arch.ffn_bias)
         self.fc2 = Linear(arch.hidden_dim, arch.embed_dim, arch.ffn_bias)
 
-    def forward(self, x: Tensor, gain: Tensor | None) -> Tensor:
-        return _activate_and_project(F.gelu, self.fc1(x), self.fc2, gain)
+    def forward(self, x: Tensor, gamma: Tensor | None) -> Tensor:
+        return _activate_and_project(F.gelu, self.fc1(x), self.fc2, gamma)
 
 
 class SwiGlu(nn.Module):
@@ -83,8 +83,8 @@ class SwiGlu(nn.Module):
         self.w12 = Linear(arch.embed_dim, 2 * arch.hidden_dim, arch.ffn_bias)
         self.w3 = Linear(arch.hidden_dim, arch.embed_dim, arch.ffn_bias)
 
-    def forward(self, x: Tensor, gain: Tensor | None) -> Tensor:
-        return _activate_and_project(_gated, self.w12(x), self.w3, gain)
+    def forward(self, x: Tensor, gamma: Tensor | None) -> Tensor:
+        return _activate_and_project(_gated, self.w12(x), self.w3, gamma)
 
 
 def _gated(hidden: Tensor) -> Tensor:
@@ -93,27 +93,27 @@ def _gated(hidden: Tensor) -> Tensor:
 
 
 def _activate_and_project(
-    activate: Callable[[Tensor], Tensor], hidden: Tensor, layer: Linear, gain: Tensor | None
+    activate: Callable[[Tensor], Tensor], hidden: Tensor, layer: Linear, gamma: Tensor | None
 ) -> Tensor:
     """A CPU activates again in backward, which is cheap there and saves a quarter of a block's memory."""
 
     def finish(hidden: Tensor) -> Tensor:
-        return layer(activate(hidden), gain)
+        return layer(activate(hidden), gamma)
 
-    if hidden.is_cpu and hidden.requires_grad and hidden.nbytes > WORTH_RECOMPUTING:
+    if hidden.is_cpu and hidden.requires_grad and hidden.nbytes > RECOMPUTE_MIN_BYTES:
         return checkpoint(finish, hidden, use_reentrant=False, preserve_rng_state=False)
     return finish(hidden)
 
 
 class NoFfn(nn.Module):
-    def forward(self, x: Tensor, gain: Tensor | None) -> Tensor:
-        return x if gain is None else x * gain.to(x.dtype)
+    def forward(self, x: Tensor, gamma: Tensor | None) -> Tensor:
+        return x if gamma is None else x * gamma.to(x.dtype)
 
 
 class Block(nn.Module):
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.recompute = False  # activation checkpointing
+        self.activation_checkpointing = False  # activation checkpointing
         self.norm1 = LayerNorm(arch.embed_dim)
         self.attn = Attention(arch)
         self.ls1 = LayerScale(arch.embed_dim, arch.layerscale)
@@ -121,19 +121,29 @@ class Block(nn.Module):
         self.mlp = NoFfn() if arch.ffn_layer == "identity" else {"mlp": Mlp, "swiglu": SwiGlu}[arch.ffn_layer](arch)
         self.ls2 = LayerScale(arch.embed_dim, arch.layerscale)
 
-    def forward(self, x: Tensor, layout: Layout, attend: Subset | None = None, feed: Subset | None = None) -> Tensor:
-        """`attend` and `feed` limit the two branches to some sequences: stochastic depth."""
-        if self.recompute and torch.is_grad_enabled():
-            return checkpoint(self._branches, x, layout, attend, feed, use_reentrant=False, preserve_rng_state=False)
-        return self._branches(x, layout, attend, feed)
+    def forward(
+        self,
+        x: Tensor,
+        layout: PackedLayout,
+        attn_rows: DropPathRows | None = None,
+        mlp_rows: DropPathRows | None = None,
+    ) -> Tensor:
+        """`attn_rows` and `mlp_rows` limit the two branches to some sequences: stochastic depth."""
+        if self.activation_checkpointing and torch.is_grad_enabled():
+            return checkpoint(
+                self._branches, x, layout, attn_rows, mlp_rows, use_reentrant=False, preserve_rng_state=False
+            )
+        return self._branches(x, layout, attn_rows, mlp_rows)
 
-    def _branches(self, x: Tensor, layout: Layout, attend: Subset | None, feed: Subset | None) -> Tensor:
-        layout = attend.layout if attend else layout
-        x = _add_branch(x, attend, lambda rows: self.attn(self.norm1(rows), layout, self.ls1.gamma))
-        return _add_branch(x, feed, lambda rows: self.mlp(self.norm2(rows), self.ls2.gamma))
+    def _branches(
+        self, x: Tensor, layout: PackedLayout, attn_rows: DropPathRows | None, mlp_rows: DropPathRows | None
+    ) -> Tensor:
+        layout = attn_rows.layout if attn_rows else layout
+        x = _add_branch(x, attn_rows, lambda rows: self.attn(self.norm1(rows), layout, self.ls1.gamma))
+        return _add_branch(x, mlp_rows, lambda rows: self.mlp(self.norm2(rows), self.ls2.gamma))
 
 
-def _add_branch(x: Tensor, subset: Subset | None, branch: Callable[[Tensor], Tensor]) -> Tensor:
+def _add_branch(x: Tensor, subset: DropPathRows | None, branch: Callable[[Tensor], Tensor]) -> Tensor:
     if subset is None:
         return x + branch(x)
     x, taken = TakeRows.apply(x, subset.rows)

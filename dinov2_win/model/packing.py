@@ -10,10 +10,10 @@ from torch import Tensor
 
 from dinov2_win.system.transfer import upload
 
-Layout = tuple[tuple[int, int], ...]  # (sequences, tokens per sequence) for each crop size, in packing order
+PackedLayout = tuple[tuple[int, int], ...]  # (sequences, tokens per sequence) for each crop size, in packing order
 
 
-def unpack(x: Tensor, layout: Layout) -> list[Tensor]:
+def unpack(x: Tensor, layout: PackedLayout) -> list[Tensor]:
     """[tokens, D] to one [sequences, length, D] view for each crop size."""
     parts = x.split([count * length for count, length in layout]) if len(layout) > 1 else [x]
     return [part.unflatten(0, shape) for part, shape in zip(parts, layout)]
@@ -25,17 +25,19 @@ def pack(parts: Sequence[Tensor]) -> Tensor:
 
 
 @dataclass
-class Subset:
+class DropPathRows:
     """The sequences on which one residual branch runs."""
 
     rows: Tensor  # [kept tokens], into the packed matrix
     scale: Tensor  # [kept tokens, 1]: all sequences over kept ones, for each crop size
-    layout: Layout
+    layout: PackedLayout
 
 
-def draw_subsets(layout: Layout, rates: Sequence[float], rng: np.random.Generator, like: Tensor) -> list[Subset | None]:
+def draw_drop_path_rows(
+    layout: PackedLayout, rates: Sequence[float], rng: np.random.Generator, like: Tensor
+) -> list[DropPathRows | None]:
     """One subset for each drop rate; None where the rate is 0. Drawn on the host, so that any device gets the same."""
-    subsets: list[Subset | None] = [None] * len(rates)
+    subsets: list[DropPathRows | None] = [None] * len(rates)
     for rate in sorted(set(rates) - {0.0}):
         branches = [i for i, r in enumerate(rates) if r == rate]
         rows, scales, kept_layout, start = [], [], [], 0
@@ -48,7 +50,7 @@ def draw_subsets(layout: Layout, rates: Sequence[float], rng: np.random.Generato
             start += count * length
         scale = torch.cat(scales)
         for branch, branch_rows in zip(branches, torch.cat(rows, dim=1)):
-            subsets[branch] = Subset(branch_rows, scale, tuple(kept_layout))
+            subsets[branch] = DropPathRows(branch_rows, scale, tuple(kept_layout))
     return subsets
 
 

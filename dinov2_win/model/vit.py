@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dinov2_win.errors import UserError
 from dinov2_win.model.architecture import Architecture
 from dinov2_win.model.layers import Block, LayerNorm
-from dinov2_win.model.packing import Layout, Subset, draw_subsets, pack, unpack
+from dinov2_win.model.packing import DropPathRows, PackedLayout, draw_drop_path_rows, pack, unpack
 
 
 def resize_positions(table: Tensor, arch: Architecture, height: int, width: int) -> Tensor:
@@ -83,11 +83,11 @@ class VisionTransformer(nn.Module):
         With `rng`, each block's branches skip sequences at its rate in `drop_rates`.
         """
         x, layout = self._embed(crops, masks)
-        subsets: list[Subset | None] = [None] * (2 * len(self.blocks))
+        subsets: list[DropPathRows | None] = [None] * (2 * len(self.blocks))
         if rng is not None:
-            subsets = draw_subsets(layout, [rate for rate in drop_rates for _ in range(2)], rng, x)
-        for block, attend, feed in zip(self.blocks, subsets[::2], subsets[1::2], strict=True):
-            x = block(x, layout, attend, feed)
+            subsets = draw_drop_path_rows(layout, [rate for rate in drop_rates for _ in range(2)], rng, x)
+        for block, attn_rows, mlp_rows in zip(self.blocks, subsets[::2], subsets[1::2], strict=True):
+            x = block(x, layout, attn_rows, mlp_rows)
         return unpack(self.norm(x), layout)
 
     def last_layers(self, images: Tensor, count: int) -> list[Tensor]:
@@ -110,7 +110,7 @@ class VisionTransformer(nn.Module):
         scores = torch.einsum("bhc,bnhc->bhn", q[:, 0], k) / q.shape[-1] ** 0.5
         return scores.softmax(-1)[..., self.first_patch :]
 
-    def _embed(self, crops: Sequence[Tensor], masks: Tensor | None = None) -> tuple[Tensor, Layout]:
+    def _embed(self, crops: Sequence[Tensor], masks: Tensor | None = None) -> tuple[Tensor, PackedLayout]:
         sequences = [self._tokens(images, masks if i == 0 else None) for i, images in enumerate(crops)]
         return pack(sequences), tuple((x.shape[0], x.shape[1]) for x in sequences)
 

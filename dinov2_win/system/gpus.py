@@ -11,16 +11,16 @@ from typing import NamedTuple
 from dinov2_win.errors import UserError
 
 
-class Card(NamedTuple):
+class GPU(NamedTuple):
     name: str
     mebibytes: int
     driver: str
     capability: float
 
 
-def find_cards() -> tuple[Card, ...]:
+def find_gpus() -> tuple[GPU, ...]:
     rows = [line.rsplit(", ", 3) for line in _inventory()[0].splitlines() if line.count(", ") >= 3]
-    return tuple(Card(name, int(_number(size)), driver, _number(cc)) for name, size, driver, cc in rows)
+    return tuple(GPU(name, int(_number(size)), driver, _number(cc)) for name, size, driver, cc in rows)
 
 
 def driver_trouble() -> str:
@@ -63,14 +63,14 @@ def _number(text: str) -> float:
     return float(text) if text.replace(".", "").isdigit() else 0  # or "[N/A]"
 
 
-def visible_cards() -> int:
-    count, chosen = len(find_cards()), os.environ.get("CUDA_VISIBLE_DEVICES")
+def visible_gpu_count() -> int:
+    count, chosen = len(find_gpus()), os.environ.get("CUDA_VISIBLE_DEVICES")
     if chosen is None:
         return count
     return min(count, sum(entry.strip() not in ("", "-1") for entry in chosen.split(",")))
 
 
-def torch_index(cards: Sequence[Card]) -> str:
+def torch_index(cards: Sequence[GPU]) -> str:
     """The address of the PyTorch package index whose build runs on all of `cards`."""
     driver = int(cards[0].driver.partition(".")[0])
     oldest, newest = min(card.capability for card in cards), max(card.capability for card in cards)
@@ -88,7 +88,7 @@ def pip_install(arguments: str) -> str:
     return f"{subprocess.list2cmdline([sys.executable])} -m pip install {arguments}"
 
 
-def torch_advice(cards: Sequence[Card]) -> str:
+def torch_advice(cards: Sequence[GPU]) -> str:
     try:
         return f"Run: {pip_install(f'--force-reinstall torch torchvision --index-url {torch_index(cards)}')}"
     except UserError as error:

@@ -25,8 +25,8 @@ def choose_device(wanted: str, local_rank: int) -> torch.device:
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
         return device
-    if wanted != "cpu" and gpus.visible_cards():
-        found = gpus.find_cards()
+    if wanted != "cpu" and gpus.visible_gpu_count():
+        found = gpus.find_gpus()
         raise UserError(
             f"This machine has an {found[0].name}, but torch {torch.__version__} cannot use it. "
             f"{gpus.torch_advice(found)}\nTo use the processor anyway, pass --device cpu."

@@ -85,7 +85,7 @@ def interrupt_signals() -> list[signal.Signals]:
 
 
 @contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
+def keep_awake() -> Iterator[None]:
     """Keep Windows awake, and keep a click in the console (QuickEdit) from blocking output."""
     with contextlib.ExitStack() as undo:
         if sys.platform == "win32":

@@ -28,11 +28,11 @@ class Deadline:
         return self.waited > self.seconds
 
 
-def beat() -> None:
+def heartbeat() -> None:
     """Report progress. A job in which no rank does for `parallel.timeout` seconds counts as hung."""
     global _beats
     _beats += 1
 
 
-def beats() -> int:
+def heartbeats() -> int:
     return _beats

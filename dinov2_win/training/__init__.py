@@ -1,1 +1,1 @@
-"""Self-supervised training. `step.Trainer` is the method; `run.train` is everything around it."""
+"""Self-supervised training. `step.TrainStep` is the method; `run.train` is everything around it."""

@@ -76,10 +76,10 @@ def _compile_with_backward(function: Callable[..., Tensor]) -> Callable[..., Ten
     return compile_without_splitting(function)
 
 
-def accelerate(backbone: VisionTransformer, attention: str, recompute: bool, compiled: bool) -> None:
+def accelerate(backbone: VisionTransformer, attention: str, activation_checkpointing: bool, compiled: bool) -> None:
     compiler = BlockCompiler() if compiled else None
     for block in cast(Sequence[Block], backbone.blocks):
-        block.attn.kernel, block.recompute = KERNELS[attention], recompute
+        block.attn.kernel, block.activation_checkpointing = KERNELS[attention], activation_checkpointing
         if compiler:  # inside the module's hooks, which FSDP needs to run eagerly
             block.forward = compiler.wrap(block.forward)  # type: ignore[method-assign]
 

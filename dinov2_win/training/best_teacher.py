@@ -9,7 +9,7 @@ from typing import NamedTuple
 from dinov2_win.errors import UserError
 from dinov2_win.system import files
 from dinov2_win.training.run_folder import BEST_TEACHER
-from dinov2_win.weights.backbone import Backbone, Tensors
+from dinov2_win.weights.backbone import BackboneWeights, Tensors
 from dinov2_win.weights.reading import read_weights
 from dinov2_win.weights.writing import write_teacher
 
@@ -37,7 +37,7 @@ def find_best(folder: Path, basis: str, remembered: Best | None, taken: Collecti
     return Best(name)
 
 
-def write_best(folder: Path, basis: str, best: Best, backbone: Backbone, tensors: Tensors) -> bool:
+def write_best(folder: Path, basis: str, best: Best, backbone: BackboneWeights, tensors: Tensors) -> bool:
     """Return whether the file could be written."""
     notes = {"knn_basis": basis, "knn_top1": best.top1, "step": best.step}
     with files.best_effort("keep the best teacher"):

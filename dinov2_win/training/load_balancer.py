@@ -19,7 +19,7 @@ def split(micro_batches: int, costs: Sequence[float]) -> list[int]:
     return counts
 
 
-class Balancer:
+class LoadBalancer:
     """All ranks feed it the same numbers, and so reach the same split."""
 
     def __init__(self, micro_batches: int, ranks: int, enabled: bool) -> None:

@@ -13,7 +13,7 @@ _FIRST_SCALE, _GROWTH_INTERVAL = 65536.0, 2000
 
 
 @dataclass
-class Guard:
+class LossScaler:
     """Also fp16's dynamic loss scale. Its inputs are sums over all ranks, so all decide alike."""
 
     scale: float = _FIRST_SCALE
@@ -21,7 +21,7 @@ class Guard:
     failures: int = 0
     culprits: str = ""
 
-    def admits(self, step: int, losses: dict[str, float], norms: dict[str, float], scaling: bool) -> bool:
+    def should_step(self, step: int, losses: dict[str, float], norms: dict[str, float], scaling: bool) -> bool:
         bad_losses = [name for name, value in losses.items() if name.endswith("loss") and not math.isfinite(value)]
         bad_norms = [f"the gradient of {name}" for name, value in norms.items() if not math.isfinite(value)]
         if not bad_losses and not bad_norms:

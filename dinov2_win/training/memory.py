@@ -43,15 +43,17 @@ class MemoryModel:
         # The feed-forward layer's values for each token, before the activation.
         self._ffn_width = self._arch.hidden_dim * (2 if self._arch.ffn_layer == "swiglu" else 1)
 
-    def peak(self, strategy: str, recompute: bool, batch: int) -> int:
-        """Returns the peak for micro-batches of `batch` images. `recompute` stands for activation checkpointing."""
+    def peak(self, strategy: str, activation_checkpointing: bool, batch: int) -> int:
+        """Returns the peak for micro-batches of `batch` images. `activation_checkpointing` stands for activation checkpointing."""
         shards = 1 if strategy == "ddp" else self._ranks
         state = 4 * _FP32 * self.parameters / shards  # the student, the teacher and AdamW's two moments
         workspaces = _CUBLAS_WORKSPACES if self._device_type == "cuda" else 0
         ddp_buckets = _FP32 * self.parameters if strategy == "ddp" and self._ranks > 1 else 0
-        return int(state + workspaces + ddp_buckets + max(self._step(strategy, recompute, batch), self._knn()))
+        return int(
+            state + workspaces + ddp_buckets + max(self._step(strategy, activation_checkpointing, batch), self._knn())
+        )
 
-    def _step(self, strategy: str, recompute: bool, batch: int) -> float:
+    def _step(self, strategy: str, activation_checkpointing: bool, batch: int) -> float:
         """Returns the most that a training step adds."""
         accumulation_steps = math.ceil(self._config.global_batch / (batch * self._ranks))
         # `fsdp` keeps a whole copy of each network in the compute dtype while the step uses it.
@@ -61,8 +63,10 @@ class MemoryModel:
 
         gradients = self._gradients(strategy, accumulation_steps)
         earlier_gradients = gradients if accumulation_steps > 1 else 0
-        saved = self._saved_by_backbone(recompute, batch) + self._saved_weights(strategy, recompute)
-        block = self._block_backward(recompute, batch)
+        saved = self._saved_by_backbone(activation_checkpointing, batch) + self._saved_weights(
+            strategy, activation_checkpointing
+        )
+        block = self._block_backward(activation_checkpointing, batch)
         phases = {
             "teacher": gathered + self._prototypes / 2 + self._inference(2 * batch, self._arch.image_size),
             "loss": earlier_gradients + saved + self._heads_and_loss(strategy, batch),
@@ -96,10 +100,12 @@ class MemoryModel:
         bottleneck = max(self._config.dino.head_bottleneck_dim, self._config.ibot.head_bottleneck_dim)
         return self._crops(batch) + _FP32 * (2 * batch + self._masked_patches(batch)) * bottleneck
 
-    def _saved_by_backbone(self, recompute: bool, batch: int) -> float:
+    def _saved_by_backbone(self, activation_checkpointing: bool, batch: int) -> float:
         """Returns the size of the activations that the student's backbone saves for backward."""
         width = self._arch.embed_dim
-        in_blocks = width * self._arch.depth if recompute else self._saved_by_block() * sum(self._keep_rates)
+        in_blocks = (
+            width * self._arch.depth if activation_checkpointing else self._saved_by_block() * sum(self._keep_rates)
+        )
         final_norm = width
         patch_embedding = self._crops(batch)  # it saves the crops again, cut into patches
         return patch_embedding + self._dtype.itemsize * self._tokens(batch) * (in_blocks + final_norm)
@@ -114,17 +120,17 @@ class MemoryModel:
         layerscale = 2 * width if self._dtype == torch.float16 and self._arch.layerscale else 0
         return norms + attention + ffn + layerscale
 
-    def _saved_weights(self, strategy: str, recompute: bool) -> float:
+    def _saved_weights(self, strategy: str, activation_checkpointing: bool) -> float:
         """Returns the size of the weights that backward keeps because they were cast, or had LayerScale folded in."""
-        in_backbone = 0 if recompute else self._backbone_parameters
+        in_backbone = 0 if activation_checkpointing else self._backbone_parameters
         if strategy == "ddp" and self._dtype != torch.float32:
             return self._dtype.itemsize * (in_backbone + self._head_mlp_parameters)
         folded = self._arch.layerscale and self._dtype != torch.float16
         return self._dtype.itemsize * in_backbone * _LAYERSCALE_SHARE if folded else 0
 
-    def _block_backward(self, recompute: bool, batch: int) -> float:
+    def _block_backward(self, activation_checkpointing: bool, batch: int) -> float:
         """Returns what the backward pass of one block adds."""
-        recomputed = self._saved_by_block() if recompute else 0
+        recomputed = self._saved_by_block() if activation_checkpointing else 0
         in_branches = (recomputed + self._ffn_width) * max(self._keep_rates)
         residual_gradient = self._arch.embed_dim
         return self._dtype.itemsize * self._tokens(batch) * (in_branches + residual_gradient)

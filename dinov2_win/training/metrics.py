@@ -27,7 +27,7 @@ class MetricsSink(Protocol):
     def close(self) -> None: ...
 
 
-class Journal:
+class MetricsLogger:
     """Hands each step's numbers to every sink. One that fails is reported once, and tried again at the next step."""
 
     def __init__(self, folder: Path, steps_done: int) -> None:

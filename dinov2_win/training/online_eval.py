@@ -10,14 +10,14 @@ from dinov2_win.config import Config
 from dinov2_win.data.dataset import Dataset
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation import health, knn
-from dinov2_win.evaluation.features import Extractor, Features
-from dinov2_win.evaluation.metrics import Labelled
+from dinov2_win.evaluation.features import FeatureExtractor, Features
+from dinov2_win.evaluation.metrics import LabeledDataset
 from dinov2_win.training.best_teacher import Best
 from dinov2_win.training.run_folder import BEST_TEACHER
 
 log = logging.getLogger(__name__)
 
-_UNLABELLED_IMAGES = 1000
+_UNLABELED_IMAGES = 1000
 _COLLAPSED_SPREAD = 0.02
 
 
@@ -42,18 +42,18 @@ class History:
         self.best_file, self.best_top1, self.best_step = best
 
 
-class Monitor:
+class OnlineEvaluator:
     def __init__(self, config: Config, data: Dataset, val: Dataset | None, saved: dict[str, Any]) -> None:
         settings, self._total = config.evaluation, config.total_steps
         self.every = min(max(self._total // 10, 100), 5000) if settings.knn_every is None else settings.knn_every
         self.bank_data, self._rng = data, np.random.default_rng(0)
-        self._val: Labelled | None = None
+        self._val: LabeledDataset | None = None
         if val is None:
-            self._bank_rows = self._some(np.arange(len(data)), min(settings.max_images, _UNLABELLED_IMAGES))
+            self._bank_rows = self._some(np.arange(len(data)), min(settings.max_images, _UNLABELED_IMAGES))
         else:
-            self._val = self._bank = Labelled.of(val)
+            self._val = self._bank = LabeledDataset.of(val)
             if data.classes == val.classes and data.fingerprint != val.fingerprint:
-                self._bank = Labelled.of(data)
+                self._bank = LabeledDataset.of(data)
                 bank_rows, query_rows = self._bank.indices, self._val.indices
             else:
                 self.bank_data, (bank_rows, query_rows) = val, self._halves(self._val)
@@ -71,7 +71,7 @@ class Monitor:
     def due(self, step: int) -> bool:
         return self.every > 0 and (step % self.every == 0 or step == self._total)
 
-    def measure(self, extractor: Extractor, step: int) -> tuple[dict[str, float], Features]:
+    def measure(self, extractor: FeatureExtractor, step: int) -> tuple[dict[str, float], Features]:
         """Values to log, and the features of the bank."""
         bank = extractor.features(self.bank_data, self._bank_rows)
         values = {
@@ -84,7 +84,7 @@ class Monitor:
         else:
             queries, labels = extractor.features(self._val.dataset, self._query_rows), self._bank.targets(bank.indices)
             scores = knn.classify(
-                extractor.world, bank.values, labels, queries, self._val, [knn.DEFAULT_K], knn.TEMPERATURE
+                extractor.dist_ctx, bank.values, labels, queries, self._val, [knn.DEFAULT_K], knn.TEMPERATURE
             )
             values["knn_top1"] = top1 = scores[knn.DEFAULT_K]["top1"]
             log.info("Step %d: k-NN %.2f%%, %s.", step, top1, report)
@@ -118,12 +118,12 @@ class Monitor:
     def _some(self, rows: np.ndarray, limit: int) -> np.ndarray:
         return rows if len(rows) <= limit else np.sort(self._rng.choice(rows, limit, replace=False))
 
-    def _halves(self, labelled: Labelled) -> tuple[np.ndarray, np.ndarray]:
+    def _halves(self, labeled: LabeledDataset) -> tuple[np.ndarray, np.ndarray]:
         """Of each class. A class's only image goes to the first."""
-        classes = [self._rng.permutation(np.flatnonzero(labelled.labels == c)) for c in range(len(labelled.classes))]
+        classes = [self._rng.permutation(np.flatnonzero(labeled.labels == c)) for c in range(len(labeled.classes))]
         bank, queries = (np.sort(np.concatenate([rows[start::2] for rows in classes])) for start in (0, 1))
         if not len(queries):
-            raise UserError(f"{labelled.dataset.description} needs two images in a class: one to find the other by.")
+            raise UserError(f"{labeled.dataset.description} needs two images in a class: one to find the other by.")
         return bank, queries
 
 

@@ -9,25 +9,25 @@ from torch.optim.adamw import adamw
 
 from dinov2_win.config import Config
 from dinov2_win.system.torch_private import foreach_mul_
-from dinov2_win.training.parallelize import local
-from dinov2_win.training.schedules import Rates
+from dinov2_win.training.parallelize import to_local
+from dinov2_win.training.schedules import ScheduleValues
 
 
-class Group(NamedTuple):
-    schedule: str  # a field of `Rates`
+class ParamGroup(NamedTuple):
+    schedule: str  # a field of `ScheduleValues`
     multiplier: float
     decays: bool
 
 
-def group_of(name: str, config: Config) -> Group:
+def group_of(name: str, config: Config) -> ParamGroup:
     module, part, *rest = name.split(".")
     decays = not (name.endswith((".bias", ".gamma")) or ".norm" in name)
     if module != "backbone":
-        return Group("last_layer_lr" if part == "last_layer" else "lr", 1.0, decays)
+        return ParamGroup("last_layer_lr" if part == "last_layer" else "lr", 1.0, decays)
     depth = config.student.sizes()[1]
     layers_above = depth - int(rest[0]) if part == "blocks" else 0 if part == "norm" else depth + 1
     multiplier = config.optim.patch_embed_lr_mult if part == "patch_embed" else 1.0
-    return Group("backbone_lr", multiplier * config.optim.layerwise_decay**layers_above, decays)
+    return ParamGroup("backbone_lr", multiplier * config.optim.layerwise_decay**layers_above, decays)
 
 
 class Optimizer:
@@ -36,9 +36,9 @@ class Optimizer:
     def __init__(self, parameters: dict[str, Tensor], config: Config) -> None:
         self._parameters, self._settings = parameters, config.optim
         self.updates = 0
-        self.exp_avg = {name: torch.zeros_like(local(weight)) for name, weight in parameters.items()}
+        self.exp_avg = {name: torch.zeros_like(to_local(weight)) for name, weight in parameters.items()}
         self.exp_avg_sq = {name: moment.clone() for name, moment in self.exp_avg.items()}
-        self._groups: dict[Group, list[str]] = defaultdict(list)
+        self._groups: dict[ParamGroup, list[str]] = defaultdict(list)
         self._modules: dict[str, list[str]] = {name.partition(".")[0]: [] for name in parameters}
         for name, moment in self.exp_avg.items():
             if moment.numel():  # a shard may be empty
@@ -52,7 +52,7 @@ class Optimizer:
         }
 
     @torch.no_grad()
-    def step(self, rates: Rates, norms: dict[str, float], loss_scale: float) -> None:
+    def step(self, rates: ScheduleValues, norms: dict[str, float], loss_scale: float) -> None:
         """Unscale, clip each module by its whole gradient's unscaled norm in `norms`, and update."""
         settings = self._settings
         for module, names in self._modules.items():
@@ -60,7 +60,7 @@ class Optimizer:
             if names and clip != loss_scale:
                 foreach_mul_(self._gradients(names), clip / loss_scale)
         for group, names in self._groups.items():
-            weights = [local(self._parameters[name]) for name in names]
+            weights = [to_local(self._parameters[name]) for name in names]
             adamw(
                 weights,
                 self._gradients(names),
@@ -80,4 +80,4 @@ class Optimizer:
         self.updates += 1
 
     def _gradients(self, names: list[str]) -> list[Tensor]:
-        return [local(grad) for name in names if (grad := self._parameters[name].grad) is not None]
+        return [to_local(grad) for name in names if (grad := self._parameters[name].grad) is not None]

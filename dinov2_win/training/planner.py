@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from dinov2_win.config import Config
-from dinov2_win.distributed.context import World
+from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.system import hardware
 from dinov2_win.system.hardware import GIB
@@ -24,7 +24,7 @@ FSDP_FRAGMENTATION = GIB // 2
 
 class Layout(NamedTuple):
     strategy: str
-    recompute: bool  # activation checkpointing
+    activation_checkpointing: bool  # activation checkpointing
 
 
 _LAYOUTS = [  # fastest first
@@ -41,7 +41,7 @@ _LAYOUTS = [  # fastest first
 class Plan:
     precision: str = "fp32"
     strategy: str = "ddp"
-    recompute: bool = False
+    activation_checkpointing: bool = False
     attention: str = "sdpa"
     compile: bool = False
     workers: int = 0
@@ -78,7 +78,7 @@ class LayoutSearch:
         """Names settings that fit, with the same global batch and the largest micro-batch possible."""
         for batch in (size for size in range(self._batch, 0, -1) if self._batch % size == 0):
             if layout := self._first_fitting(self._possible(batch), batch):
-                settings = f"train.activation_checkpointing={str(layout.recompute).lower()}"
+                settings = f"train.activation_checkpointing={str(layout.activation_checkpointing).lower()}"
                 if self._ranks > 1:
                     settings += f" parallel.strategy={layout.strategy}"
                 if batch < self._batch:
@@ -101,40 +101,44 @@ class LayoutSearch:
             layouts = [layout for layout in _LAYOUTS if layout.strategy == strategy]
         else:
             layouts = self._possible(self._batch)
-        return [layout for layout in layouts if self._config.train.activation_checkpointing in (None, layout.recompute)]
+        return [
+            layout
+            for layout in layouts
+            if self._config.train.activation_checkpointing in (None, layout.activation_checkpointing)
+        ]
 
     def _first_fitting(self, layouts: list[Layout], batch: int) -> Layout | None:
         return next((layout for layout in layouts if self.need(layout, batch) <= self._budget), None)
 
 
 class Planner:
-    def __init__(self, world: World, config: Config) -> None:
-        self._world, self._config = world, config
-        self._precision = world.precision(config.train.precision)
-        self._own_budget = hardware.free_memory(world.device, world.device_ranks, world.local_size)
-        self._budget = min(world.collect(self._own_budget))
-        self._memory = MemoryModel(config, world.size, hardware.DTYPES[self._precision], world.device.type)
-        self._search = LayoutSearch(config, world.size, self._memory, self._budget)
+    def __init__(self, dist_ctx: DistContext, config: Config) -> None:
+        self._dist_ctx, self._config = dist_ctx, config
+        self._precision = dist_ctx.precision(config.train.precision)
+        self._own_budget = hardware.free_memory(dist_ctx.device, dist_ctx.device_ranks, dist_ctx.local_size)
+        self._budget = min(dist_ctx.all_gather_object(self._own_budget))
+        self._memory = MemoryModel(config, dist_ctx.size, hardware.DTYPES[self._precision], dist_ctx.device.type)
+        self._search = LayoutSearch(config, dist_ctx.size, self._memory, self._budget)
 
     def fits(self) -> bool:
         return self._search.fastest() is not None
 
     def plan(self) -> Plan:
         """Choose, say so, and set the device up accordingly."""
-        world, config, batch = self._world, self._config, self._config.train.batch_size_per_gpu
+        dist_ctx, config, batch = self._dist_ctx, self._config, self._config.train.batch_size_per_gpu
         self._check_shares()
         layout = self._search.fastest() or self._despite_estimate()
-        plan = Plan(self._precision, *layout, workers=world.workers(config.train.num_workers))
-        hardware.cap_allocator(world.device, self._own_budget)
-        hardware.allow_tf32(world.device, plan.dtype)
-        where = (config, world.device, plan.dtype)
+        plan = Plan(self._precision, *layout, workers=dist_ctx.workers(config.train.num_workers))
+        hardware.cap_allocator(dist_ctx.device, self._own_budget)
+        hardware.allow_tf32(dist_ctx.device, plan.dtype)
+        where = (config, dist_ctx.device, plan.dtype)
         plan = dataclasses.replace(plan, attention=choose_attention(*where), compile=choose_compile(*where))
-        log.info("Devices: %s.", ", ".join(world.collect(hardware.device_name(world.device))))
+        log.info("Devices: %s.", ", ".join(dist_ctx.all_gather_object(hardware.device_name(dist_ctx.device))))
         log.info(
             "Using %s, %s, activation checkpointing %s, %s attention, compile %s, %d loader workers for each rank.",
             plan.precision,
-            plan.strategy if world.size > 1 else "one rank",
-            "on" if plan.recompute else "off",
+            plan.strategy if dist_ctx.size > 1 else "one rank",
+            "on" if plan.activation_checkpointing else "off",
             plan.attention,
             "on" if plan.compile else "off",
             plan.workers,
@@ -150,7 +154,7 @@ class Planner:
         layout = self._search.smallest()
         need = self._search.need(layout, config.train.batch_size_per_gpu)
         problem = f"This needs about {need / GIB:.1f} GiB for each rank, and {self._budget / GIB:.1f} GiB are free."
-        problem += hardware.commit_advice(self._budget * self._world.local_size)
+        problem += hardware.commit_advice(self._budget * self._dist_ctx.local_size)
         advice = self._search.advice()
         if config.parallel.strategy == "auto" and config.train.activation_checkpointing is None:
             raise UserError(f"{problem} To try it anyway, set train.activation_checkpointing=true. {advice}")
@@ -158,7 +162,7 @@ class Planner:
         return layout
 
     def _check_shares(self) -> None:
-        config, ranks = self._config, self._world.size
+        config, ranks = self._config, self._dist_ctx.size
         size, count = config.train.batch_size_per_gpu, config.micro_batches
         if count < ranks:
             raise UserError(

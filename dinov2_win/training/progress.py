@@ -8,7 +8,7 @@ from collections import deque
 import rich.progress
 
 from dinov2_win.config import Config
-from dinov2_win.distributed.context import World
+from dinov2_win.distributed.context import DistContext
 from dinov2_win.system.logs import duration
 from dinov2_win.training.timing import Times, bottleneck
 
@@ -18,14 +18,14 @@ _WINDOW = 20  # steps
 
 
 class Progress:
-    def __init__(self, world: World, config: Config, steps_done: int) -> None:
-        self._world, self._config, self._steps_done = world, config, steps_done
+    def __init__(self, dist_ctx: DistContext, config: Config, steps_done: int) -> None:
+        self._dist_ctx, self._config, self._steps_done = dist_ctx, config, steps_done
         self._recent: deque[list[Times]] = deque(maxlen=_WINDOW)
         self._seen, self._estimated = 0, False
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=20),
             rich.progress.TextColumn("{task.description}", markup=False),
-            disable=world.local_rank > 0 or not sys.stdout.isatty(),
+            disable=dist_ctx.local_rank > 0 or not sys.stdout.isatty(),
             transient=True,
         )
         self._task = self._bar.add_task("", total=config.total_steps, completed=steps_done)
@@ -62,7 +62,7 @@ class Progress:
         return Times(*map(statistics.fmean, zip(*(ranks[rank] for ranks in self._recent))))
 
     def explain_times(self) -> None:
-        verdict = bottleneck([self.mean_times(rank) for rank in range(self._world.size)], self._world.device)
+        verdict = bottleneck([self.mean_times(rank) for rank in range(self._dist_ctx.size)], self._dist_ctx.device)
         log.info(
             "A step takes %.3f s: data %.3f, compute %.3f, communication %.3f. The bottleneck is %s",
             *self.mean_times(),

@@ -6,9 +6,9 @@ from dinov2_win.config import Config
 
 
 @dataclass
-class Request:
+class TrainRequest:
     config: Config  # as the user gave it, with `auto` still open
-    typed: frozenset[str] = frozenset()  # the keys that were set on the command line
+    cli_keys: frozenset[str] = frozenset()  # the keys that were set on the command line
     stop_at: int | None = None
     eval_only: bool = False
     preset: str = ""  # the name of the shipped preset, if `--config` named one

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from dinov2_win.config import Config
 
 
-class Rates(NamedTuple):
+class ScheduleValues(NamedTuple):
     lr: float
     last_layer_lr: float
     backbone_lr: float
@@ -15,7 +15,7 @@ class Rates(NamedTuple):
     teacher_temp: float
 
 
-def rates_at(config: Config, step: int) -> Rates:
+def schedule_at(config: Config, step: int) -> ScheduleValues:
     optim, teacher, total = config.optim, config.teacher, config.total_steps
 
     def steps_in(epochs: float) -> int:  # a run of another length keeps its proportions
@@ -26,7 +26,7 @@ def rates_at(config: Config, step: int) -> Rates:
         lr = _ramp(0, peak, step, warmup)
     else:
         lr = _cosine(peak, optim.min_lr, (step - warmup) / max(total - warmup, 1))
-    return Rates(
+    return ScheduleValues(
         lr=lr,
         last_layer_lr=lr if step >= steps_in(optim.freeze_last_layer_epochs) else 0.0,
         backbone_lr=lr * optim.backbone_lr_mult if step >= steps_in(optim.freeze_backbone_epochs) else 0.0,

@@ -9,14 +9,14 @@ from dinov2_win.config import Config, flatten, with_values
 from dinov2_win.config.first_presets import FIRST_PRESETS
 from dinov2_win.config.schema import ARCHITECTURES
 from dinov2_win.config.validation import check_image_settings
-from dinov2_win.data.channel_statistics import measure_bands
+from dinov2_win.data.channel_statistics import measure_channel_statistics
 from dinov2_win.data.dataset import Dataset
-from dinov2_win.distributed.context import World
+from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.model.architecture import Architecture
-from dinov2_win.training.request import Request
-from dinov2_win.weights.backbone import Backbone, Tensors
-from dinov2_win.weights.locate import HINTS
+from dinov2_win.training.request import TrainRequest
+from dinov2_win.weights.backbone import BackboneWeights, Tensors
+from dinov2_win.weights.locate import ARCH_OVERRIDE_KEYS
 from dinov2_win.weights.reading import read_weights
 
 log = logging.getLogger(__name__)
@@ -35,12 +35,12 @@ _FREE = (
 )
 
 
-def check_machines_agree(world: World, request: Request, datasets: dict[str, Dataset]) -> None:
+def check_machines_agree(dist_ctx: DistContext, request: TrainRequest, datasets: dict[str, Dataset]) -> None:
     ours = {key: value for key, value in flatten(request.config).items() if not key.startswith((*_LOCAL, _INIT))}
     ours |= {"--stop-at": request.stop_at, "--eval-only": request.eval_only}
     ours |= {"--accept-changed-data": request.accept_changed_data}
     ours |= {name: str(dataset.fingerprint) for name, dataset in datasets.items()}
-    first, *others = world.collect(ours)
+    first, *others = dist_ctx.all_gather_object(ours)
     for rank, theirs in enumerate(others, 1):
         if keys := sorted(key for key in first | theirs if first.get(key) != theirs.get(key)):
             listing = "".join(
@@ -49,36 +49,40 @@ def check_machines_agree(world: World, request: Request, datasets: dict[str, Dat
             raise UserError(f"The machines differ in their config or data. Give each the same.{listing}")
 
 
-def for_new_run(world: World, request: Request, dataset: Dataset) -> tuple[Config, Tensors]:
+def for_new_run(dist_ctx: DistContext, request: TrainRequest, dataset: Dataset) -> tuple[Config, Tensors]:
     """The config with nothing left open that shapes the result, and on the first rank any initial weights."""
     config, initial = request.config, {}
-    if world.first:
+    if dist_ctx.is_main:
         backbone = None
         if config.student.pretrained_weights:
-            hints = {key: getattr(config.student, key) for key in HINTS if f"student.{key}" in request.typed}
-            backbone = read_weights(config.student.pretrained_weights, hints)
-            config = _adopt(config, request.typed, backbone)
+            arch_overrides = {
+                key: getattr(config.student, key) for key in ARCH_OVERRIDE_KEYS if f"student.{key}" in request.cli_keys
+            }
+            backbone = read_weights(config.student.pretrained_weights, arch_overrides)
+            config = _adopt(config, request.cli_keys, backbone)
         check_image_settings(config)
         if backbone:
             backbone = backbone.with_channels(config.student.in_chans).resized(config.crops.global_crops_size)
             initial = {f"backbone.{name}": tensor for name, tensor in backbone.tensors.items()}
-        config = dataclasses.replace(config, data=measure_bands(dataset, config.student.in_chans, config.data))
+        config = dataclasses.replace(
+            config, data=measure_channel_statistics(dataset, config.student.in_chans, config.data)
+        )
         train = config.train
-        batch, steps = train.global_batch_size or train.batch_size_per_gpu * world.size, train.steps
+        batch, steps = train.global_batch_size or train.batch_size_per_gpu * dist_ctx.size, train.steps
         if steps is None and train.passes:
             fewest, most = train.steps_min_max
             steps = min(max(math.ceil(train.passes * len(dataset) / batch), fewest), most)
         config = with_values(config, {_GLOBAL_BATCH: batch, "train.steps": steps})
-    return _on_this_machine(request.config, world.announce(flatten(config))), initial
+    return _on_this_machine(request.config, dist_ctx.broadcast_object(flatten(config))), initial
 
 
-def record(request: Request, config: Config, saved: dict[str, Any] | None) -> dict[str, Any]:
+def record(request: TrainRequest, config: Config, saved: dict[str, Any] | None) -> dict[str, Any]:
     """What a checkpoint keeps for `for_resume`. What was asked stays as it was at the run's first start."""
-    first_start = {"asked": flatten(request.config), "preset": request.preset, "typed": sorted(request.typed)}
+    first_start = {"asked": flatten(request.config), "preset": request.preset, "typed": sorted(request.cli_keys)}
     return (saved or first_start) | {"settled": flatten(config)}
 
 
-def for_resume(request: Request, saved: dict[str, Any], data_changes: list[str]) -> Config:
+def for_resume(request: TrainRequest, saved: dict[str, Any], data_changes: list[str]) -> Config:
     """The saved run's config, with this start's choices of speed and reporting. Any other change is refused."""
     asked, settled = _with_current_keys(saved["asked"]), _with_current_keys(saved["settled"])
     now = flatten(request.config)
@@ -117,7 +121,7 @@ def _with_current_keys(stored: dict[str, Any]) -> dict[str, Any]:
     return {key: stored.get(key, default) for key, default in flatten(Config()).items()}
 
 
-def _keys_from_preset(request: Request, saved: dict[str, Any], asked: dict[str, Any]) -> set[str]:
+def _keys_from_preset(request: TrainRequest, saved: dict[str, Any], asked: dict[str, Any]) -> set[str]:
     """The keys that both the run's first command and this one leave to the same shipped preset."""
     keys: set[str] = set()
     if "preset" not in saved and request.preset in FIRST_PRESETS:
@@ -125,10 +129,10 @@ def _keys_from_preset(request: Request, saved: dict[str, Any], asked: dict[str, 
         keys = {key for key, value in preset.items() if asked[key] == value}
     elif request.preset and saved.get("preset") == request.preset:
         keys = asked.keys() - saved["typed"]
-    return keys - request.typed - set(_LOCAL)
+    return keys - request.cli_keys - set(_LOCAL)
 
 
-def _refusal(request: Request, setting_changes: list[str], data_changes: list[str]) -> UserError:
+def _refusal(request: TrainRequest, setting_changes: list[str], data_changes: list[str]) -> UserError:
     differences = [*setting_changes, *(f"the data: {change}" for change in data_changes)]
     advice = "Restore these to resume it."
     if data_changes:
@@ -145,19 +149,19 @@ def _on_this_machine(own: Config, first: dict[str, Any]) -> Config:
     return with_values(own, {key: value for key, value in first.items() if not key.startswith(_LOCAL)})
 
 
-def _adopt(config: Config, typed: frozenset[str], backbone: Backbone) -> Config:
+def _adopt(config: Config, cli_keys: frozenset[str], backbone: BackboneWeights) -> Config:
     """The file's architecture wins over a preset's. Only the number of channels can be adapted."""
     asked, found = (dataclasses.asdict(arch) for arch in (Architecture.from_config(config), backbone.arch))
     del found["image_size"]
-    if "student.in_chans" in typed or config.student.in_chans != 3:
+    if "student.in_chans" in cli_keys or config.student.in_chans != 3:
         del found["in_chans"]
     if asked["layerscale"] and found["layerscale"]:  # only an initial value
         del found["layerscale"]
-    if "student.arch" in typed:
-        typed |= {"student.embed_dim", "student.depth", "student.num_heads"}
+    if "student.arch" in cli_keys:
+        cli_keys |= {"student.embed_dim", "student.depth", "student.num_heads"}
     changes = {f"student.{key}": value for key, value in found.items() if value != asked[key]}
     source = config.student.pretrained_weights
-    if conflicts := [f"{key}={value}" for key, value in changes.items() if key in typed]:
+    if conflicts := [f"{key}={value}" for key, value in changes.items() if key in cli_keys]:
         raise UserError(f"{source} has {', '.join(conflicts)}, which the command line contradicts. Leave that out.")
     if changes:
         log.info("Following %s: %s.", source, ", ".join(f"{key}={value}" for key, value in changes.items()))

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import torch
 
-from dinov2_win.data.corrupt_images import DamageReport
+from dinov2_win.data.corrupt_images import CorruptImageReport
 from dinov2_win.data.dataset import Dataset
 from dinov2_win.data.loader import Loader, MicroBatch
 from dinov2_win.distributed.agreement import as_run_error, failing_together
 from dinov2_win.distributed.backend.shm_sync import PeerError
 from dinov2_win.errors import RunError
 from dinov2_win.system import waiting
-from dinov2_win.training.load_balancer import Balancer
+from dinov2_win.training.load_balancer import LoadBalancer
 from dinov2_win.training.timing import Times
-from dinov2_win.training.train_step import Trainer
+from dinov2_win.training.train_step import TrainStep
 
 
 class StoppedBetweenSteps(RunError):
@@ -35,35 +35,35 @@ class Outcome(NamedTuple):
     now: float  # the first rank's clock, in seconds since this stepper was made
 
 
-class Stepper:
-    def __init__(self, trainer: Trainer, dataset: Dataset, damage: DamageReport) -> None:
-        world, config, plan = trainer.world, trainer.config, trainer.plan
+class StepRunner:
+    def __init__(self, trainer: TrainStep, dataset: Dataset, damage: CorruptImageReport) -> None:
+        dist_ctx, config, plan = trainer.dist_ctx, trainer.config, trainer.plan
         self._trainer, self._damage = trainer, damage
-        self.balancer = Balancer(
-            config.micro_batches, world.size, config.parallel.balance and plan.strategy != "fsdp_full"
+        self.balancer = LoadBalancer(
+            config.micro_batches, dist_ctx.size, config.parallel.balance and plan.strategy != "fsdp_full"
         )
-        self._loader = Loader(dataset, config, world.device, plan.dtype, plan.workers, max(self.balancer.counts))
+        self._loader = Loader(dataset, config, dist_ctx.device, plan.dtype, plan.workers, max(self.balancer.counts))
         self._share, self._started = range(0), time.perf_counter()
 
-    def __enter__(self) -> "Stepper":
+    def __enter__(self) -> "StepRunner":
         return self
 
     def __exit__(self, *_: object) -> None:
         self._loader.__exit__()
 
     def step(self) -> Outcome:
-        trainer, world = self._trainer, self._trainer.world
+        trainer, dist_ctx = self._trainer, self._trainer.dist_ctx
         trainer.clock.start()
-        with _between_steps(), failing_together(world), trainer.clock.loading():
+        with _between_steps(), failing_together(dist_ctx), trainer.clock.loading():
             batches = self._load()
         values = trainer.update(self._backward(batches))
         times, work = trainer.clock.read()
 
         damaged = self._damage.unknown({name: why for batch in batches for name, why in batch.skipped.items()})
         own = [*times, work, waiting.stop_requested.is_set(), len(damaged), time.perf_counter() - self._started]
-        news = world.stack(torch.tensor(own))
+        news = dist_ctx.all_gather(torch.tensor(own))
         *_, works, stops, damages, clocks = news.T.tolist()
-        everyones = world.collect(damaged) if any(damages) else []
+        everyones = dist_ctx.all_gather_object(damaged) if any(damages) else []
         with _between_steps():
             skipped = {name: why for found in everyones for name, why in found.items()}
             self._damage.add(skipped, trainer.config.global_batch)
@@ -72,7 +72,7 @@ class Stepper:
         return Outcome(values, ranks, any(stops), clocks[0])
 
     def _load(self) -> list[MicroBatch]:
-        share = self.balancer.share(self._trainer.world.rank)
+        share = self.balancer.share(self._trainer.dist_ctx.rank)
         if share != self._share:
             self._share, self._stream = share, self._loader.stream(itertools.count(self._trainer.steps_done), share)
         return list(itertools.islice(self._stream, len(share)))
@@ -81,7 +81,7 @@ class Stepper:
         try:
             return self._trainer.backward(batches)
         except torch.OutOfMemoryError as error:
-            if self._trainer.world.size > 1:  # the other ranks wait in a collective, and cannot be told
+            if self._trainer.dist_ctx.size > 1:  # the other ranks wait in a collective, and cannot be told
                 raise
             raise StoppedBetweenSteps(as_run_error(error)) from error
 

@@ -7,34 +7,34 @@ from torch import Tensor
 
 from dinov2_win.config import Config
 from dinov2_win.data.loader import MicroBatch
-from dinov2_win.distributed.context import World
+from dinov2_win.distributed.context import DistContext
 from dinov2_win.method.dinov2 import Objective
 from dinov2_win.method.network import Network, Outputs
 from dinov2_win.system import waiting
 from dinov2_win.system.torch_private import foreach_lerp_
 from dinov2_win.training.accelerators import accelerate
-from dinov2_win.training.loss_scaler import Guard
+from dinov2_win.training.loss_scaler import LossScaler
 from dinov2_win.training.optimizer import Optimizer
-from dinov2_win.training.parallelize import local, parallelize
+from dinov2_win.training.parallelize import parallelize, to_local
 from dinov2_win.training.planner import Plan
-from dinov2_win.training.schedules import rates_at
+from dinov2_win.training.schedules import schedule_at
 from dinov2_win.training.timing import StepClock
 
 
-class Trainer:
-    """Its weights are undefined until `state.initialise` or `state.restore` fills them."""
+class TrainStep:
+    """Its weights are undefined until `state.initialize` or `state.restore` fills them."""
 
-    def __init__(self, world: World, config: Config, plan: Plan) -> None:
-        self.world, self.config, self.plan = world, config, plan
-        self.clock = StepClock(world.device)
+    def __init__(self, dist_ctx: DistContext, config: Config, plan: Plan) -> None:
+        self.dist_ctx, self.config, self.plan = dist_ctx, config, plan
+        self.clock = StepClock(dist_ctx.device)
         with torch.device("meta"):
             student, teacher = Network(config), Network(config).eval().requires_grad_(False)
         for network in (student, teacher):
-            accelerate(network.backbone, plan.attention, plan.recompute, plan.compile)
-        self.pair = parallelize(student, teacher, world, plan.strategy, plan.dtype, self.clock)
+            accelerate(network.backbone, plan.attention, plan.activation_checkpointing, plan.compile)
+        self.pair = parallelize(student, teacher, dist_ctx, plan.strategy, plan.dtype, self.clock)
         self.optimizer = Optimizer(self.pair.student_weights, config)
-        self.objective = Objective(config, world.device, self._stack)
-        self.guard = Guard()
+        self.objective = Objective(config, dist_ctx.device, self._stack)
+        self.guard = LossScaler()
         self.steps_done = 0
 
     def step(self, batches: Sequence[MicroBatch]) -> dict[str, float]:
@@ -45,11 +45,11 @@ class Trainer:
         """Leave the whole step's mean gradient in the student. Returns this rank's part of the mean losses."""
         config, clock = self.config, self.clock
         self.pair.start_step()
-        self.objective.set_targets(self._teach(batches), rates_at(config, self.steps_done).teacher_temp)
-        weight = self._loss_scale * self.world.size / config.micro_batches  # DDP and FSDP divide by the ranks
+        self.objective.set_targets(self._teach(batches), schedule_at(config, self.steps_done).teacher_temp)
+        weight = self._loss_scale * self.dist_ctx.size / config.micro_batches  # DDP and FSDP divide by the ranks
         losses: dict[str, Tensor] = {}
         for index, batch in enumerate(batches):
-            waiting.beat()
+            waiting.heartbeat()
             with self.pair.micro_batch(last=index == len(batches) - 1):
                 with clock.forward.running():
                     loss, logged = self.objective.loss(index, batch, self.pair.student(batch))
@@ -60,20 +60,20 @@ class Trainer:
 
     def update(self, own_losses: dict[str, Tensor]) -> dict[str, float]:
         """Clip, step and move the teacher, unless anything is not finite on any rank."""
-        rates, scale, pair = rates_at(self.config, self.steps_done), self._loss_scale, self.pair
-        copies = 1 if pair.sharded else self.world.size
+        rates, scale, pair = schedule_at(self.config, self.steps_done), self._loss_scale, self.pair
+        copies = 1 if pair.sharded else self.dist_ctx.size
         squares = {module: (norm / scale) ** 2 / copies for module, norm in self.optimizer.gradient_norms().items()}
-        own = torch.stack([*own_losses.values(), *(square.to(self.world.device) for square in squares.values())])
+        own = torch.stack([*own_losses.values(), *(square.to(self.dist_ctx.device) for square in squares.values())])
         totals = iter(self._stack(own).sum(0).tolist())  # here the host waits for the device
         losses = {name: next(totals) for name in own_losses}
         norms = {module: next(totals) ** 0.5 for module in squares}
 
-        applied = self.guard.admits(self.steps_done, losses, norms, scaling=self.plan.precision == "fp16")
+        applied = self.guard.should_step(self.steps_done, losses, norms, scaling=self.plan.precision == "fp16")
         self.objective.finish(applied)
         if applied:
             self.optimizer.step(rates, norms, scale)
             teacher, student = (
-                list(map(local, side.values())) for side in (pair.teacher_weights, pair.student_weights)
+                list(map(to_local, side.values())) for side in (pair.teacher_weights, pair.student_weights)
             )
             foreach_lerp_(teacher, student, 1 - rates.mom)
         pair.clear_gradients()
@@ -86,7 +86,7 @@ class Trainer:
 
     def _teach(self, batches: Sequence[MicroBatch]) -> Iterator[Outputs]:
         for batch in batches:
-            waiting.beat()
+            waiting.heartbeat()
             with torch.no_grad(), self.clock.forward.running():
                 outputs = self.pair.teacher(batch)
             yield outputs
@@ -94,4 +94,4 @@ class Trainer:
 
     def _stack(self, tensor: Tensor) -> Tensor:
         with self.clock.waiting.running():
-            return self.world.stack(tensor)
+            return self.dist_ctx.all_gather(tensor)

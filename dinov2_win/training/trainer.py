@@ -6,27 +6,27 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from dinov2_win.data.corrupt_images import DamageReport
+from dinov2_win.data.corrupt_images import CorruptImageReport
 from dinov2_win.data.specs import open_dataset
 from dinov2_win.distributed.agreement import failing_together
 from dinov2_win.distributed.backend.shm_sync import PeerError
-from dinov2_win.distributed.context import World
+from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import RunError
-from dinov2_win.evaluation.features import Extractor, Resources
+from dinov2_win.evaluation.features import FeatureExtractor, Resources
 from dinov2_win.evaluation.setup import inference_dtype
 from dinov2_win.system import files, hardware, logs, waiting
 from dinov2_win.training import data_record, loss_scaler, run_folder, settings, train_state
 from dinov2_win.training.best_teacher import Best, find_best, write_best
-from dinov2_win.training.metrics import Journal, read_rows
-from dinov2_win.training.online_eval import Monitor
+from dinov2_win.training.metrics import MetricsLogger, read_rows
+from dinov2_win.training.online_eval import OnlineEvaluator
 from dinov2_win.training.planner import Planner
 from dinov2_win.training.progress import Progress
-from dinov2_win.training.request import Request
-from dinov2_win.training.step_runner import Stepper, StoppedBetweenSteps
-from dinov2_win.training.train_step import Trainer
+from dinov2_win.training.request import TrainRequest
+from dinov2_win.training.step_runner import StepRunner, StoppedBetweenSteps
+from dinov2_win.training.train_step import TrainStep
 from dinov2_win.visualization.report import Report
 from dinov2_win.weights import checkpoints
-from dinov2_win.weights.backbone import Backbone, Tensors
+from dinov2_win.weights.backbone import BackboneWeights, Tensors
 from dinov2_win.weights.locate import TEACHER_FILE
 from dinov2_win.weights.writing import write_teacher
 
@@ -35,9 +35,9 @@ log = logging.getLogger(__name__)
 CHECKPOINT_SECONDS = 15 * 60
 
 
-def train(world: World, request: Request) -> bool:
+def train(dist_ctx: DistContext, request: TrainRequest) -> bool:
     """Returns False if the run was interrupted."""
-    run = Run(world, request)
+    run = Trainer(dist_ctx, request)
     with contextlib.closing(run):
         if request.eval_only:
             run.export(run.folder / "eval" / f"manual_{run.trainer.steps_done}" / TEACHER_FILE)
@@ -45,49 +45,51 @@ def train(world: World, request: Request) -> bool:
         return run.train(min(request.stop_at or run.config.total_steps, run.config.total_steps))
 
 
-class Run:
+class Trainer:
     """All ranks make the same calls. Only the first one touches the run's files."""
 
-    def __init__(self, world: World, request: Request) -> None:
+    def __init__(self, dist_ctx: DistContext, request: TrainRequest) -> None:
         asked = request.config
-        self.world, self.folder = world, files.writable_folder(asked.train.output_dir)
+        self.dist_ctx, self.folder = dist_ctx, files.writable_folder(asked.train.output_dir)
         with files.best_effort("open the log file"):
-            logs.log_to_folder(self.folder, world.rank)
+            logs.log_to_folder(self.folder, dist_ctx.rank)
         self.data = open_dataset(asked.train.dataset_path)
         val = open_dataset(asked.evaluation.dataset_path) if asked.evaluation.dataset_path else None
-        settings.check_machines_agree(world, request, {"--data": self.data} | ({"--val-data": val} if val else {}))
+        settings.check_machines_agree(dist_ctx, request, {"--data": self.data} | ({"--val-data": val} if val else {}))
 
-        checkpoint = checkpoints.newest(self.folder / run_folder.CHECKPOINTS) if world.first else None
-        saved = world.announce(checkpoint and checkpoint.state)
+        checkpoint = checkpoints.newest(self.folder / run_folder.CHECKPOINTS) if dist_ctx.is_main else None
+        saved = dist_ctx.broadcast_object(checkpoint and checkpoint.state)
         names_file, data_changes = self.folder / run_folder.IMAGE_NAMES, []
         if saved:
-            data_changes = world.announce(
-                world.first and data_record.describe_changes(saved["settings"], names_file, self.data)
+            data_changes = dist_ctx.broadcast_object(
+                dist_ctx.is_main and data_record.describe_changes(saved["settings"], names_file, self.data)
             )
             self.config = settings.for_resume(request, saved["settings"], data_changes)
         else:
-            self.config, initial = settings.for_new_run(world, request, self.data)
+            self.config, initial = settings.for_new_run(dist_ctx, request, self.data)
         self._settings = settings.record(request, self.config, saved and saved["settings"]) | data_record.record(
             self.data
         )
         self._introduce()
-        self.monitor = Monitor(self.config, self.data, val, saved["histories"] if saved else {})
-        self.trainer = Trainer(world, self.config, Planner(world, self.config).plan())
+        self.monitor = OnlineEvaluator(self.config, self.data, val, saved["histories"] if saved else {})
+        self.trainer = TrainStep(dist_ctx, self.config, Planner(dist_ctx, self.config).plan())
         if saved:
             train_state.restore(self.trainer, saved, checkpoint.tensors() if checkpoint else ())
             log.info("Resuming at step %d.", self.trainer.steps_done)
         else:
-            train_state.initialise(self.trainer, initial)
+            train_state.initialize(self.trainer, initial)
 
-        self._damage = {self.data.description: DamageReport(len(self.data), self.config.data.max_damaged_fraction)}
+        self._damage = {
+            self.data.description: CorruptImageReport(len(self.data), self.config.data.max_damaged_fraction)
+        }
         self._saved_at, self._saved_step = 0.0, self.trainer.steps_done
         if val is not None:
-            self.monitor.history.best = world.announce(world.first and self._find_best())
-        if world.first:
+            self.monitor.history.best = dist_ctx.broadcast_object(dist_ctx.is_main and self._find_best())
+        if dist_ctx.is_main:
             if not saved or data_changes or not names_file.exists():
                 data_record.write_names(names_file, self.data)
             run_folder.write_config(self.folder, self.config)
-            self._journal = Journal(self.folder, self.trainer.steps_done)
+            self._journal = MetricsLogger(self.folder, self.trainer.steps_done)
             self._report = Report(
                 self.folder / run_folder.REPORT, self.folder / run_folder.PICTURES, self.config, self.data
             )
@@ -97,7 +99,7 @@ class Run:
             interrupted = self.trainer.steps_done < last_step and self._loop(last_step)
         except StoppedBetweenSteps as stop:
             self._rescue()
-            if not any(self.world.collect(waiting.stop_requested.is_set())):
+            if not any(self.dist_ctx.all_gather_object(waiting.stop_requested.is_set())):
                 raise stop.cause from None
             interrupted = True
         done, total = self.trainer.steps_done, self.config.total_steps
@@ -113,19 +115,20 @@ class Run:
         else:
             log.info("The run is complete, after %d steps. %s", total, self.monitor.verdict())
         log.info(
-            "Peak memory: %.2f GiB.", max(self.world.collect(hardware.peak_memory(self.world.device))) / hardware.GIB
+            "Peak memory: %.2f GiB.",
+            max(self.dist_ctx.all_gather_object(hardware.peak_memory(self.dist_ctx.device))) / hardware.GIB,
         )
-        if self.world.first:
+        if self.dist_ctx.is_main:
             log.info("Weights: %s\nReport: %s", self.folder / TEACHER_FILE, self.folder / run_folder.REPORT)
         return done == total or not interrupted
 
     def export(self, path: Path) -> None:
         backbone, tensors = train_state.teacher(self.trainer)
-        if self.world.first:
+        if self.dist_ctx.is_main:
             write_teacher(files.writable_folder(path.parent) / path.name, tensors, backbone)
 
     def close(self) -> None:
-        if self.world.first:
+        if self.dist_ctx.is_main:
             self._journal.close()
 
     def _introduce(self) -> None:
@@ -145,8 +148,8 @@ class Run:
         """Returns whether it was interrupted."""
         trainer, config = self.trainer, self.config
         with (
-            Stepper(trainer, self.data, self._damage[self.data.description]) as stepper,
-            Progress(self.world, config, trainer.steps_done) as progress,
+            StepRunner(trainer, self.data, self._damage[self.data.description]) as stepper,
+            Progress(self.dist_ctx, config, trainer.steps_done) as progress,
         ):
             measured = self._measure() if trainer.steps_done == 0 else {}
             while True:
@@ -158,7 +161,7 @@ class Run:
                 progress.advance(times, values["total_loss"], worth_a_line)
                 if step == config.total_steps or not interrupted:
                     measured |= self._measure()
-                if self.world.first and (worth_a_line or measured):
+                if self.dist_ctx.is_main and (worth_a_line or measured):
                     values |= progress.mean_times()._asdict() | {"current_batch_size": config.train.batch_size_per_gpu}
                     self._journal.add(step - 1, values | measured)
                 self._keep(step, now, leaving, report=bool(measured))
@@ -197,11 +200,11 @@ class Run:
             return {}
         backbone, tensors = train_state.teacher(self.trainer)
         resources = Resources(
-            inference_dtype(self.world, self.config.train.precision), workers=self.trainer.plan.workers
+            inference_dtype(self.dist_ctx, self.config.train.precision), workers=self.trainer.plan.workers
         )
         try:
-            with failing_together(self.world):
-                extractor = Extractor(self.world, backbone, resources, self.config.data)
+            with failing_together(self.dist_ctx):
+                extractor = FeatureExtractor(self.dist_ctx, backbone, resources, self.config.data)
             extractor.damage, extractor.strict = dict(self._damage), False
             values, bank = self.monitor.measure(extractor, step)
             self._keep_if_best(step, values.get("knn_top1", -1), backbone, tensors)
@@ -211,8 +214,8 @@ class Run:
             log.warning("Could not measure the teacher at step %d, carrying on: %s", step, error)
             return {}
         self._damage = extractor.damage
-        with files.best_effort("draw the report's pictures"), failing_together(self.world):
-            if self.world.first:
+        with files.best_effort("draw the report's pictures"), failing_together(self.dist_ctx):
+            if self.dist_ctx.is_main:
                 self._report.draw(extractor, self.monitor.bank_data, bank, at_start=step == 0)
         return values
 
@@ -221,17 +224,17 @@ class Run:
         taken = {other.best_file for other in others if other is not history and other.best_step >= 0}
         return find_best(self.folder, self.monitor.basis, history.best if history.best_step >= 0 else None, taken)
 
-    def _keep_if_best(self, step: int, top1: float, backbone: Backbone, tensors: Tensors) -> None:
+    def _keep_if_best(self, step: int, top1: float, backbone: BackboneWeights, tensors: Tensors) -> None:
         history = self.monitor.history
         if top1 > history.best_top1:
             best = Best(history.best_file, top1, step)
-            written = self.world.first and write_best(self.folder, self.monitor.basis, best, backbone, tensors)
-            if self.world.announce(written):
+            written = self.dist_ctx.is_main and write_best(self.folder, self.monitor.basis, best, backbone, tensors)
+            if self.dist_ctx.broadcast_object(written):
                 history.best = best
 
     def _save(self) -> None:
         trainer, tensors = self.trainer, train_state.tensors(self.trainer)
-        if self.world.first:
+        if self.dist_ctx.is_main:
             content: dict[str, Any] = train_state.counters(trainer) | {
                 "backbone": train_state.described(trainer.config, {}).metadata(),
                 "settings": self._settings,
@@ -245,7 +248,7 @@ class Run:
         self._saved_step = trainer.steps_done
 
     def _update_report(self) -> None:
-        if self.world.first:
+        if self.dist_ctx.is_main:
             with files.best_effort("update the report"):
                 self._report.write(
                     self.trainer.steps_done, self.monitor.verdict(), read_rows(self.folder / run_folder.METRICS)

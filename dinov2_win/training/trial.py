@@ -3,15 +3,15 @@
 import logging
 
 from dinov2_win.config import with_values
-from dinov2_win.data.corrupt_images import DamageReport
+from dinov2_win.data.corrupt_images import CorruptImageReport
 from dinov2_win.data.specs import BUNDLED_TRAIN, open_dataset
-from dinov2_win.distributed.context import World
+from dinov2_win.distributed.context import DistContext
 from dinov2_win.system import hardware
 from dinov2_win.training import settings, train_state
 from dinov2_win.training.planner import Planner
-from dinov2_win.training.request import Request
-from dinov2_win.training.step_runner import Stepper
-from dinov2_win.training.train_step import Trainer
+from dinov2_win.training.request import TrainRequest
+from dinov2_win.training.step_runner import StepRunner
+from dinov2_win.training.train_step import TrainStep
 
 log = logging.getLogger(__name__)
 
@@ -20,25 +20,27 @@ _CPU_BATCH = 4  # more would only take longer
 _MAX_WORKERS = 4  # more would take longer to start than the trial lasts
 
 
-def run(world: World, request: Request) -> None:
+def run(dist_ctx: DistContext, request: TrainRequest) -> None:
     log.info("This is a trial on the bundled images, as no --data was given. Nothing is saved.")
     dataset = open_dataset(BUNDLED_TRAIN)
-    config, initial = settings.for_new_run(world, request, dataset)
+    config, initial = settings.for_new_run(dist_ctx, request, dataset)
     workers = config.train.num_workers
     if workers is None:
-        workers = hardware.worker_count(world.device, world.local_size)
+        workers = hardware.worker_count(dist_ctx.device, dist_ctx.local_size)
     config = with_values(config, {"train.num_workers": min(workers, _MAX_WORKERS)})
     full = config.train.batch_size_per_gpu
-    limit = min(full, _CPU_BATCH) if world.device.type == "cpu" else full
+    limit = min(full, _CPU_BATCH) if dist_ctx.device.type == "cpu" else full
     for size in (size for size in range(limit, 0, -1) if full % size == 0):
-        config = with_values(config, {"train.batch_size_per_gpu": size, "train.global_batch_size": size * world.size})
-        if (planner := Planner(world, config)).fits():
+        config = with_values(
+            config, {"train.batch_size_per_gpu": size, "train.global_batch_size": size * dist_ctx.size}
+        )
+        if (planner := Planner(dist_ctx, config)).fits():
             break
-    trainer = Trainer(world, config, planner.plan())
-    train_state.initialise(trainer, initial)
+    trainer = TrainStep(dist_ctx, config, planner.plan())
+    train_state.initialize(trainer, initial)
     seconds = []
-    with Stepper(trainer, dataset, DamageReport(len(dataset), 0)) as stepper:
-        for step in range(1, _STEPS[world.device.type] + 1):
+    with StepRunner(trainer, dataset, CorruptImageReport(len(dataset), 0)) as stepper:
+        for step in range(1, _STEPS[dist_ctx.device.type] + 1):
             values, times, *_ = stepper.step()
             seconds.append(times[0].iter_time)
             log.info("Step %d: loss %.4f, %.2f s.", step, values["total_loss"], seconds[-1])
@@ -48,5 +50,5 @@ def run(world: World, request: Request) -> None:
         config.global_batch * len(seconds[1:]) / sum(seconds[1:]),
         size,
         full,
-        max(world.collect(hardware.peak_memory(world.device))) / hardware.GIB,
+        max(dist_ctx.all_gather_object(hardware.peak_memory(dist_ctx.device))) / hardware.GIB,
     )

@@ -9,22 +9,22 @@ from PIL import Image
 
 from dinov2_win.config import Config
 from dinov2_win.config.validation import check_image_settings
-from dinov2_win.data.channel_statistics import measure_bands
+from dinov2_win.data.channel_statistics import measure_channel_statistics
 from dinov2_win.data.specs import open_images
-from dinov2_win.distributed.context import World
+from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
-from dinov2_win.evaluation.features import Extractor, Resources
-from dinov2_win.evaluation.setup import load_subject
+from dinov2_win.evaluation.features import FeatureExtractor, Resources
+from dinov2_win.evaluation.setup import load_for_eval
 from dinov2_win.system import files
 from dinov2_win.visualization import feature_maps, samples
-from dinov2_win.visualization.image_grids import encoded, sheet, to_image
+from dinov2_win.visualization.image_grids import encoded, image_grid, to_image
 
 log = logging.getLogger(__name__)
 
 
-def draw(world: World, args: Namespace, config: Config, hints: dict[str, Any]) -> None:
+def draw(dist_ctx: DistContext, args: Namespace, config: Config, arch_overrides: dict[str, Any]) -> None:
     path = files.full_path(args.output)
-    image = _crops(args, config) if args.kind == "crops" else _patches(world, args, config, hints)
+    image = _crops(args, config) if args.kind == "crops" else _patches(dist_ctx, args, config, arch_overrides)
     files.write_atomically(path, encoded(image, "PNG" if path.suffix.lower() == ".png" else "JPEG"))
     log.info("Wrote %s.", path)
 
@@ -32,18 +32,21 @@ def draw(world: World, args: Namespace, config: Config, hints: dict[str, Any]) -
 def _crops(args: Namespace, config: Config) -> Image.Image:
     check_image_settings(config)
     dataset = open_images(args.data)
-    config = dataclasses.replace(config, data=measure_bands(dataset, config.student.in_chans, config.data))
-    return samples.crop_sheet(dataset, config, args.count)
+    config = dataclasses.replace(config, data=measure_channel_statistics(dataset, config.student.in_chans, config.data))
+    return samples.crop_grid(dataset, config, args.count)
 
 
-def _patches(world: World, args: Namespace, config: Config, hints: dict[str, Any]) -> Image.Image:
-    dataset, backbone = open_images(args.data), load_subject(args.weights, config, hints)
-    extractor, size = Extractor(world, backbone, Resources()), args.image_size or 2 * backbone.preprocessing.image_size
+def _patches(dist_ctx: DistContext, args: Namespace, config: Config, arch_overrides: dict[str, Any]) -> Image.Image:
+    dataset, backbone = open_images(args.data), load_for_eval(args.weights, config, arch_overrides)
+    extractor, size = (
+        FeatureExtractor(dist_ctx, backbone, Resources()),
+        args.image_size or 2 * backbone.preprocessing.image_size,
+    )
     sources = map(dataset.source, samples.evenly(len(dataset), args.count))
     decoded = samples.readable(sources, backbone.preprocessing.decoding(config.data.max_pixels), size)
     images = [feature_maps.fitted(pixels, size, backbone.arch.patch_size) for pixels in decoded]
     if not images:
         raise UserError(f"None of the images taken from {args.data} can be read.")
     if args.kind == "pca":
-        return sheet([list(map(to_image, images)), feature_maps.principal_components(extractor, images)])
-    return sheet([[to_image(pixels), *feature_maps.attention_maps(extractor, pixels)] for pixels in images])
+        return image_grid([list(map(to_image, images)), feature_maps.principal_components(extractor, images)])
+    return image_grid([[to_image(pixels), *feature_maps.attention_maps(extractor, pixels)] for pixels in images])

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from dinov2_win.data.preprocessing import resize
-from dinov2_win.evaluation.features import Extractor, as_input
+from dinov2_win.evaluation.features import FeatureExtractor, as_input
 from dinov2_win.system import waiting
 from dinov2_win.visualization.image_grids import to_image
 
@@ -23,7 +23,7 @@ def fitted(pixels: np.ndarray, size: int, patch: int) -> np.ndarray:
     return resize(pixels, (max(1, round(width * scale / patch)) * patch, max(1, round(height * scale / patch)) * patch))
 
 
-def principal_components(extractor: Extractor, images: Sequence[np.ndarray]) -> list[Image.Image]:
+def principal_components(extractor: FeatureExtractor, images: Sequence[np.ndarray]) -> list[Image.Image]:
     """The first three as colours, over all images together: like parts get like colours."""
     grids = [extractor.model.patch_features(_input(extractor, pixels))[0].float().cpu() for pixels in images]
     features = torch.cat([grid.flatten(0, 1) for grid in grids]).nan_to_num().double()
@@ -32,25 +32,25 @@ def principal_components(extractor: Extractor, images: Sequence[np.ndarray]) -> 
     scores = features @ axes
     scores *= scores.pow(3).sum(0).sign()  # an axis has no sign of its own, and colours should not flip at random
     low, high = scores.quantile(0.01, dim=0), scores.quantile(0.99, dim=0)
-    colours = ((scores - low) / (high - low).clamp(min=1e-12)).clamp(0, 1) * 255
-    parts = colours.split([grid.shape[0] * grid.shape[1] for grid in grids])
+    colors = ((scores - low) / (high - low).clamp(min=1e-12)).clamp(0, 1) * 255
+    parts = colors.split([grid.shape[0] * grid.shape[1] for grid in grids])
     return [_enlarged(part.unflatten(0, grid.shape[:2]).numpy(), x) for part, grid, x in zip(parts, grids, images)]
 
 
-def attention_maps(extractor: Extractor, pixels: np.ndarray) -> list[Image.Image]:
+def attention_maps(extractor: FeatureExtractor, pixels: np.ndarray) -> list[Image.Image]:
     """The mean over the last block's heads, then each head."""
     heads = extractor.model.class_attention(_input(extractor, pixels))[0].float().cpu().nan_to_num()
     maps = torch.cat([heads.mean(0, keepdim=True), heads])
     maps -= maps.amin(1, keepdim=True)
     heat = (maps / maps.quantile(0.99, dim=1, keepdim=True).clamp(min=1e-12)).numpy()
-    colours = np.stack([np.interp(heat, np.linspace(0, 1, len(_HEAT)), channel) for channel in _HEAT.T], axis=-1)
-    return [_enlarged(x.reshape(len(pixels) // extractor.model.arch.patch_size, -1, 3), pixels) for x in colours]
+    colors = np.stack([np.interp(heat, np.linspace(0, 1, len(_HEAT)), channel) for channel in _HEAT.T], axis=-1)
+    return [_enlarged(x.reshape(len(pixels) // extractor.model.arch.patch_size, -1, 3), pixels) for x in colors]
 
 
-def _input(extractor: Extractor, pixels: np.ndarray) -> Tensor:
-    waiting.beat()
-    return as_input(pixels[None], extractor.preprocessing, extractor.world.device).to(extractor.resources.dtype)
+def _input(extractor: FeatureExtractor, pixels: np.ndarray) -> Tensor:
+    waiting.heartbeat()
+    return as_input(pixels[None], extractor.preprocessing, extractor.dist_ctx.device).to(extractor.resources.dtype)
 
 
-def _enlarged(colours: np.ndarray, like: np.ndarray) -> Image.Image:
-    return to_image(colours.astype(np.uint8)).resize((like.shape[1], like.shape[0]), Image.Resampling.NEAREST)
+def _enlarged(colors: np.ndarray, like: np.ndarray) -> Image.Image:
+    return to_image(colors.astype(np.uint8)).resize((like.shape[1], like.shape[0]), Image.Resampling.NEAREST)

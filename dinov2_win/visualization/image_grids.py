@@ -14,7 +14,7 @@ def to_image(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]).convert("RGB")
 
 
-def sheet(rows: Sequence[Sequence[Image.Image]]) -> Image.Image:
+def image_grid(rows: Sequence[Sequence[Image.Image]]) -> Image.Image:
     """Each column is as wide as its widest picture, and each row as high as its highest."""
     widths = [max(row[i].width for row in rows if i < len(row)) + _GAP for i in range(max(map(len, rows)))]
     heights = [max(picture.height for picture in row) + _GAP for row in rows]

@@ -8,11 +8,11 @@ from PIL import Image
 
 from dinov2_win.config import Config, dump_config
 from dinov2_win.data.dataset import Dataset
-from dinov2_win.evaluation.features import Extractor, Features
+from dinov2_win.evaluation.features import FeatureExtractor, Features
 from dinov2_win.system import files
 from dinov2_win.visualization import feature_maps, samples
 from dinov2_win.visualization.charts import line_chart
-from dinov2_win.visualization.image_grids import encoded, sheet, to_image
+from dinov2_win.visualization.image_grids import encoded, image_grid, to_image
 
 _EXAMPLES = 6
 _CURVES = {
@@ -42,7 +42,7 @@ class Report:
     def __init__(self, path: Path, store: Path, config: Config, data: Dataset) -> None:
         self._path, self._store, self._config, self._data = path, store, config, data
 
-    def draw(self, extractor: Extractor, dataset: Dataset, bank: Features, at_start: bool) -> None:
+    def draw(self, extractor: FeatureExtractor, dataset: Dataset, bank: Features, at_start: bool) -> None:
         """`bank` holds features of `dataset`."""
         preprocessing, patch = extractor.preprocessing, extractor.model.arch.patch_size
         decoding, size = preprocessing.decoding(self._config.data.max_pixels), min(2 * preprocessing.image_size, 336)
@@ -55,13 +55,13 @@ class Report:
             rows = [
                 [x.resize((x.width * zoom, x.height * zoom), Image.Resampling.NEAREST) for x in row] for row in rows
             ]
-            self._keep(f"pca_{moment}", sheet(rows))
-        self._keep(f"neighbours_{moment}", samples.neighbour_sheet(dataset, bank, decoding, _EXAMPLES))
+            self._keep(f"pca_{moment}", image_grid(rows))
+        self._keep(f"neighbours_{moment}", samples.neighbor_grid(dataset, bank, decoding, _EXAMPLES))
 
     def write(self, step: int, verdict: str, rows: list[dict[str, float]]) -> None:
         config, title = self._config, html.escape(self._path.parent.name)
         if not (self._store / "crops.jpg").exists():
-            self._keep("crops", samples.crop_sheet(self._data, config, count=4))
+            self._keep("crops", samples.crop_grid(self._data, config, count=4))
         rows = [row | {"speed": config.global_batch / row["iter_time"]} for row in rows]
         # The first line's scores were measured before its step.
         steps = [row["iteration"] and row["iteration"] + 1 for row in rows]

@@ -15,12 +15,12 @@ from dinov2_win.data.loader import Loader
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.evaluation import knn
 from dinov2_win.evaluation.features import Features
-from dinov2_win.visualization.image_grids import sheet, to_image
+from dinov2_win.visualization.image_grids import image_grid, to_image
 
 log = logging.getLogger(__name__)
 
 THUMBNAIL = 112
-_NEIGHBOURS = 7
+_NEIGHBORS = 7
 
 
 def evenly(length: int, count: int) -> list[int]:
@@ -36,19 +36,19 @@ def readable(sources: Iterable[Source], decoding: Decoding, size: int) -> Iterat
             log.warning("Leaving out %s: %s.", source.name, error)
 
 
-def neighbour_sheet(dataset: Dataset, bank: Features, decoding: Decoding, count: int) -> Image.Image:
+def neighbor_grid(dataset: Dataset, bank: Features, decoding: Decoding, count: int) -> Image.Image:
     """In each row an image, then those whose features are nearest to its own."""
     queries = evenly(len(bank.indices), count)
-    _, nearest = knn.neighbours(bank.values.nan_to_num(), bank.values[queries], _NEIGHBOURS + 1, torch.device("cpu"))
+    _, nearest = knn.neighbors(bank.values.nan_to_num(), bank.values[queries], _NEIGHBORS + 1, torch.device("cpu"))
     rows = []
     for query, found in zip(queries, nearest.tolist()):
-        chosen = bank.indices[[query, *[row for row in found if row != query][:_NEIGHBOURS]]]
+        chosen = bank.indices[[query, *[row for row in found if row != query][:_NEIGHBORS]]]
         images = readable((dataset.source(int(index)) for index in chosen), decoding, THUMBNAIL)
         rows.append([ImageOps.fit(to_image(pixels), (THUMBNAIL, THUMBNAIL)) for pixels in images])
-    return sheet([row for row in rows if row] or [[Image.new("RGB", (1, 1))]])
+    return image_grid([row for row in rows if row] or [[Image.new("RGB", (1, 1))]])
 
 
-def crop_sheet(dataset: Dataset, config: Config, count: int) -> Image.Image:
+def crop_grid(dataset: Dataset, config: Config, count: int) -> Image.Image:
     """In each row one image's global crops as the teacher sees them, then masked, then its local crops."""
     config = with_values(config, {"train.batch_size_per_gpu": count, "train.global_batch_size": count})
     with Loader(dataset, config, torch.device("cpu"), torch.float32, workers=0) as loader:
@@ -68,4 +68,4 @@ def crop_sheet(dataset: Dataset, config: Config, count: int) -> Image.Image:
         pixels = (crop.permute(1, 2, 0) * 255).round().clamp(0, 255).byte().numpy()
         return to_image(pixels.repeat(zoom, 0).repeat(zoom, 1))
 
-    return sheet([list(map(picture, row)) for row in zip(*columns)])
+    return image_grid([list(map(picture, row)) for row in zip(*columns)])

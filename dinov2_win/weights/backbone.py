@@ -21,14 +21,14 @@ Tensors = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Backbone:
+class BackboneWeights:
     arch: Architecture
     preprocessing: Preprocessing
     tensors: Tensors
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)  # stored with the file, such as its k-NN score
 
     def build(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> VisionTransformer:
-        model = skeleton(self.arch)
+        model = build_on_meta(self.arch)
         model.load_state_dict({name: tensor.to(device, dtype) for name, tensor in self.tensors.items()}, assign=True)
         return model.eval()
 
@@ -46,26 +46,26 @@ class Backbone:
             digest.update(self.tensors[name].contiguous().numpy().data)
         return digest.hexdigest()[:12]
 
-    def is_same_model(self, other: "Backbone") -> bool:
+    def is_same_model(self, other: "BackboneWeights") -> bool:
         """Whether both come from the same training, whatever layout and image size each was exported for."""
         names = [name for name in self.tensors.keys() | other.tensors.keys() if name.endswith(".weight")]
         shared = self.tensors.keys() & other.tensors.keys()
         return all(name in shared and self.tensors[name].equal(other.tensors[name]) for name in names)
 
-    def viewing(self, image_size: int | None, crop_fraction: float | None = None) -> "Backbone":
+    def with_eval_size(self, image_size: int | None, crop_fraction: float | None = None) -> "BackboneWeights":
         """The same weights, shown their images otherwise."""
         size, fraction = image_size or self.preprocessing.image_size, crop_fraction or self.preprocessing.crop_fraction
         check_patch_multiple("The image size", size, self.arch.patch_size)
         preprocessing = dataclasses.replace(self.preprocessing, image_size=size, crop_fraction=fraction)
         return dataclasses.replace(self, preprocessing=preprocessing)
 
-    def resized(self, image_size: int) -> "Backbone":
+    def resized(self, image_size: int) -> "BackboneWeights":
         """With the position table for `image_size`, at which it gives the same features as before."""
         grid = image_size // self.arch.patch_size
         table = resize_positions(self.tensors["pos_embed"], self.arch, grid, grid)
         return self._with({"pos_embed": table}, image_size=image_size)
 
-    def with_channels(self, channels: int) -> "Backbone":
+    def with_channels(self, channels: int) -> "BackboneWeights":
         """RGB filters adapted to other bands, such that a grey image gives the same tokens as before."""
         if channels == self.arch.in_chans:
             return self
@@ -77,20 +77,20 @@ class Backbone:
             filters = filters[:, source] / source.bincount()[source].view(-1, 1, 1)
         return self._with({"patch_embed.proj.weight": filters}, in_chans=channels)
 
-    def completed(self) -> "Backbone":
+    def with_default_params(self) -> "BackboneWeights":
         """The same function with LayerScale and every bias present, as other libraries expect."""
         if self.arch.ffn_layer == "identity":
             raise UserError("timm and transformers have no model without feed-forward layers. Use --format hub.")
         full = self._with({}, layerscale=self.arch.layerscale or 1.0, qkv_bias=True, proj_bias=True, ffn_bias=True)
-        expected = skeleton(full.arch).state_dict()
+        expected = build_on_meta(full.arch).state_dict()
         absent = expected.keys() - self.tensors.keys()
         return full._with({name: torch.full(expected[name].shape, float(name.endswith("gamma"))) for name in absent})
 
-    def _with(self, tensors: Tensors, **changes: Any) -> "Backbone":
-        return Backbone(dataclasses.replace(self.arch, **changes), self.preprocessing, self.tensors | tensors)
+    def _with(self, tensors: Tensors, **changes: Any) -> "BackboneWeights":
+        return BackboneWeights(dataclasses.replace(self.arch, **changes), self.preprocessing, self.tensors | tensors)
 
 
-def skeleton(arch: Architecture) -> VisionTransformer:
+def build_on_meta(arch: Architecture) -> VisionTransformer:
     """Names and shapes, without memory."""
     with torch.device("meta"):
         return VisionTransformer(arch)

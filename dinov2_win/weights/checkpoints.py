@@ -63,7 +63,7 @@ class Checkpoint:
 
         for name in self.checksums:
             if name.startswith(part):
-                waiting.beat()
+                waiting.heartbeat()
                 yield from load(files.retry((self.folder / name).read_bytes)).items()
 
 
@@ -166,7 +166,7 @@ def _manifest(content: dict[str, Any]) -> bytes:
 
 
 def _checksum(path: Path) -> str:
-    waiting.beat()
+    waiting.heartbeat()
     with files.retry(lambda: path.open("rb")) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from dinov2_win.errors import UserError
-from dinov2_win.weights.backbone import Backbone, Tensors
+from dinov2_win.weights.backbone import BackboneWeights, Tensors
 
 # Ours and theirs, as their files have it.
 _NAMES = [
@@ -50,17 +50,19 @@ def read_tensors(theirs: Tensors) -> Tensors:
 def read_config(config: dict[str, Any], processor: dict[str, Any]) -> dict[str, Any]:
     if config.get("hidden_act", "gelu") != "gelu" or config.get("layer_norm_eps", 1e-6) != 1e-6:
         raise UserError("config.json describes another activation or LayerNorm than DINOv2's.")
-    facts = {
+    arch_fields = {
         "num_heads": config.get("num_attention_heads"),
         "depth": config.get("num_hidden_layers"),
         "qkv_bias": config.get("qkv_bias"),
         "mean": processor.get("image_mean"),
         "std": processor.get("image_std"),
     }
-    return {"layerscale": 1.0, "proj_bias": True, "ffn_bias": True} | {k: v for k, v in facts.items() if v is not None}
+    return {"layerscale": 1.0, "proj_bias": True, "ffn_bias": True} | {
+        k: v for k, v in arch_fields.items() if v is not None
+    }
 
 
-def write(backbone: Backbone) -> tuple[Tensors, dict[str, dict[str, Any]]]:
+def write(backbone: BackboneWeights) -> tuple[Tensors, dict[str, dict[str, Any]]]:
     """Their tensors, and the JSON files by name."""
     arch, preprocessing = backbone.arch, backbone.preprocessing
     tensors: Tensors = {}

@@ -19,7 +19,7 @@ TEACHER_FILE = "teacher_checkpoint.pth"
 HUB_FILE = "backbone.pth"
 SAFETENSORS_FILE = "model.safetensors"
 # What tensors cannot show. For files that do not say it either, the user may.
-HINTS = ("num_heads", "interpolate_offset", "interpolate_antialias")
+ARCH_OVERRIDE_KEYS = ("num_heads", "interpolate_offset", "interpolate_antialias")
 RELEASED = {
     f"dinov2_vit{letter}14{suffix}": f"facebook/dinov2-{family}{size}"
     for letter, size in zip("sblg", ("small", "base", "large", "giant"))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dinov2_win.errors import UserError
-from dinov2_win.weights.backbone import Backbone
+from dinov2_win.weights.backbone import BackboneWeights
 from dinov2_win.weights.locate import HUB_FILE, SAFETENSORS_FILE, weights_files
 from dinov2_win.weights.reading import read_weights
 
@@ -19,7 +19,7 @@ def export_notes(source: str, texts: dict[str, str]) -> dict[str, Any]:
     }
 
 
-def check_nothing_is_lost(backbone: Backbone, path: Path, texts: dict[str, str]) -> None:
+def check_nothing_is_lost(backbone: BackboneWeights, path: Path, texts: dict[str, str]) -> None:
     """Refuse to write `backbone` to `path`, and `texts` beside it, unless that only repeats an export of ours."""
     folder = path.parent
     earlier = {file.name: _read_if_same_origin(file, backbone) for file in weights_files(folder)}
@@ -37,7 +37,7 @@ def check_nothing_is_lost(backbone: Backbone, path: Path, texts: dict[str, str])
         )
 
 
-def _read_if_same_origin(file: Path, backbone: Backbone) -> Backbone | None:
+def _read_if_same_origin(file: Path, backbone: BackboneWeights) -> BackboneWeights | None:
     try:
         found = read_weights(str(file), {"num_heads": backbone.arch.num_heads})
     except UserError:
@@ -47,7 +47,7 @@ def _read_if_same_origin(file: Path, backbone: Backbone) -> Backbone | None:
     return found if same_source or found.is_same_model(backbone) else None
 
 
-def _is_ours(file: Path, new_text: str, exports: list[Backbone]) -> bool:
+def _is_ours(file: Path, new_text: str, exports: list[BackboneWeights]) -> bool:
     digest = _digest(file.read_bytes())
     if digest == _digest(new_text.encode()):
         return True

@@ -18,9 +18,9 @@ from dinov2_win.errors import UserError, check_format_version
 from dinov2_win.model.architecture import Architecture
 from dinov2_win.system import files
 from dinov2_win.weights import checkpoints, hf_layout, integrity, timm_layout
-from dinov2_win.weights.backbone import METADATA_KEY, METADATA_VERSION, Backbone, Tensors, skeleton
+from dinov2_win.weights.backbone import METADATA_KEY, METADATA_VERSION, BackboneWeights, Tensors, build_on_meta
 from dinov2_win.weights.checkpoints import Checkpoint
-from dinov2_win.weights.locate import HINTS, TEACHER_FILE, locate_weights, weights_files
+from dinov2_win.weights.locate import ARCH_OVERRIDE_KEYS, TEACHER_FILE, locate_weights, weights_files
 
 log = logging.getLogger(__name__)
 
@@ -32,45 +32,45 @@ class DamagedWeights(UserError):
     """A file is not what was saved, or never held weights."""
 
 
-def read_weights(name: str, hints: Mapping[str, Any] | None = None) -> Backbone:
+def read_weights(name: str, arch_overrides: Mapping[str, Any] | None = None) -> BackboneWeights:
     """Read a weights file, a checkpoint, a released model, or the one model that a folder holds."""
     path, folder = locate_weights(name), files.full_path(name)
     if path.parent != folder or path.is_dir():
-        return _read(path, hints)
+        return _read(path, arch_overrides)
     if path.name == TEACHER_FILE and checkpoints.saved_folders(folder / "checkpoints"):
-        return _read_run(folder, hints)
-    backbone = _read(path, hints)
+        return _read_run(folder, arch_overrides)
+    backbone = _read(path, arch_overrides)
     for other in weights_files(folder)[1:]:
-        if not backbone.is_same_model(_read(other, hints)):
+        if not backbone.is_same_model(_read(other, arch_overrides)):
             raise UserError(f"{folder} holds two different models, {path.name} and {other.name}. Give one file.")
     return backbone
 
 
-def _read_run(folder: Path, hints: Mapping[str, Any] | None) -> Backbone:
+def _read_run(folder: Path, arch_overrides: Mapping[str, Any] | None) -> BackboneWeights:
     """A run stands for its latest teacher, of which its checkpoint has a second copy."""
     try:
-        return _read(folder / TEACHER_FILE, hints)
+        return _read(folder / TEACHER_FILE, arch_overrides)
     except DamagedWeights as error:
         path = locate_weights(str(folder / "checkpoints"))
         log.warning("%s Using the teacher in %s.", error, path)
-        return _read(path, hints)
+        return _read(path, arch_overrides)
 
 
-def _read(path: Path, hints: Mapping[str, Any] | None) -> Backbone:
+def _read(path: Path, arch_overrides: Mapping[str, Any] | None) -> BackboneWeights:
     stored, metadata = _load(path)
     tensors, bare = _backbone_tensors(stored)
-    facts = dict(hints or {})
+    arch_fields = dict(arch_overrides or {})
     if hf_layout.matches(tensors):
         tensors = hf_layout.read_tensors(tensors)
-        facts |= hf_layout.read_config(_json(path, "config.json"), _json(path, "preprocessor_config.json"))
+        arch_fields |= hf_layout.read_config(_json(path, "config.json"), _json(path, "preprocessor_config.json"))
     elif bare and timm_layout.matches(tensors):
         tensors = timm_layout.read_tensors(tensors)
-        facts |= timm_layout.read_config(_json(path, "config.json"))
+        arch_fields |= timm_layout.read_config(_json(path, "config.json"))
     elif metadata is None:
-        facts = _original_run_settings(path) | facts
-    arch, preprocessing = _described(path, metadata) if metadata else _inferred(path, tensors, facts)
+        arch_fields = _original_run_settings(path) | arch_fields
+    arch, preprocessing = _described(path, metadata) if metadata else _inferred(path, tensors, arch_fields)
     _check_complete(path, tensors, arch)
-    return Backbone(arch, preprocessing, tensors, (metadata or {}).get("notes", {}))
+    return BackboneWeights(arch, preprocessing, tensors, (metadata or {}).get("notes", {}))
 
 
 def _load(path: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
@@ -123,8 +123,8 @@ def _described(path: Path, metadata: dict[str, Any]) -> tuple[Architecture, Prep
     return Architecture(**metadata["architecture"]), Preprocessing(**metadata["preprocessing"])
 
 
-def _inferred(path: Path, tensors: Tensors, facts: dict[str, Any]) -> tuple[Architecture, Preprocessing]:
-    """What the tensors show, then `facts`, and for the rest the settings of the released models."""
+def _inferred(path: Path, tensors: Tensors, arch_fields: dict[str, Any]) -> tuple[Architecture, Preprocessing]:
+    """What the tensors show, then `arch_fields`, and for the rest the settings of the released models."""
     filters, table = tensors.get("patch_embed.proj.weight"), tensors.get("pos_embed")
     if filters is None or table is None or (filters.dim(), table.dim()) != (4, 3):
         raise UserError(
@@ -135,7 +135,7 @@ def _inferred(path: Path, tensors: Tensors, facts: dict[str, Any]) -> tuple[Arch
         return any(re.search(pattern, name) for name in tensors)
 
     width, channels, patch, _ = filters.shape
-    if width % 64 and "num_heads" not in facts:
+    if width % 64 and "num_heads" not in arch_fields:
         raise UserError(f"{path} does not say how many attention heads it has. Add student.num_heads=N.")
     registers = tensors["register_tokens"].numel() // width if "register_tokens" in tensors else 0
     arch = Architecture(
@@ -154,8 +154,8 @@ def _inferred(path: Path, tensors: Tensors, facts: dict[str, Any]) -> tuple[Arch
         interpolate_offset=0.0 if registers else 0.1,
         interpolate_antialias=bool(registers),
     )
-    statistics = {key: facts.pop(key) for key in ("mean", "std") if key in facts}
-    arch = dataclasses.replace(arch, **facts)
+    statistics = {key: arch_fields.pop(key) for key in ("mean", "std") if key in arch_fields}
+    arch = dataclasses.replace(arch, **arch_fields)
     if width % arch.num_heads:
         raise UserError(f"{path} is {width} wide, which {arch.num_heads} attention heads do not divide.")
     usual = Preprocessing.usual(arch.image_size, patch, channels)
@@ -163,7 +163,7 @@ def _inferred(path: Path, tensors: Tensors, facts: dict[str, Any]) -> tuple[Arch
 
 
 def _check_complete(path: Path, tensors: Tensors, arch: Architecture) -> None:
-    expected = skeleton(arch).state_dict()
+    expected = build_on_meta(arch).state_dict()
     shared = expected.keys() & tensors.keys()
     problems = {
         "Missing": expected.keys() - shared,
@@ -180,7 +180,7 @@ def _original_run_settings(path: Path) -> dict[str, Any]:
     if path.parent.parent.name != "eval" or not settings.is_file():
         return {}
     arch = Architecture.from_config(build_config(read_settings(settings)))
-    return {key: getattr(arch, key) for key in HINTS}
+    return {key: getattr(arch, key) for key in ARCH_OVERRIDE_KEYS}
 
 
 def _json(beside: Path, name: str) -> dict[str, Any]:

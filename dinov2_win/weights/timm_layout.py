@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from dinov2_win.weights.backbone import Backbone, Tensors
+from dinov2_win.weights.backbone import BackboneWeights, Tensors
 
 
 def matches(tensors: Tensors) -> bool:
@@ -30,7 +30,7 @@ def read_config(config: dict[str, Any]) -> dict[str, Any]:
     return {key: stated[key] for key in ("num_heads", "depth", "mean", "std") if key in stated}
 
 
-def write(backbone: Backbone) -> tuple[Tensors, dict[str, dict[str, Any]]]:
+def write(backbone: BackboneWeights) -> tuple[Tensors, dict[str, dict[str, Any]]]:
     """Their tensors, and the JSON files by name."""
     arch, preprocessing = backbone.arch, backbone.preprocessing
     tensors = {name.replace(".w12.", ".fc1.").replace(".w3.", ".fc2."): t for name, t in backbone.tensors.items()}

@@ -11,7 +11,7 @@ from safetensors.torch import save
 
 from dinov2_win.system.files import write_atomically
 from dinov2_win.weights import hf_layout, integrity, overwriting, timm_layout
-from dinov2_win.weights.backbone import METADATA_KEY, Backbone, Tensors
+from dinov2_win.weights.backbone import METADATA_KEY, BackboneWeights, Tensors
 from dinov2_win.weights.locate import HUB_FILE, SAFETENSORS_FILE
 
 _EXAMPLE = '''"""Loads the backbone in this folder. It takes normalised images: see {settings}."""
@@ -53,12 +53,12 @@ def weights_file(layout: str) -> str:
     return HUB_FILE if layout == "hub" else SAFETENSORS_FILE
 
 
-def export(backbone: Backbone, layout: str, folder: Path, source: str = "", overwrite: bool = False) -> None:
+def export(backbone: BackboneWeights, layout: str, folder: Path, source: str = "", overwrite: bool = False) -> None:
     """Write `backbone`, which was read from `source`, with its settings and an example that loads it."""
     if layout == "hub":
         tensors, documents = backbone.tensors, {"backbone.json": dataclasses.replace(backbone, notes={}).metadata()}
     else:
-        backbone = backbone.completed()
+        backbone = backbone.with_default_params()
         tensors, documents = {"timm": timm_layout.write, "hf": hf_layout.write}[layout](backbone)
     texts = {name: json.dumps(document, indent=2) + "\n" for name, document in documents.items()}
     texts["example.py"] = _EXAMPLE.format(arch=backbone.arch, settings=list(documents)[-1], **_EXAMPLE_PARTS[layout])
@@ -77,12 +77,12 @@ def export(backbone: Backbone, layout: str, folder: Path, source: str = "", over
         write_atomically(folder / name, text)
 
 
-def write_teacher(path: Path, tensors: Tensors, backbone: Backbone) -> None:
+def write_teacher(path: Path, tensors: Tensors, backbone: BackboneWeights) -> None:
     """The original's teacher export: `tensors` are the backbone's and the heads', with their prefixes."""
     write_atomically(path, lambda file: torch.save({"teacher": _described(tensors, backbone)}, file))
 
 
-def _described(tensors: Tensors, backbone: Backbone) -> Tensors:
+def _described(tensors: Tensors, backbone: BackboneWeights) -> Tensors:
     """Metadata rides where torch keeps its own, since a strict loader would refuse one more key."""
     state: Any = OrderedDict(tensors)
     state._metadata = {METADATA_KEY: backbone.metadata()}

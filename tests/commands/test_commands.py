@@ -130,7 +130,7 @@ def test_doctor_runs_real_checks_and_names_fixes():
 )
 def test_doctor_explains_an_unusable_torch(source, fix, monkeypatch):
     Path("torch.py").write_text(source)  # the child process finds this first
-    monkeypatch.setattr(gpus, "find_cards", lambda: (gpus.Card("RTX 4090", 24564, "581.1", 8.9),))
+    monkeypatch.setattr(gpus, "find_gpus", lambda: (gpus.GPU("RTX 4090", 24564, "581.1", 8.9),))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert fix in list(diagnosis.findings("auto"))[-1].fix
 

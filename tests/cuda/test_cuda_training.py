@@ -24,7 +24,7 @@ def cpu_run(photos, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "precision", "workers", "recompute"),
+    ("strategy", "precision", "workers", "activation_checkpointing"),
     [
         ("ddp", "fp32", 0, False),
         ("ddp", "bf16", 1, False),
@@ -38,7 +38,7 @@ def cpu_run(photos, tmp_path_factory):
     ],
 )
 def test_two_cards_follow_the_cpu_across_a_resume(
-    strategy, precision, workers, recompute, pair, photos, cpu_run, tmp_path
+    strategy, precision, workers, activation_checkpointing, pair, photos, cpu_run, tmp_path
 ):
     """The first half of each run signals on the host, and the second half on the stream."""
     run = tmp_path / "run"
@@ -46,7 +46,7 @@ def test_two_cards_follow_the_cpu_across_a_resume(
         *(photos, run, EVEN, *ON_CARDS, "evaluation.knn_every=0"),
         f"parallel.strategy={strategy}",
         f"train.precision={precision}",
-        f"train.activation_checkpointing={recompute}",
+        f"train.activation_checkpointing={activation_checkpointing}",
     )
     first_half = ("parallel.stream_signals=false", f"train.num_workers={workers}", "--stop-at", 4)
     output = pair.call(train_from_settled_scale, *arguments, *first_half)[0]

@@ -9,7 +9,7 @@ from PIL import Image
 from torchvision.transforms import RandomResizedCrop
 
 from dinov2_win.config.schema import Ibot
-from dinov2_win.data.augment import Distortions, distort
+from dinov2_win.data.augment import AugmentParams, augment
 from dinov2_win.data.boxes import Box, random_box
 from dinov2_win.data.loader import Loader
 from dinov2_win.data.masks import draw_masks
@@ -24,18 +24,18 @@ def with_torchvision(image, chosen, i, threshold):
         image = TF.hflip(image)
     for kind in chosen.order[i] if chosen.jitter[i] else ():
         image = jitters[kind](image, float(chosen.amounts[i, kind]))
-    if chosen.grey[i]:
+    if chosen.grayscale[i]:
         image = TF.rgb_to_grayscale(image, 3)
     if chosen.blur[i]:
         image = TF.gaussian_blur(image, 9, float(chosen.sigma[i]))
-    return TF.solarize(image, threshold) if chosen.solarise[i] else image
+    return TF.solarize(image, threshold) if chosen.solarize[i] else image
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_distortions_agree_with_torchvision(device):
     images = [picture(seed, (32, 32), np.random.default_rng(seed).integers(0, 128, 3)) for seed in range(64)]
-    chosen = Distortions.draw(np.random.default_rng(0), np.full(64, 0.5), np.full(64, 0.3))
-    ours = distort(torch.from_numpy(np.stack(images)).to(device), chosen).cpu()
+    chosen = AugmentParams.draw(np.random.default_rng(0), np.full(64, 0.5), np.full(64, 0.3))
+    ours = augment(torch.from_numpy(np.stack(images)).to(device), chosen).cpu()
     on_tensors = torch.stack([with_torchvision(TF.to_tensor(x), chosen, i, 0.5) for i, x in enumerate(images)])
     on_pillow = torch.stack([TF.to_tensor(with_torchvision(x, chosen, i, 128)) for i, x in enumerate(images)])
     assert (ours - on_tensors).abs().max() < 1e-3

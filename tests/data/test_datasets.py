@@ -10,7 +10,7 @@ from helpers import assert_identical, here, losses, picture, train_here
 from PIL import Image
 
 import dinov2_win
-from dinov2_win.data.corrupt_images import DamageReport
+from dinov2_win.data.corrupt_images import CorruptImageReport
 from dinov2_win.data.decoding import Decoding, decode
 from dinov2_win.data.specs import Spec, open_dataset, parse_spec
 from dinov2_win.errors import UserError
@@ -138,7 +138,7 @@ def test_bands_train_evaluate_and_export(bands, from_rgb, finished_run, tmp_path
 
 
 def test_damage_below_the_limit_passes_whoever_finds_it_first():
-    report = DamageReport(5000, 0.05)
+    report = CorruptImageReport(5000, 0.05)
     report.add({f"seen by the monitor {n}": "empty" for n in range(25)}, 1000)
     report.add({"seen by training": "empty"}, 8)
     report.add({f"later {n}": "empty" for n in range(200)}, 3992)

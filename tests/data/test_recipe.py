@@ -17,16 +17,16 @@ VIEWS = {"first global": (0, 0.0, 0.0), "second global": (1, 0.9, 0.2), "local":
 @pytest.fixture(scope="module")
 def drawn():
     """Each parameter that the loader applied in one large micro-batch, as [views, images, ...]."""
-    calls, distort = [], loader.distort
+    calls, augment = [], loader.augment
 
     def recording(crops, parameters):
         calls.append(dataclasses.asdict(parameters))
-        return distort(crops, parameters)
+        return augment(crops, parameters)
 
     config = tiny_config(f"train.batch_size_per_gpu={IMAGES}", "crops.local_crops_number=1")
     dataset = open_dataset("FashionMNIST:split=TRAIN")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loader, "distort", recording)
+        patch.setattr(loader, "augment", recording)
         with loader.Loader(dataset, config, torch.device("cpu"), torch.float32, workers=0) as batches:
             next(batches.stream([0], range(1)))
     return {name: np.stack(np.split(np.concatenate([call[name] for call in calls]), 3)) for name in calls[0]}

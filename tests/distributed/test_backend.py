@@ -157,7 +157,7 @@ def exercise(group, device):
     """Check what has a known answer, and return what the tests compare between ranks or with plain Gloo."""
     for check in (check_reductions, check_movement, check_async, check_training):
         check(group, device)
-        waiting.beat()  # the launcher's time limit is for each check, not for all together
+        waiting.heartbeat()  # the launcher's time limit is for each check, not for all together
     found = {case.__name__: backend_cases.outcome(case, group, device) for case in backend_cases.AS_ON_GLOO}
     found["mismatches"] = backend_cases.mismatches(group, device)
     found["buckets"] = backend_cases.power_sgd_in_buckets(group, device).tolist()
@@ -173,33 +173,33 @@ def signals_of(group):
     return type(group._transports["cuda"]._signals)
 
 
-def on_two_ranks(world, folder):
+def on_two_ranks(dist_ctx, folder):
     """The default group has host signals. Each other way to move data gets a group in the same processes."""
-    found = {"plain": oracle(), "shm": exercise(dist.group.WORLD, world.device)}
-    found["description"] = connect.tested_backend(world)
+    found = {"plain": oracle(), "shm": exercise(dist.group.WORLD, dist_ctx.device)}
+    found["description"] = connect.tested_backend(dist_ctx)
     shm.SLOT_BYTES["cuda"] = 1 << 20  # the default group has shown that full-size slots work
-    found["gloo"] = exercise(dist.new_group(backend=process_group.NAMES["gloo"]), world.device)
-    if world.device.type == "cuda":
+    found["gloo"] = exercise(dist.new_group(backend=process_group.NAMES["gloo"]), dist_ctx.device)
+    if dist_ctx.device.type == "cuda":
         assert signals_of(dist.group.WORLD) is HostSignals
         process_group.site.stream_signals = True
-        found["stream signals"] = exercise(group := dist.new_group(), world.device)
+        found["stream signals"] = exercise(group := dist.new_group(), dist_ctx.device)
         assert signals_of(group) is StreamSignals
-    if "CARDSIM_CARDS" in os.environ and world.device.type == "cuda":
-        found |= without_page_locking(world)
-        found["host waits"] = host_waits(group, world.device)
-    check_async_save(world.device, folder)
+    if "CARDSIM_CARDS" in os.environ and dist_ctx.device.type == "cuda":
+        found |= without_page_locking(dist_ctx)
+        found["host waits"] = host_waits(group, dist_ctx.device)
+    check_async_save(dist_ctx.device, folder)
     return found
 
 
-def without_page_locking(world):
+def without_page_locking(dist_ctx):
     """It fails on the last rank alone, and with stream signals asked for."""
-    unpinned = dataclasses.replace(world, device_group=dist.new_group())
-    failure = {"CARDSIM_FAIL_HOST_REGISTER": "1"} if world.rank == world.size - 1 else {}
+    unpinned = dataclasses.replace(dist_ctx, device_group=dist.new_group())
+    failure = {"CARDSIM_FAIL_HOST_REGISTER": "1"} if dist_ctx.rank == dist_ctx.size - 1 else {}
     with mock.patch.dict(os.environ, failure), mock.patch.object(shm.log, "warning") as warning:
         description = connect.tested_backend(unpinned)
     assert signals_of(unpinned.device_group) is HostSignals
     assert "unpinned" in warning.call_args.args[0]
-    return {"unpinned": exercise(unpinned.device_group, world.device), "unpinned description": description}
+    return {"unpinned": exercise(unpinned.device_group, dist_ctx.device), "unpinned description": description}
 
 
 def host_waits(group, device):
@@ -214,14 +214,14 @@ def host_waits(group, device):
     return cardsim.counters().host_waits - before
 
 
-def on_three_ranks(world):
+def on_three_ranks(dist_ctx):
     shm.SLOT_BYTES["cuda"] = 1 << 20
-    found = {"plain": oracle(), "shm": exercise(dist.group.WORLD, world.device)}
+    found = {"plain": oracle(), "shm": exercise(dist.group.WORLD, dist_ctx.device)}
     if (pair := dist.new_group([0, 2])) != dist.GroupMember.NON_GROUP_MEMBER:
-        check_reductions(pair, world.device)
-        check_movement(pair, world.device)
-    process_group.site.machine = f"machine {world.rank % 2}"  # unequal and interleaved
-    found["two levels"] = exercise(dist.new_group(), world.device)
+        check_reductions(pair, dist_ctx.device)
+        check_movement(pair, dist_ctx.device)
+    process_group.site.machine = f"machine {dist_ctx.rank % 2}"  # unequal and interleaved
+    found["two levels"] = exercise(dist.new_group(), dist_ctx.device)
     return found
 
 
@@ -297,12 +297,12 @@ def test_with_stream_signals_the_host_never_waits_for_the_card(results):
     assert results("cuda", 2, "host waits") == [0, 0]
 
 
-def late_and_dead_peers(world):
+def late_and_dead_peers(dist_ctx):
     impatient = dist.new_group(timeout=timedelta(seconds=3))
-    if world.rank == 0:
+    if dist_ctx.rank == 0:
         with pytest.raises(PeerError, match="Rank 1 did not join a collective within 3 s"):
             dist.all_reduce(torch.ones(1), group=impatient, async_op=True).wait()
-    world.barrier()
+    dist_ctx.barrier()
     dist.group.WORLD.monitored_barrier(timedelta(seconds=60))  # over Gloo, so that the segment is idle
 
     transport = dist.group.WORLD._transports["cpu"]
@@ -310,7 +310,7 @@ def late_and_dead_peers(world):
     for kind in range(2):
         transport._signals.post(kind, transport._round)
     dist.group.WORLD.monitored_barrier(timedelta(seconds=60))
-    return [world.sum(torch.tensor(float(turn))).item() for turn in range(8)]
+    return [dist_ctx.all_reduce(torch.tensor(float(turn))).item() for turn in range(8)]
 
 
 def test_a_late_peer_is_named_and_counters_wrap():

@@ -110,22 +110,22 @@ def test_nodes_with_different_backends_are_all_refused():
 
 def test_nodes_that_expect_different_sizes_are_all_refused():
     address = TcpAddress("127.0.0.1", free_port())
-    for error in errors_of(*[(rendezvous.meet, Placement(address, *place), 60) for place in [(0, 3), (1, 2)]]):
+    for error in errors_of(*[(rendezvous.rendezvous, Placement(address, *place), 60) for place in [(0, 3), (1, 2)]]):
         assert isinstance(error, UserError) and "3 for number 0 and 2 for number 1" in str(error)
 
 
 def test_one_of_two_nodes_with_the_same_number_is_refused():
     address = TcpAddress("127.0.0.1", free_port())
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        attempts = [pool.submit(rendezvous.meet, Placement(address, node, 3), 60) for node in (0, 1, 1)]
+        attempts = [pool.submit(rendezvous.rendezvous, Placement(address, node, 3), 60) for node in (0, 1, 1)]
         refused = next(concurrent.futures.as_completed(attempts))
         assert "Another process has joined as number 1" in str(refused.exception())
         attempts.remove(refused)
-        attempts.append(pool.submit(rendezvous.meet, Placement(address, 2, 3), 60))
+        attempts.append(pool.submit(rendezvous.rendezvous, Placement(address, 2, 3), 60))
         assert [attempt.result()[1:] for attempt in attempts] == [(0, 3), (1, 3), (2, 3)]
 
 
-class HangingGroup(process_group.Group):
+class HangingGroup(process_group.HostProcessGroup):
     """Stands for NCCL on a board with broken peer copies, where only an abort ends the first all-reduce."""
 
     aborted = threading.Event()

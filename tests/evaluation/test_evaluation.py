@@ -15,14 +15,14 @@ from torchvision import transforms
 
 import dinov2_win
 from dinov2_win.data.decoding import Source
-from dinov2_win.data.preprocessing import Preprocessing, ViewJob, cut_views
+from dinov2_win.data.preprocessing import Preprocessing, ViewJob, make_views
 from dinov2_win.data.specs import open_dataset
-from dinov2_win.distributed.context import World
+from dinov2_win.distributed.context import DistContext
 from dinov2_win.evaluation import knn
 from dinov2_win.evaluation.classifiers import RATES, Classifiers
 from dinov2_win.evaluation.features import Features
 from dinov2_win.evaluation.logreg import Regression
-from dinov2_win.evaluation.metrics import Labelled
+from dinov2_win.evaluation.metrics import LabeledDataset
 
 SHORT_PROBE = ("--epochs", 3, "--epoch-length", 4, "--batch-size", 7)
 
@@ -46,8 +46,8 @@ def clusters(count, seed):
 def test_knn_agrees_with_scikit_learn(monkeypatch):
     monkeypatch.setattr(knn, "_BANK_ROWS", 70)
     (bank, labels), (queries, truth) = clusters(300, 0), clusters(200, 1)
-    val = Labelled(None, list("abcdef"), truth.numpy()[:, None])
-    ours = knn.classify(World(), bank, labels, Features(queries, np.arange(200)), val, [5, 20], 0.07)
+    val = LabeledDataset(None, list("abcdef"), truth.numpy()[:, None])
+    ours = knn.classify(DistContext(), bank, labels, Features(queries, np.arange(200)), val, [5, 20], 0.07)
     for k, score in ours.items():
         theirs = KNeighborsClassifier(k, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07))
         assert score["top1"] == pytest.approx(100 * theirs.fit(bank, labels).score(queries, truth))
@@ -82,17 +82,17 @@ def test_the_standard_view_is_torchvisions(size, tmp_path):
     image, buffer = picture(0, size), np.empty(224 * 224 * 3, np.uint8)
     image.save(tmp_path / "a.png")
     job = ViewJob([Source("a", str(tmp_path / "a.png"))], Preprocessing(), 10**8)
-    assert cut_views(job, buffer) == {}
+    assert make_views(job, buffer) == {}
     theirs = transforms.CenterCrop(224)(transforms.Resize(256, transforms.InterpolationMode.BICUBIC)(image))
     error = np.abs(job.array(buffer)[0].astype(int) - np.asarray(theirs))
     assert error.max() <= 2 and error.mean() < 0.01  # each of the two passes rounds to 8 bits
 
 
 def test_metric_types():
-    guesses, labels = torch.tensor([[0, 1], [0, 1], [0, 2], [2, 1]]), np.array([[0], [0], [0], [1]])
-    assert Labelled(None, list("abc"), labels).score(guesses, np.arange(4))["top1"] == 75
+    predictions, labels = torch.tensor([[0, 1], [0, 1], [0, 2], [2, 1]]), np.array([[0], [0], [0], [1]])
+    assert LabeledDataset(None, list("abc"), labels).score(predictions, np.arange(4))["top1"] == 75
     for metric in ("mean_per_class_accuracy", "per_class_accuracy"):
-        score = Labelled(None, list("abc"), labels, metric).score(guesses, np.arange(4))
+        score = LabeledDataset(None, list("abc"), labels, metric).score(predictions, np.arange(4))
         assert (score["top1"], score["top5"], score["per_class"]) == (50, 100, {"a": 100, "b": 0})
 
 

@@ -13,12 +13,12 @@ from helpers import OWN_CONSOLE, ROOT, background, command, on_ranks, press_ctrl
 from dinov2_win.distributed.placement import TcpAddress, inherited_placement, parse_address
 from dinov2_win.errors import RunError
 from dinov2_win.system import gpus, os_support, waiting
-from dinov2_win.system.gpus import Card
+from dinov2_win.system.gpus import GPU
 
 
-def misbehave(world, how):
-    world.barrier()
-    if world.rank == 1:
+def misbehave(dist_ctx, how):
+    dist_ctx.barrier()
+    if dist_ctx.rank == 1:
         if how == "raise":
             raise OSError("[WinError 1455] The paging file is too small")
         if how == "crash" and os.name == "nt":
@@ -27,7 +27,7 @@ def misbehave(world, how):
             faulthandler.disable()
             ctypes.string_at(0)
         time.sleep(600)
-    world.barrier()
+    dist_ctx.barrier()
 
 
 @pytest.mark.parametrize(
@@ -45,8 +45,8 @@ def test_one_ranks_failure_stops_all_and_is_named(how, message):
         on_ranks(misbehave, 2, how, timeout=12 if how == "hang" else 120)
 
 
-def add_up(world, number):
-    return sum(world.collect(number))
+def add_up(dist_ctx, number):
+    return sum(dist_ctx.all_gather_object(number))
 
 
 def test_two_jobs_run_at_once_whatever_the_environment_says(monkeypatch):
@@ -63,7 +63,7 @@ def test_two_jobs_run_at_once_whatever_the_environment_says(monkeypatch):
         assert list(pool.map(lambda number: on_ranks(add_up, 2, number), (1, 10))) == [[2, 2], [20, 20]]
 
 
-def ignore_requests(world):
+def ignore_requests(dist_ctx):
     Path("started").touch()
     waiting.stop_requested.wait()
     Path("asked").touch()
@@ -126,7 +126,7 @@ def test_addresses_as_people_type_them(text, expected, monkeypatch):
     ],
 )
 def test_the_torch_build_suits_driver_and_cards(driver, capabilities, expected):
-    assert expected in gpus.torch_advice([Card("card", 8192, driver, capability) for capability in capabilities])
+    assert expected in gpus.torch_advice([GPU("card", 8192, driver, capability) for capability in capabilities])
 
 
 @pytest.mark.skipif(os.name == "nt", reason="the stand-in for the driver's program is a shell script")
@@ -174,7 +174,7 @@ print(hex(mode.value))
 @pytest.mark.skipif(os.name != "nt", reason="Windows' own calls")
 def test_windows_stays_awake_and_a_trailing_backslash_is_no_escape(tmp_path):
     state = ctypes.WinDLL("kernel32").SetThreadExecutionState
-    with os_support.undisturbed():
+    with os_support.keep_awake():
         assert state(ctypes.c_uint(0x80000001)) & 1
     assert os_support.commit_memory()[0] > 0
     (script := tmp_path / "show.py").write_text("from dinov2_win.runtime import system; print(system.command_line())")

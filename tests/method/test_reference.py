@@ -10,14 +10,14 @@ from safetensors.torch import load_file
 
 from dinov2_win.config import build_config, parse_overrides, read_settings
 from dinov2_win.data.loader import MicroBatch
-from dinov2_win.distributed.context import World
+from dinov2_win.distributed.context import DistContext
 from dinov2_win.method import losses
 from dinov2_win.model import layers, products
 from dinov2_win.training import parallelize, train_state
-from dinov2_win.training.load_balancer import Balancer
-from dinov2_win.training.parallelize import local, whole
+from dinov2_win.training.load_balancer import LoadBalancer
+from dinov2_win.training.parallelize import full_tensor, to_local
 from dinov2_win.training.planner import Plan
-from dinov2_win.training.train_step import Trainer
+from dinov2_win.training.train_step import TrainStep
 
 CASES = sorted(path.parent for path in (ROOT / "tests" / "fixtures" / "reference").glob("*/steps.json"))
 
@@ -30,11 +30,11 @@ def assert_near(ours, theirs, tolerance, name):
     assert (ours.cpu().double() - theirs).norm() <= tolerance * theirs.double().norm(), name
 
 
-def replay(world, case, plan):
+def replay(dist_ctx, case, plan):
     tensors, count = load_file(case / "tensors.safetensors"), recorded_ranks(case)
     settings = read_settings(case / "config.yaml")
     size = build_config(settings).train.batch_size_per_gpu
-    copies = -(-world.size // count)  # more ranks than recorded repeat the micro-batches, which changes no mean
+    copies = -(-dist_ctx.size // count)  # more ranks than recorded repeat the micro-batches, which changes no mean
     rate = build_config(settings).optim.base_lr / copies**0.5
     overrides = [f"train.global_batch_size={size * count * copies}", f"optim.base_lr={rate!r}"]
     config = build_config(settings, parse_overrides(overrides))
@@ -45,20 +45,22 @@ def replay(world, case, plan):
     def micro_batch(step, rank):
         inputs = group(f"step{step}.rank{rank % count}.")
         crops = [
-            inputs[kind].to(world.device, torch.float32) for kind in ("global_crops", "local_crops") if kind in inputs
+            inputs[kind].to(dist_ctx.device, torch.float32)
+            for kind in ("global_crops", "local_crops")
+            if kind in inputs
         ]
         return MicroBatch.of([x for x in crops if len(x)], inputs["masks"].bool().numpy(), np.random.default_rng(0))
 
-    trainer = Trainer(world, config, plan)
+    trainer = TrainStep(dist_ctx, config, plan)
     assert trainer.pair.student_weights.keys() == group("initial.").keys()
-    train_state.initialise(trainer, group("initial."))
-    share = Balancer(count * copies, world.size, enabled=False).share(world.rank)
+    train_state.initialize(trainer, group("initial."))
+    share = LoadBalancer(count * copies, dist_ctx.size, enabled=False).share(dist_ctx.rank)
     for step, expected in enumerate(json.loads((case / "steps.json").read_text())["steps"]):
         own_losses = trainer.backward([micro_batch(step, rank) for rank in share])
         if step == 0:
             for name, theirs in sorted(group("gradient.").items()):
                 weight = trainer.pair.student_weights[name]
-                assert_near(whole(local(weight.grad), weight), theirs, 1e-4, name)
+                assert_near(full_tensor(to_local(weight.grad), weight), theirs, 1e-4, name)
         logged = trainer.update(own_losses)
         for module, norm in expected.pop("grad_norm").items():
             assert logged[f"grad_norm_{module}"] == pytest.approx(norm, rel=1e-4), (step, module)
@@ -69,28 +71,28 @@ def replay(world, case, plan):
             assert_near(ours, tensors[f"final_teacher.{name}"], 2e-5, name)
 
 
-def replay_each(world, cases, strategies):
+def replay_each(dist_ctx, cases, strategies):
     """FSDP both block by block, as on a GPU, and as one unit, as small models are on a CPU."""
     variants = [(name, 0) for name in strategies]
-    if world.device.type == "cpu":
+    if dist_ctx.device.type == "cpu":
         variants.append(("fsdp", 10**9))
     for case in cases:
         for strategy, parallelize.ONE_UNIT_LIMIT in variants:
             try:
-                replay(world, case, Plan(strategy=strategy))
+                replay(dist_ctx, case, Plan(strategy=strategy))
             except AssertionError as error:
                 raise AssertionError(f"{case.name} under {strategy}") from error
     return len(cases)
 
 
-@pytest.mark.parametrize(("as_at_full_size", "recompute"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(("as_at_full_size", "activation_checkpointing"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_reference_in_one_process(case, as_at_full_size, recompute, monkeypatch):
+def test_reference_in_one_process(case, as_at_full_size, activation_checkpointing, monkeypatch):
     if as_at_full_size:  # the paths that only large tensors take
         monkeypatch.setitem(losses.CHUNK_LOGITS, "cpu", 500)
-        monkeypatch.setattr(layers, "WORTH_RECOMPUTING", 0)
-        monkeypatch.setattr(products, "WORTH_A_DETOUR", 0)
-    replay(World(), case, Plan(recompute=recompute))
+        monkeypatch.setattr(layers, "RECOMPUTE_MIN_BYTES", 0)
+        monkeypatch.setattr(products, "ONEDNN_MIN_MULTIPLIES", 0)
+    replay(DistContext(), case, Plan(activation_checkpointing=activation_checkpointing))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

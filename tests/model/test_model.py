@@ -15,10 +15,10 @@ from dinov2_win.config import build_config, parse_overrides
 from dinov2_win.model.architecture import Architecture
 from dinov2_win.model.attention import sdpa, why_unusable
 from dinov2_win.model.layers import Block
-from dinov2_win.model.packing import draw_subsets, pack, unpack
+from dinov2_win.model.packing import draw_drop_path_rows, pack, unpack
 from dinov2_win.model.vit import VisionTransformer
 from dinov2_win.training.accelerators import accelerate, choose_attention, choose_compile, separate_compile_caches
-from dinov2_win.weights.backbone import skeleton
+from dinov2_win.weights.backbone import build_on_meta
 
 ARCH = Architecture(16, depth=2, num_heads=2, patch_size=4, image_size=16)
 CPU = torch.device("cpu")
@@ -40,27 +40,27 @@ def test_the_released_models_parameter_counts(name, ffn, count):
         "student.patch_size=14",
         "crops.global_crops_size=518",
     ]
-    model = skeleton(Architecture.from_config(build_config(parse_overrides(settings))))
+    model = build_on_meta(Architecture.from_config(build_config(parse_overrides(settings))))
     assert sum(weight.numel() for weight in model.parameters()) == count
 
 
-@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("activation_checkpointing", [False, True])
 @pytest.mark.parametrize("ffn", ["mlp", "swiglu", "identity"])
-def test_stochastic_depth_equals_the_plain_formula(ffn, recompute):
+def test_stochastic_depth_equals_the_plain_formula(ffn, activation_checkpointing):
     torch.manual_seed(0)
     block, layout = Block(dataclasses.replace(ARCH, ffn_layer=ffn)).double(), ((4, 5), (7, 3))
-    block.recompute = recompute
+    block.activation_checkpointing = activation_checkpointing
     x = torch.randn(41, 16, dtype=torch.double, requires_grad=True)
-    attend, feed = draw_subsets(layout, [0.4, 0.4], np.random.default_rng(0), x)
-    assert attend.layout == ((2, 5), (4, 3)) and not torch.equal(attend.rows, feed.rows)
+    attn_rows, mlp_rows = draw_drop_path_rows(layout, [0.4, 0.4], np.random.default_rng(0), x)
+    assert attn_rows.layout == ((2, 5), (4, 3)) and not torch.equal(attn_rows.rows, mlp_rows.rows)
 
     def gate(subset):  # b / k on the kept sequences, and 0 on the others
         kept = unpack(torch.zeros(41, 1, dtype=torch.double).index_fill(0, subset.rows, 1), layout)
         return pack([part / part.mean() for part in kept])
 
-    expected = x + gate(attend) * block.ls1.gamma * block.attn(block.norm1(x), layout, None)
-    expected = expected + gate(feed) * block.ls2.gamma * block.mlp(block.norm2(expected), None)
-    found, inputs = block(x, layout, attend, feed), [x, *block.parameters()]
+    expected = x + gate(attn_rows) * block.ls1.gamma * block.attn(block.norm1(x), layout, None)
+    expected = expected + gate(mlp_rows) * block.ls2.gamma * block.mlp(block.norm2(expected), None)
+    found, inputs = block(x, layout, attn_rows, mlp_rows), [x, *block.parameters()]
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in (found, expected)))
 
@@ -102,7 +102,7 @@ def test_compiled_blocks_give_the_same_gradients(device, printed):
         return torch.autograd.grad(sum(x[..., 0].mean() for x in tokens), list(model.blocks.parameters()))
 
     eager = gradients()
-    accelerate(model, "sdpa", recompute=True, compiled=True)
+    accelerate(model, "sdpa", activation_checkpointing=True, compiled=True)
     torch.testing.assert_close(gradients(), eager, atol=1e-4, rtol=1e-3)
     assert "Going without" not in printed()
 
@@ -140,7 +140,7 @@ def test_a_compile_failure_falls_back_to_eager(failing, compile_caches, printed,
     model = VisionTransformer(ARCH)
     crops = [torch.randn(2, 3, side, side) for side in (16, 8)]
     eager = gradients()
-    accelerate(model, "sdpa", recompute=False, compiled=True)
+    accelerate(model, "sdpa", activation_checkpointing=False, compiled=True)
     torch.testing.assert_close(gradients(), eager)
     assert printed().count("Going without torch.compile: PermissionError: the cache is locked") == 1
     assert caches_seen == ["rank0"] * failing

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from dinov2_win.config import build_config, find_config, parse_overrides, read_settings
 from dinov2_win.data import loader
 from dinov2_win.diagnostics import steps
-from dinov2_win.distributed.context import World
+from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.system import gpus, hardware, os_support
 from dinov2_win.training import parallelize, planner, trial
-from dinov2_win.training.load_balancer import Balancer, split
+from dinov2_win.training.load_balancer import LoadBalancer, split
 from dinov2_win.training.memory import MemoryModel
 from dinov2_win.training.planner import Planner
 from dinov2_win.training.timing import Times, bottleneck
@@ -25,10 +25,10 @@ def large(*overrides):
     return build_config(read_settings(find_config("vitl14")), parse_overrides(["train.precision=bf16", *overrides]))
 
 
-class Cards(World):
+class Cards(DistContext):
     """Stands for ranks on cards that this machine lacks."""
 
-    def collect(self, value):
+    def all_gather_object(self, value):
         return [value] * self.size
 
 
@@ -41,7 +41,7 @@ def plan(monkeypatch):
     def plan(gib, ranks, *overrides):
         monkeypatch.setattr(hardware, "free_memory", lambda *_: gib * hardware.GIB)
         found = Planner(Cards(size=ranks), large(f"train.global_batch_size={32 * ranks}", *overrides)).plan()
-        return found.strategy, found.recompute
+        return found.strategy, found.activation_checkpointing
 
     return plan
 
@@ -105,7 +105,7 @@ def test_the_weakest_card_decides_the_precision(monkeypatch):
 
 @pytest.mark.parametrize(("ranks", "strategy", "limit"), [(1, "ddp", 14), (2, "fsdp", 10.5)])
 def test_vitl14_with_activation_checkpointing_is_estimated_within_its_goal(ranks, strategy, limit):
-    [estimate] = steps.estimated_memory(World(), large(), [(ranks, strategy, True)])
+    [estimate] = steps.estimated_memory(DistContext(), large(), [(ranks, strategy, True)])
     assert limit / 2 < estimate < limit
 
 
@@ -132,17 +132,17 @@ def test_workers_beyond_the_commit_memory_get_a_warning(monkeypatch, printed):
     monkeypatch.setattr(
         os_support, "commit_memory", lambda: os_support.Commit(limit=16 * hardware.GIB, free=3 * hardware.GIB)
     )
-    world = World(size=2, local_size=2)
-    assert world.workers(0) == world.workers(None) == 0
+    dist_ctx = DistContext(size=2, local_size=2)
+    assert dist_ctx.workers(0) == dist_ctx.workers(None) == 0
     assert "Warning" not in printed()
-    assert world.workers(10) == 10
+    assert dist_ctx.workers(10) == 10
     warning = printed().partition("Warning: ")[2]
     assert "20 loader workers" in warning and "train.num_workers" in warning
 
 
 def test_a_trial_prints_the_number_of_workers_that_it_starts(monkeypatch):
     monkeypatch.setattr(trial, "_MAX_WORKERS", 0)  # each would take seconds to start
-    with mock.patch.object(loader, "Workers", wraps=loader.Workers) as pool:
+    with mock.patch.object(loader, "WorkerPool", wraps=loader.WorkerPool) as pool:
         output = here("train", "--config", TINY, "--device", "cpu", "train.num_workers=10")
     assert pool.call_args.args[0] == 0
     assert ", 0 loader workers" in output
@@ -157,17 +157,17 @@ def test_a_split_is_complete_and_no_slower_than_an_even_one(costs, extra):
 
 
 def test_only_a_clear_difference_in_speed_changes_the_split():
-    balancer = Balancer(24, 2, enabled=True)
+    balancer = LoadBalancer(24, 2, enabled=True)
     for costs, expected in [((1, 1.15), [12, 12]), ((1, 2), [16, 8]), ((1, 2.1), [16, 8]), ((1, 1.05), [12, 12])]:
         for _ in range(4):
             balancer.observe([n * cost for n, cost in zip(balancer.counts, costs)], step_seconds=20)
         assert balancer.counts == expected
 
 
-def change_shares(world, photos):
+def change_shares(dist_ctx, photos):
     results, parallelize.ONE_UNIT_LIMIT = [], 0  # block by block, as on a GPU
     for strategy, splits in [("ddp", [[2, 2]] * 4), *[(s, [[2, 2], [3, 1], [1, 3], [2, 2]]) for s in ("ddp", "fsdp")]]:
-        trainer = steps.make_trainer(world, tiny_config("parallel.balance=false"), rounds=2, strategy=strategy)
+        trainer = steps.make_trainer(dist_ctx, tiny_config("parallel.balance=false"), rounds=2, strategy=strategy)
         with steps.from_files(trainer, str(photos)) as stepper:
             for stepper.balancer.counts in splits:
                 values = stepper.step().values
@@ -175,9 +175,9 @@ def change_shares(world, photos):
     return results
 
 
-def gradients_after_each_micro_batch(world, photos):
+def gradients_after_each_micro_batch(dist_ctx, photos):
     """Returns the addresses of the student's gradients, in a first step of two micro-batches."""
-    trainer = steps.make_trainer(world, tiny_config(), rounds=2, strategy="ddp")
+    trainer = steps.make_trainer(dist_ctx, tiny_config(), rounds=2, strategy="ddp")
     weights = trainer.pair.student_weights.values()
     addresses = []
 
@@ -191,8 +191,8 @@ def gradients_after_each_micro_batch(world, photos):
     return addresses[1:]
 
 
-def both_cases(world, photos):
-    return gradients_after_each_micro_batch(world, photos), change_shares(world, photos)
+def both_cases(dist_ctx, photos):
+    return gradients_after_each_micro_batch(dist_ctx, photos), change_shares(dist_ctx, photos)
 
 
 @pytest.fixture(scope="module")

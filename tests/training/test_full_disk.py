@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from dinov2_win.errors import UserError
 from dinov2_win.system import files
 from dinov2_win.training import best_teacher, online_eval
-from dinov2_win.training.metrics import Journal, read_rows
+from dinov2_win.training.metrics import MetricsLogger, read_rows
 from dinov2_win.weights import checkpoints
 from dinov2_win.weights.reading import read_weights
 
@@ -72,7 +72,7 @@ def test_torch_does_not_hide_a_full_disk(tmp_path):
 
 @needs_size_limits
 def test_logging_recovers_from_a_full_disk(tmp_path, printed):
-    journal = Journal(tmp_path, 0)
+    journal = MetricsLogger(tmp_path, 0)
     for iteration in range(5):
         with disk_full_at(150) if iteration in (1, 2) else contextlib.nullcontext():
             journal.add(iteration, {"iter_time": 1.0, "a long name, so that the second line is cut off": 2.0})
@@ -98,14 +98,14 @@ def test_foreign_lines_among_the_metrics_stay_and_do_no_harm(photos):
 @pytest.fixture
 def rising_scores(monkeypatch):
     """Each measurement beats the one before: its k-NN score is its step."""
-    measure = online_eval.Monitor.measure
+    measure = online_eval.OnlineEvaluator.measure
 
     def rising(self, extractor, step):
         values, bank = measure(self, extractor, step)
         values["knn_top1"] = float(step)
         return values, bank
 
-    monkeypatch.setattr(online_eval.Monitor, "measure", rising)
+    monkeypatch.setattr(online_eval.OnlineEvaluator, "measure", rising)
 
 
 @needs_size_limits

@@ -20,7 +20,7 @@ from helpers import (
 
 from dinov2_win.data import availability
 from dinov2_win.data.specs import open_dataset
-from dinov2_win.training.train_step import Trainer
+from dinov2_win.training.train_step import TrainStep
 
 BATCH = "train.global_batch_size=12"
 
@@ -30,7 +30,7 @@ def after_step(monkeypatch):
     """Arranges for something to happen once a run in this process has taken a given step."""
 
     def arrange(step, action):
-        update = Trainer.update
+        update = TrainStep.update
 
         def update_then_act(trainer, *arguments):
             values = update(trainer, *arguments)
@@ -38,7 +38,7 @@ def after_step(monkeypatch):
                 action()
             return values
 
-        monkeypatch.setattr(Trainer, "update", update_then_act)
+        monkeypatch.setattr(TrainStep, "update", update_then_act)
 
     return arrange
 

@@ -13,12 +13,12 @@ from dinov2_win.data.loader import Loader
 from dinov2_win.data.specs import open_dataset
 from dinov2_win.errors import UserError
 from dinov2_win.method.targets import sinkhorn_knopp
-from dinov2_win.model.head import Projection
+from dinov2_win.model.head import FactoredLogits
 from dinov2_win.training import train_state
-from dinov2_win.training.loss_scaler import Guard
+from dinov2_win.training.loss_scaler import LossScaler
 from dinov2_win.training.planner import Plan
-from dinov2_win.training.schedules import rates_at
-from dinov2_win.training.train_step import Trainer
+from dinov2_win.training.schedules import schedule_at
+from dinov2_win.training.train_step import TrainStep
 
 
 def updates(run):
@@ -53,23 +53,23 @@ def test_black_duplicates_train_in_half_precision(precision, tmp_path):
     assert updates(tmp_path / "run") >= 10  # fp16 spends some steps on finding its scale
 
 
-def poison_one_rank(world, photos):
+def poison_one_rank(dist_ctx, photos):
     for strategy, settings in [
         ("ddp", []),
         ("fsdp", ["train.centering=sinkhorn_knopp", "ibot.mask_sample_probability=0"]),
     ]:
         config = tiny_config("train.global_batch_size=8", *settings)
-        trainer = Trainer(world, config, Plan(strategy=strategy))
-        train_state.initialise(trainer)
-        with Loader(open_dataset(str(photos)), config, world.device, torch.float32, 0) as loader:
-            batches = list(loader.stream(range(4), range(world.rank, world.rank + 1)))
+        trainer = TrainStep(dist_ctx, config, Plan(strategy=strategy))
+        train_state.initialize(trainer)
+        with Loader(open_dataset(str(photos)), config, dist_ctx.device, torch.float32, 0) as loader:
+            batches = list(loader.stream(range(4), range(dist_ctx.rank, dist_ctx.rank + 1)))
         trainer.step(batches[:1])
         before = {name: tensor.clone() for name, tensor in train_state.tensors(trainer)}
-        if world.rank == 1:
+        if dist_ctx.rank == 1:
             batches[1].crops[0][0] = torch.nan
         assert math.isnan(trainer.step(batches[1:2])["total_loss"])
         own_losses = trainer.backward(batches[2:3])
-        if world.rank == 1:
+        if dist_ctx.rank == 1:
             trainer.pair.student_weights["backbone.norm.bias"].grad.mul_(torch.inf)
         trainer.update(own_losses)
         assert (trainer.guard.failures, trainer.guard.culprits) == (2, "the gradient of backbone")
@@ -90,14 +90,14 @@ def test_a_run_that_stays_non_finite_stops_and_keeps_its_checkpoint(photos):
 
 
 def test_overflows_halve_the_loss_scale_without_counting_as_failures():
-    guard, fine, overflowed = Guard(), {"backbone": 1.0}, {"backbone": math.inf}
-    assert not any(guard.admits(step, {"total_loss": 1.0}, overflowed, scaling=True) for step in range(12))
+    guard, fine, overflowed = LossScaler(), {"backbone": 1.0}, {"backbone": math.inf}
+    assert not any(guard.should_step(step, {"total_loss": 1.0}, overflowed, scaling=True) for step in range(12))
     assert (guard.scale, guard.failures) == (16, 0)
-    assert all(guard.admits(step, {"total_loss": 1.0}, fine, scaling=True) for step in range(2000))
+    assert all(guard.should_step(step, {"total_loss": 1.0}, fine, scaling=True) for step in range(2000))
     assert guard.scale == 32
     with pytest.raises(UserError, match="the gradient of backbone"):
         for step in range(15):
-            guard.admits(step, {"total_loss": 1.0}, overflowed, scaling=True)
+            guard.should_step(step, {"total_loss": 1.0}, overflowed, scaling=True)
             guard.check()
 
 
@@ -109,12 +109,12 @@ def test_sinkhorn_knopp_survives_logits_whose_exponential_overflows():
     for _ in range(3):
         expected = expected / expected.sum(0)
         expected = expected / expected.sum(1, keepdim=True)
-    found = sinkhorn_knopp(Projection(codes, prototypes), 0.04, lambda x: x[None])(codes)
+    found = sinkhorn_knopp(FactoredLogits(codes, prototypes), 0.04, lambda x: x[None])(codes)
     torch.testing.assert_close(found, expected.float(), atol=1e-4, rtol=1e-3)
 
 
 def test_a_shorter_run_keeps_the_shape_of_its_schedules():
     long, short = (tiny_config(f"train.steps={steps}", "optim.freeze_backbone_epochs=20") for steps in (10_000, 1000))
     for step in (50, 100, 250, 500, 999):
-        np.testing.assert_allclose(rates_at(short, step), rates_at(long, 10 * step), rtol=0.02)
-    assert rates_at(short, 199).backbone_lr == 0 < rates_at(short, 200).backbone_lr
+        np.testing.assert_allclose(schedule_at(short, step), schedule_at(long, 10 * step), rtol=0.02)
+    assert schedule_at(short, 199).backbone_lr == 0 < schedule_at(short, 200).backbone_lr

@@ -15,7 +15,7 @@ import dinov2_win
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.errors import UserError
 from dinov2_win.model.architecture import Architecture
-from dinov2_win.weights.backbone import Backbone, skeleton
+from dinov2_win.weights.backbone import BackboneWeights, build_on_meta
 from dinov2_win.weights.reading import read_weights
 from dinov2_win.weights.writing import export
 
@@ -31,9 +31,9 @@ MODELS = {
 
 def random_backbone(arch):
     torch.manual_seed(0)
-    tensors = {name: torch.randn(x.shape) / x.shape[-1] ** 0.5 for name, x in skeleton(arch).state_dict().items()}
+    tensors = {name: torch.randn(x.shape) / x.shape[-1] ** 0.5 for name, x in build_on_meta(arch).state_dict().items()}
     tensors = {name: x + ("norm" in name or "gamma" in name) for name, x in tensors.items()}
-    return Backbone(arch, Preprocessing.usual(arch.image_size, arch.patch_size, arch.in_chans), tensors)
+    return BackboneWeights(arch, Preprocessing.usual(arch.image_size, arch.patch_size, arch.in_chans), tensors)
 
 
 @pytest.mark.parametrize("layout", ["hub", "timm", "hf"])

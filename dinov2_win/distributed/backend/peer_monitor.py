@@ -7,7 +7,7 @@ import weakref
 from dinov2_win.distributed.stores import Exchange
 
 
-class Lifeline:
+class PeerMonitor:
     """Silent connections from every member to the first. The system closes one when its process ends."""
 
     def __init__(self, exchange: Exchange, me: int, size: int, address: str) -> None:

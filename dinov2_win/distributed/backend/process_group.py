@@ -17,7 +17,7 @@ from torch import Tensor
 from dinov2_win.distributed.backend.call_check import CallChecker
 from dinov2_win.distributed.backend.scheduling import Scheduler, Work
 from dinov2_win.distributed.backend.shm import SharedMemory
-from dinov2_win.distributed.backend.transports import Alone, Gloo, Transport, TwoLevel, finish
+from dinov2_win.distributed.backend.transports import Gloo, NullTransport, Transport, TwoLevel, finish
 from dinov2_win.distributed.stores import Exchange
 from dinov2_win.system import torch_private
 
@@ -25,7 +25,7 @@ NAMES = {"shm": "hostmem", "gloo": "hoststaged"}  # ours, as registered with tor
 
 
 @dataclass
-class Site:
+class HostInfo:
     """Where this process is. Torch creates groups, `new_group` too, and has no way to pass this on."""
 
     machine: str = field(default_factory=socket.gethostname)
@@ -33,16 +33,18 @@ class Site:
     stream_signals: bool = False
 
 
-site = Site()
+site = HostInfo()
 
 
 def register() -> None:
     for name in NAMES.values():
         if name not in dist.Backend.backend_list:
-            dist.Backend.register_backend(name, lambda *args, name=name: Group(name, *args), devices=["cpu", "cuda"])
+            dist.Backend.register_backend(
+                name, lambda *args, name=name: HostProcessGroup(name, *args), devices=["cpu", "cuda"]
+            )
 
 
-class Group(torch_private.NamedGroup):
+class HostProcessGroup(torch_private.NamedGroup):
     def __init__(self, name: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         gloo = Gloo(dist.PrefixStore("all", store), rank, size, timeout, site.address)
         super().__init__(rank, size, name, gloo.group)
@@ -217,7 +219,7 @@ class Group(torch_private.NamedGroup):
         kind = x.device.type
         if kind not in self._transports:
             here = next(ranks for ranks in self._machines if self.rank() in ranks)
-            local: Transport = Alone()
+            local: Transport = NullTransport()
             if len(here) > 1:
                 store = dist.PrefixStore(f"{kind}-{here[0]}", self._store)
                 on_stream = kind == "cuda" and site.stream_signals

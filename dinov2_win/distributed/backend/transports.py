@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dinov2_win.distributed.backend.peer_monitor import Lifeline
+from dinov2_win.distributed.backend.peer_monitor import PeerMonitor
 from dinov2_win.distributed.backend.shm_sync import PeerError
 from dinov2_win.distributed.stores import Exchange
 from dinov2_win.system.torch_private import create_gloo
@@ -44,7 +44,7 @@ class Gloo:
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta, address: str) -> None:
         self.group = create_gloo(dist.PrefixStore("gloo", store), rank, size, timeout, address)
-        self._lifeline = Lifeline(Exchange(store, rank, size, timeout.total_seconds()), rank, size, address)
+        self._peer_monitor = PeerMonitor(Exchange(store, rank, size, timeout.total_seconds()), rank, size, address)
 
     def all_reduce(self, x: Tensor, op: str) -> None:
         options = dist.AllreduceOptions()
@@ -88,13 +88,13 @@ class Gloo:
         while not work.is_completed():
             with contextlib.suppress(RuntimeError):  # not done yet, or a failure that `finish` reports
                 work.wait(timedelta(seconds=1))
-            since_cut += not work.is_completed() and self._lifeline.cut()
+            since_cut += not work.is_completed() and self._peer_monitor.cut()
             if since_cut > _GRACE_SECONDS:
                 raise _lost_contact("its process has ended")
         finish(work)
 
 
-class Alone:
+class NullTransport:
     """The transport of a machine's only rank."""
 
     def all_reduce(self, x: Tensor, op: str) -> None:
