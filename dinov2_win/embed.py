@@ -1,6 +1,7 @@
 """Write the features of a folder's images, with their file names."""
 
 import sys
+from typing import Any
 
 from dinov2_win.cli import launching
 from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, positive
@@ -30,12 +31,18 @@ def main(argv: list[str]) -> None:
     files.writable_file(args.output, (".npz", ".csv"))
     locate_weights(args.weights)  # a long download would look like a hung rank
     launch(
-        "dinov2_win.evaluation.embedding:embed",
+        _embed_on_rank,
         args,
         config,
         arch_overrides,
         options=launching.launch_options(args, config),
     )
+
+
+def _embed_on_rank(*arguments: Any) -> Any:
+    from dinov2_win.evaluation.embedding import embed
+
+    return embed(*arguments)
 
 
 if __name__ == "__main__":

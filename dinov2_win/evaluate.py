@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from typing import Any
 
 from dinov2_win.cli import launching
 from dinov2_win.cli.parsing import Parser, above_zero, command, config_and_arch_overrides, positive, whole
@@ -74,7 +75,13 @@ def main(argv: list[str]) -> None:
         launching.submit("evaluate", argv, args, folder)
     else:
         options = launching.launch_options(args, config)
-        launch("dinov2_win.evaluation.protocols:evaluate", args, config, arch_overrides, options=options)
+        launch(_evaluate_on_rank, args, config, arch_overrides, options=options)
+
+
+def _evaluate_on_rank(*arguments: Any) -> Any:
+    from dinov2_win.evaluation.protocols import evaluate
+
+    return evaluate(*arguments)
 
 
 if __name__ == "__main__":

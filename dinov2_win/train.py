@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import sys
 from pathlib import Path
+from typing import Any
 
 from dinov2_win.cli import launching
 from dinov2_win.cli.parsing import INTERRUPTED, Parser, command, positive, read_layers
@@ -51,7 +52,7 @@ def main(argv: list[str]) -> int:
             raise UserError("The dataset names no folder. Give --data FOLDER.")
         if config.student.pretrained_weights:
             locate_weights(config.student.pretrained_weights)
-        launch("dinov2_win.training.trial:run", request, options=options)
+        launch(_run_on_rank, request, options=options)
         return 0
 
     for spec in filter(None, (config.train.dataset_path, config.evaluation.dataset_path)):
@@ -68,7 +69,7 @@ def main(argv: list[str]) -> int:
         elif args.eval_only:
             raise UserError(f"--eval-only needs a checkpoint to export, or --init, and {folder} offers none.")
     with claimed(folder, not args.no_resume, init) if options.leads else contextlib.nullcontext():
-        reached = launch("dinov2_win.training.trainer:train", request, options=options, saves_on_interrupt=True)
+        reached = launch(_train_on_rank, request, options=options, saves_on_interrupt=True)
     return 0 if all(reached) else INTERRUPTED
 
 
@@ -105,6 +106,18 @@ def _default_folder(args: argparse.Namespace, config: Config) -> Path:
     spec = parse_spec(config.train.dataset_path)
     data = files.full_path(spec.root).name if spec.root else "fashion_mnist"
     return Path("runs", f"{Path(args.config or 'default').stem}-{data}")
+
+
+def _run_on_rank(*arguments: Any) -> Any:
+    from dinov2_win.training.trial import run
+
+    return run(*arguments)
+
+
+def _train_on_rank(*arguments: Any) -> Any:
+    from dinov2_win.training.trainer import train
+
+    return train(*arguments)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import Any
 
 from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, positive
 from dinov2_win.distributed.placement import Connection
@@ -40,12 +41,18 @@ def main(argv: list[str]) -> None:
     if args.weights:
         locate_weights(args.weights)  # a long download would look like a hung rank
     launch(
-        "dinov2_win.visualization.drawing:draw",
+        _draw_on_rank,
         args,
         config,
         arch_overrides,
         options=Launch(connection=Connection(args.device)),
     )
+
+
+def _draw_on_rank(*arguments: Any) -> Any:
+    from dinov2_win.visualization.drawing import draw
+
+    return draw(*arguments)
 
 
 if __name__ == "__main__":

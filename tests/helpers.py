@@ -30,7 +30,7 @@ LOSSES = ("dino_global_crops_loss", "dino_local_crops_loss", "koleo_loss", "ibot
 def on_ranks(function, ranks, *arguments, device="cpu", **connection):
     """Each rank's result of `function(world, *arguments)`."""
     options = Launch(ranks, connection=Connection(device=device, **{"timeout": 120} | connection))
-    return launch(f"{function.__module__}:{function.__name__}", *arguments, options=options)
+    return launch(function, *arguments, options=options)
 
 
 def tiny_config(*overrides):

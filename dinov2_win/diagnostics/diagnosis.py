@@ -10,7 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -144,7 +144,7 @@ def _kernel(index: int) -> Finding:
 def _all_reduce(device: str) -> Finding:
     try:
         options = Launch(2, connection=Connection(device, timeout=120))
-        backend = launch("dinov2_win.distributed.connect:tested_backend", options=options)[0]
+        backend = launch(_tested_backend_on_rank, options=options)[0]
     except RunError as error:
         return Finding(f"Two ranks cannot add up a tensor. {error}", "See docs/troubleshooting.md, or use --nproc 1.")
     return Finding(f"Two ranks add up a tensor, over {backend}.")
@@ -172,3 +172,9 @@ def _python(*arguments: str) -> tuple[int, str]:
 
 def _last_line(status: int, output: str) -> str:
     return (output.strip().splitlines() or [os_support.explain_exit(status)])[-1]
+
+
+def _tested_backend_on_rank(*arguments: Any) -> Any:
+    from dinov2_win.distributed.connect import tested_backend
+
+    return tested_backend(*arguments)

@@ -1,5 +1,6 @@
 """The sections of `benchmark`. Each measurement runs in processes of its own, so this file does not import torch."""
 
+import pkgutil
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
@@ -88,7 +89,11 @@ class Suite:
         connection = Connection(
             device or self.device, parallel.backend, None, parallel.timeout, parallel.stream_signals
         )
-        return launch(f"dinov2_win.diagnostics.{entry}", *arguments, options=Launch(ranks, connection=connection))
+        return launch(_measure_on_rank, entry, *arguments, options=Launch(ranks, connection=connection))
+
+
+def _measure_on_rank(dist_ctx: Any, entry: str, *arguments: Any) -> Any:
+    return pkgutil.resolve_name(f"dinov2_win.diagnostics.{entry}")(dist_ctx, *arguments)
 
 
 def _preset(name: str) -> Config:

@@ -9,10 +9,10 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection as Pipe
-from typing import Any
+from typing import Any, TypeVar
 
 from dinov2_win.distributed.placement import Address, Connection, Placement
 from dinov2_win.errors import RunError, UserError
@@ -20,6 +20,8 @@ from dinov2_win.launch import rank
 from dinov2_win.system import files, gpus, interrupts, os_support, waiting
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 START_ALLOWANCE = 120  # seconds for importing torch, however short the job's own time limit
 
@@ -44,9 +46,10 @@ class Launch:
         return (self.inherited or self).node == 0
 
 
-def launch(entry: str, *arguments: Any, options: Launch, saves_on_interrupt: bool = False) -> list[Any]:
-    """Call `module:function` as `function(world, *arguments)` in each rank, and return this machine's results.
+def launch(entry: Callable[..., T], *arguments: Any, options: Launch, saves_on_interrupt: bool = False) -> list[T]:
+    """Call `entry(dist_ctx, *arguments)` in each rank, and return this machine's results.
 
+    `entry` is a module-level function. To keep torch out of the launcher, it imports what needs torch in its body.
     With `saves_on_interrupt`, a first interrupt only sets `waiting.stop_requested` in the ranks.
     """
     with os_support.keep_awake(), _interrupts(saves_on_interrupt):
@@ -86,7 +89,7 @@ def _interrupts(graceful: bool) -> Iterator[None]:
 
 
 class _Child:
-    def __init__(self, entry: str, pickled: bytes, place: Placement, connection: Connection) -> None:
+    def __init__(self, pickled: bytes, place: Placement, connection: Connection) -> None:
         self.name = f"Rank {place.index}" + (f" of node {place.node}" if place.nodes > 1 else "")
         self.status = rank.Status(0, False, "")
         self.silence = waiting.Deadline(5)
@@ -95,7 +98,7 @@ class _Child:
         their_orders, self.orders = context.Pipe(duplex=False)
         self.reports, their_reports = context.Pipe(duplex=False)
         their_job, job = context.Pipe(duplex=False)
-        arguments = (their_orders, their_reports, their_job, entry, place, connection)
+        arguments = (their_orders, their_reports, their_job, place, connection)
         self.process = context.Process(target=rank.supervised, args=arguments)
         interrupts.start_child(self.process)
         for pipe in (their_orders, their_reports, their_job):
@@ -123,7 +126,7 @@ def _send_job(pipe: Pipe, pickled: bytes) -> None:
         pipe.send_bytes(pickled)
 
 
-def _attempt(entry: str, arguments: tuple[Any, ...], options: Launch) -> list[Any]:
+def _attempt(entry: Callable[..., Any], arguments: tuple[Any, ...], options: Launch) -> list[Any]:
     children: list[_Child] = []
     connection = replace(options.connection, watched=options.nodes == 1)
     with files.scratch_folder() as scratch:
@@ -132,7 +135,7 @@ def _attempt(entry: str, arguments: tuple[Any, ...], options: Launch) -> list[An
             for index in range(options.ranks):
                 machine = f"{socket.gethostname()}/{options.node}"
                 place = Placement(address, options.node, options.nodes, index, options.ranks, machine)
-                children.append(_Child(entry, pickle.dumps(arguments), place, connection))
+                children.append(_Child(pickle.dumps((entry, arguments)), place, connection))
             _watch(children, options.connection.timeout)
         finally:
             for child in children:

@@ -1,11 +1,11 @@
 """The life of one rank: connect, run the job's function, and keep the launcher informed."""
 
 import faulthandler
-import importlib
 import os
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection as Pipe
 from typing import Any, NamedTuple
 
@@ -24,8 +24,8 @@ class Finished(NamedTuple):
     result: Any
 
 
-def run(entry: str, arguments: tuple[Any, ...], place: Placement | None, options: Connection) -> Any:
-    """Call `module:function` with a `DistContext` and `arguments`. Without `place`, join the existing process group."""
+def run(entry: Callable[..., Any], arguments: tuple[Any, ...], place: Placement | None, options: Connection) -> Any:
+    """Call `entry` with a `DistContext` and `arguments`. Without `place`, join the existing process group."""
     os_support.prepare_for_torch()
     import torch.distributed as dist
 
@@ -36,16 +36,15 @@ def run(entry: str, arguments: tuple[Any, ...], place: Placement | None, options
     dist_ctx = connect.connect(place, options) if place else connect.join_existing_group(options)
     logs.start_logging(console=dist_ctx.local_rank == 0)
     hardware.share_cores(dist_ctx.local_size)
-    module, _, name = entry.partition(":")
-    result = getattr(importlib.import_module(module), name)(dist_ctx, *arguments)
+    result = entry(dist_ctx, *arguments)
     dist_ctx.barrier()  # nobody leaves while another still needs its half of a collective
     if place and dist_ctx.size > 1:
         dist.destroy_process_group()
     return result
 
 
-def supervised(orders: Pipe, reports: Pipe, job: Pipe, entry: str, place: Placement, options: Connection) -> None:
-    """The main function of a process that the launcher started. The arguments of `entry` come through `job`."""
+def supervised(orders: Pipe, reports: Pipe, job: Pipe, place: Placement, options: Connection) -> None:
+    """The main function of a process that the launcher started. The function and its arguments come through `job`."""
     os_support.become_child()
     os_support.tolerate_lost_output()
     os_support.own_children()
@@ -70,7 +69,8 @@ def supervised(orders: Pipe, reports: Pipe, job: Pipe, entry: str, place: Placem
     contact.start()
     outcome: Finished | RunError
     try:
-        outcome = Finished(run(entry, job.recv(), place, options))
+        entry, arguments = job.recv()
+        outcome = Finished(run(entry, arguments, place, options))
     except RunError as error:
         outcome = RunError(*error.args) if error.exit_code == RunError.exit_code else error
     except BaseException:

@@ -47,7 +47,7 @@ if __name__ == "__main__":
     os.environ["ROLE"] = "rank"
     if sys.argv[1] == "launcher":
         options = launcher.Launch(connection=Connection(device="cpu"))
-        print(launcher.launch("program:use_a_worker", bytes(1 << 20), options=options, saves_on_interrupt=True))
+        print(launcher.launch(use_a_worker, bytes(1 << 20), options=options, saves_on_interrupt=True))
     else:  # as under torchrun, where the process that handles Ctrl+C has workers of its own
         import signal
         signal.signal(signal.SIGINT, lambda *_: None)

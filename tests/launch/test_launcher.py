@@ -76,7 +76,8 @@ def test_a_second_interrupt_exits_at_once():
         f"import sys; sys.path += {[str(ROOT / 'tests'), str(Path(__file__).parent)]}\n"
         "from dinov2_win.cli.parsing import command\n"
         "from dinov2_win.launch.launcher import Launch, launch\n"
-        "main = command(lambda _: launch('test_launcher:ignore_requests', options=Launch(), saves_on_interrupt=True))\n"
+        "from test_launcher import ignore_requests\n"
+        "main = command(lambda _: launch(ignore_requests, options=Launch(), saves_on_interrupt=True))\n"
         "sys.exit(main())"
     )
     with background([sys.executable, "-c", program], "output", **OWN_CONSOLE) as process:
