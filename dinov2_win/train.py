@@ -8,7 +8,7 @@ from typing import Any
 
 from dinov2_win.cli import launching
 from dinov2_win.cli.parsing import INTERRUPTED, Parser, command, positive, read_layers
-from dinov2_win.config import Config, build_config, with_values
+from dinov2_win.config import Config, build_config, resolve, with_values
 from dinov2_win.config.loading import preset_name
 from dinov2_win.config.validation import check_image_settings
 from dinov2_win.data.specs import locate, parse_spec
@@ -45,7 +45,7 @@ def main(argv: list[str]) -> int:
     args = build_parser().parse_intermixed_args(argv)
     request = _request(args)
     config = request.config
-    most_ranks = max(1, config.micro_batches // args.nnodes) if config.train.global_batch_size else None
+    most_ranks = max(1, resolve(config).micro_batches // args.nnodes) if config.train.global_batch_size else None
     options = launching.launch_options(args, config, most_ranks)
     if not parse_spec(config.train.dataset_path).has_images:
         if args.data is not None or args.slurm:

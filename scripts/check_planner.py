@@ -16,7 +16,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from dinov2_win.config import build_config, find_config, read_settings, with_values
+from dinov2_win.config import build_config, find_config, read_settings, resolve
 from dinov2_win.config.loading import PRESETS
 from dinov2_win.system.hardware import DTYPES, GIB, KERNEL_BYTES
 from dinov2_win.training.memory import MemoryModel
@@ -42,8 +42,7 @@ class DryRunFailed(Exception):
 def layouts(case: Case, card_sizes: list[int]) -> dict[Layout | None, list[int]]:
     """Returns the sizes in GiB, smallest first, at which the planner chooses each layout. None is a refusal."""
     config = build_config(read_settings(find_config(case.preset)))
-    global_batch = config.train.global_batch_size or config.train.batch_size_per_gpu * case.cards
-    config = with_values(config, {"train.global_batch_size": global_batch})
+    config = resolve(config, ranks=case.cards)
     memory = MemoryModel(config, case.cards, DTYPES[case.precision], "cuda")
     sizes = defaultdict(list)
     for gib in sorted(card_sizes):

@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from dinov2_win.config import build_config, parse_overrides, read_settings
+from dinov2_win.config import build_config, parse_overrides, read_settings, resolve
 from dinov2_win.distributed.placement import Connection, Placement
 from dinov2_win.launch import launcher, rank
 from dinov2_win.launch.launcher import Launch, launch
@@ -33,8 +33,10 @@ def on_ranks(function, ranks, *arguments, device="cpu", **connection):
     return launch(function, *arguments, options=options)
 
 
-def tiny_config(*overrides):
-    return build_config(read_settings(TINY), parse_overrides(overrides))
+def tiny_config(*overrides, ranks=1):
+    """Return the resolved config of a model that takes milliseconds for a step, with `key=value` overrides."""
+    config = build_config(read_settings(TINY), parse_overrides(overrides))
+    return resolve(config, ranks=ranks)
 
 
 def command_line(name, *arguments):

@@ -1,23 +1,29 @@
-"""Settings: the typed schema, and reading it from YAML files and the command line."""
+"""The settings. schema.py declares them, loading.py merges what the user gave, and resolving.py fixes the rest."""
 
+from dinov2_win.config.declaration import OnResume
 from dinov2_win.config.loading import (
     build_config,
     dump_config,
     find_config,
-    flatten,
     parse_overrides,
     read_settings,
     with_values,
 )
-from dinov2_win.config.schema import Config
+from dinov2_win.config.resolving import ResolvedConfig, resolve
+from dinov2_win.config.schema import Config, defaults, flatten, keys_with
 
 __all__ = [
     "Config",
+    "OnResume",
+    "ResolvedConfig",
     "build_config",
+    "defaults",
     "dump_config",
     "find_config",
     "flatten",
+    "keys_with",
     "parse_overrides",
     "read_settings",
+    "resolve",
     "with_values",
 ]

@@ -1,19 +1,22 @@
-"""Defaults, then a YAML file, then `key=value` overrides, merged strictly into a `Config`."""
+"""Building a `Config` from layers: the defaults, then a YAML file, then `key=value` arguments.
+
+A layer maps dotted keys to values, and remembers where each was written so that a message can point there.
+"""
 
 import dataclasses
 import difflib
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dinov2_win.config import original, yaml_text
-from dinov2_win.config.schema import Config
+from dinov2_win.config.schema import Config, defaults, flatten
 from dinov2_win.config.validation import validate
 from dinov2_win.errors import UserError
 
@@ -23,28 +26,27 @@ log = logging.getLogger(__name__)
 _PACKAGE = Path(__file__).parent.parent
 PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
+_DEFAULTS = defaults()
+_SECTIONS = {key.partition(".")[0] for key in _DEFAULTS if "." in key}
+_TEXT_KEYS = {key for key, default in _DEFAULTS.items() if isinstance(default, str)}
+_WHOLE_NUMBER = re.compile(r"\d{1,9}(\.0*)?([eE]\+?0?\d)?")  # such as 100, 100.0 or 1e5
+_YAML_MERGE_KEY = "<<"
+
+AnyConfig = TypeVar("AnyConfig", bound=Config)
+
 
 class Setting(NamedTuple):
+    """A value as the user wrote it, and the place where they did."""
+
     value: Any
-    origin: str  # where the user wrote it, for messages
+    origin: str
 
 
 Settings = dict[str, Setting]
 
 
-def flatten(config: Config) -> dict[str, Any]:
-    """Every value by its dotted key."""
-    sections = dataclasses.asdict(config)
-    version = sections.pop("version")
-    return {"version": version} | {f"{name}.{key}": v for name, keys in sections.items() for key, v in keys.items()}
-
-
-_DEFAULTS = flatten(Config())
-_SECTIONS = {key.partition(".")[0] for key in _DEFAULTS if "." in key}
-
-
 def find_config(name: str) -> Path:
-    """An existing file, or else the shipped preset of that name."""
+    """Return the existing file of that name, or else the shipped preset."""
     path = Path(name).expanduser()
     if path.is_file():
         return path
@@ -56,117 +58,164 @@ def find_config(name: str) -> Path:
 
 
 def preset_name(name: str) -> str:
-    """The name of the shipped preset that `name` finds, or an empty string for a file of the user's."""
+    """Return the name of the shipped preset that `name` finds, or an empty string for a file of the user's."""
     path = find_config(name)
     return path.stem if path.resolve().parent == PRESETS.resolve() else ""
 
 
 def read_settings(path: Path) -> Settings:
+    """Return the layer that a YAML file holds."""
     root = yaml_text.parse(yaml_text.read_text(path), str(path))
     if root is None:
         log.warning("%s holds no settings, so the defaults apply.", path)
         return {}
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path}, line {root.start_mark.line + 1}: expected sections of `key: value` lines.")
-    return _checked(_leaves(root, "", str(path)))
+    return _to_layer(_walk_mapping(root, path))
 
 
 def parse_overrides(overrides: Sequence[str]) -> Settings:
-    settings = []
+    """Return the layer that `section.key=value` arguments make."""
+    entries = []
     for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals:
+        key, equals_sign, text = override.partition("=")
+        if not equals_sign:
             raise UserError(f"Cannot make sense of '{override}'. Settings are written as section.key=value.")
         value: Any = text
-        if not isinstance(_DEFAULTS.get(key), str):
-            node = yaml_text.parse(text, override)
-            value = None if node is None else _value(node, override)
-        settings.append((key, Setting(value, "The command line")))
-    return _checked(iter(settings))
+        if key not in _TEXT_KEYS:  # Text, such as a path, must not be read as YAML.
+            value = _node_value(yaml_text.parse(text, override), override)
+        entries.append((key, Setting(value, "The command line")))
+    return _to_layer(entries)
 
 
 def build_config(*layers: Settings) -> Config:
     """Merge `layers` over the defaults, the last one winning, and check the result."""
-    merged = OmegaConf.structured(Config)
-    for layer in layers:
-        for key, (value, origin) in layer.items():
-            try:
-                OmegaConf.update(merged, key, _prepared(key, value), merge=False)
-            except (OmegaConfBaseException, ValueError) as error:
-                raise UserError(f"{origin}: {key} cannot be {value!r}. {str(error).splitlines()[0]}.") from error
-    config = cast(Config, OmegaConf.to_object(merged))
-    validate(flatten(config), config)
-    return config
+    return _merge(Config, layers)
 
 
-def with_values(config: Config, changes: dict[str, Any]) -> Config:
-    """A checked copy, with `changes` by dotted key."""
-    return build_config({key: Setting(value, "The config") for key, value in (flatten(config) | changes).items()})
+def with_values(config: AnyConfig, changes: dict[str, Any]) -> AnyConfig:
+    """Return a checked copy of `config`, of the same type, with `changes` by dotted key."""
+    values = flatten(config) | changes
+    layer = {key: Setting(value, "The config") for key, value in values.items()}
+    return _merge(type(config), [layer])
 
 
 def dump_config(config: Config) -> str:
+    """Return YAML text that `read_settings` reads back as the same settings."""
     return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True, width=10_000)
 
 
-def _leaves(node: yaml.MappingNode, prefix: str, file: str) -> Iterator[tuple[str, Setting]]:
+def _merge(schema: type[AnyConfig], layers: Iterable[Settings]) -> AnyConfig:
+    """Let OmegaConf merge the layers over the schema, which converts each value to its declared type."""
+    merged = OmegaConf.structured(schema)
+    for layer in layers:
+        try:
+            merged = OmegaConf.merge(merged, _to_nested(layer))
+        except OmegaConfBaseException as error:
+            key = str(error.full_key).partition("[")[0]  # An item of a list is named as `key[index]`.
+            raise _bad_value(key, layer[key], reason=str(error).splitlines()[0]) from error
+    config = cast(AnyConfig, OmegaConf.to_object(merged))
+    validate(config)
+    return config
+
+
+def _to_nested(layer: Settings) -> dict[str, Any]:
+    """Return a layer's values as OmegaConf takes them, in one dictionary for each section."""
+    nested: dict[str, Any] = {}
+    for key, setting in layer.items():
+        if setting.value == "???":  # OmegaConf's mark for a missing value, which a merge would pass over.
+            raise _bad_value(key, setting, reason="Fill in a value")
+        if key not in _TEXT_KEYS and "${" in str(setting.value):
+            raise _bad_value(key, setting, reason="Write the value itself, since `${...}` is not expanded")
+        section, _, name = key.rpartition(".")
+        parent = nested.setdefault(section, {}) if section else nested
+        parent[name] = _for_omegaconf(key, setting.value)
+    return nested
+
+
+def _for_omegaconf(key: str, value: Any) -> Any:
+    """Respell the values that OmegaConf would refuse or misread."""
+    if isinstance(value, list | tuple):
+        return [_for_omegaconf(key, item) for item in value]
+    if value is None and key in _TEXT_KEYS:
+        return ""
+    if not isinstance(value, str):
+        return value
+    if value == "auto" and _DEFAULTS[key] is None:
+        return None
+    if key not in _TEXT_KEYS and _WHOLE_NUMBER.fullmatch(value):
+        return int(float(value))
+    # Escape `${`, and any backslashes before it, so that a path cannot start an interpolation.
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+
+
+def _bad_value(key: str, setting: Setting, reason: str) -> UserError:
+    return UserError(f"{setting.origin}: {key} cannot be {setting.value!r}. {reason}.")
+
+
+def _walk_mapping(mapping: yaml.MappingNode, path: Path, prefix: str = "") -> Iterator[tuple[str, Setting]]:
+    """Yield the dotted key and the setting of each value in a YAML mapping, at any depth."""
+    # Entries that are merged in with `<<` come first, so that the mapping's own entries win.
+    entries = sorted(mapping.value, key=lambda entry: entry[0].value != _YAML_MERGE_KEY)
     seen = set()
-    # Merged (`<<`) entries come first, so that the mapping's own entries win.
-    for key_node, child in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
-        key, origin = f"{prefix}{key_node.value}", f"{file}, line {key_node.start_mark.line + 1}"
+    for key_node, value_node in entries:
+        key = f"{prefix}{key_node.value}"
+        origin = f"{path}, line {key_node.start_mark.line + 1}"
         if key in seen:
             raise UserError(f"{origin}: {key} appears twice. Keep one.")
         seen.add(key)
-        if isinstance(child, yaml.MappingNode):
-            yield from _leaves(child, prefix if key_node.value == "<<" else f"{key}.", file)
-        elif not (key in _SECTIONS and yaml_text.is_null(child)):
-            yield key, Setting(_value(child, origin), origin)
+
+        is_empty_section = key in _SECTIONS and yaml_text.is_null(value_node)
+        if isinstance(value_node, yaml.MappingNode):
+            inner_prefix = prefix if key_node.value == _YAML_MERGE_KEY else f"{key}."
+            yield from _walk_mapping(value_node, path, inner_prefix)
+        elif not is_empty_section:
+            yield key, Setting(_node_value(value_node, origin), origin)
 
 
-def _value(node: yaml.Node, origin: str) -> Any:
+def _node_value(node: yaml.Node | None, origin: str) -> Any:
+    """Return a node's text, list of texts, or None. The schema decides later what a text stands for."""
+    if node is None or yaml_text.is_null(node):
+        return None
     if isinstance(node, yaml.ScalarNode):
-        return None if yaml_text.is_null(node) else node.value
+        return node.value
     if all(isinstance(item, yaml.ScalarNode) for item in node.value):
         return [item.value for item in node.value]
     raise UserError(f"{origin}: expected a value, or a plain list such as [0.1, 0.5].")
 
 
-def _checked(settings: Iterator[tuple[str, Setting]]) -> Settings:
-    result: Settings = {}
+def _to_layer(entries: Iterable[tuple[str, Setting]]) -> Settings:
+    """Translate the keys of the original DINOv2, and refuse any key that the schema lacks."""
+    layer: Settings = {}
     renamed: Settings = {}
-    for written_key, setting in settings:
-        if translated := original.translate(written_key, setting.value):
-            key, value = translated
-            if key in _SECTIONS:
-                raise UserError(f"{setting.origin}: {key} is a section. Put `key: value` lines under it, indented.")
-            if key not in _DEFAULTS:
-                raise UserError(f"{setting.origin}: there is no setting {key}. Did you mean {_nearest(key)}?")
-            (result if key == written_key else renamed)[key] = Setting(value, setting.origin)
-    # Our name wins over the original's, unless it is left empty.
-    return result | {key: setting for key, setting in renamed.items() if not (key in result and result[key].value)}
+    for written_key, setting in entries:
+        translation = original.translate(written_key, setting.value)
+        if translation is None:
+            continue
+        key, value = translation
+        _check_key(key, setting.origin)
+        if key == written_key:
+            layer[key] = Setting(value, setting.origin)
+        else:
+            renamed[key] = Setting(value, setting.origin)
+
+    # Where a setting is given under both names, ours wins unless it is left empty.
+    for key, setting in renamed.items():
+        if key not in layer or not layer[key].value:
+            layer[key] = setting
+    return layer
 
 
-def _nearest(key: str) -> str:
-    """Judged by the last part as well as the whole, since a key may sit in the wrong section."""
-
-    def likeness(known: str) -> float:
-        pairs = [(key, known), (key.rpartition(".")[2], known.rpartition(".")[2])]
-        return sum(difflib.SequenceMatcher(None, a.lower(), b.lower()).ratio() for a, b in pairs)
-
-    return max(_DEFAULTS, key=likeness)
+def _check_key(key: str, origin: str) -> None:
+    if key in _SECTIONS:
+        raise UserError(f"{origin}: {key} is a section. Put `key: value` lines under it, indented.")
+    if key not in _DEFAULTS:
+        nearest = max(_DEFAULTS, key=lambda known: _similarity(key.lower(), known.lower()))
+        raise UserError(f"{origin}: there is no setting {key}. Did you mean {nearest}?")
 
 
-def _prepared(key: str, value: Any) -> Any:
-    if isinstance(value, list):
-        return [_prepared(key, item) for item in value]
-    if isinstance(_DEFAULTS[key], str) and value is None:
-        return ""
-    if not isinstance(value, str):
-        return value
-    if value == "???":
-        raise ValueError("Fill in a value")
-    if _DEFAULTS[key] is None and value == "auto":
-        return None
-    if not isinstance(_DEFAULTS[key], str) and re.fullmatch(r"\d{1,9}(\.0*)?([eE]\+?0?\d)?", value):
-        return int(float(value))  # 1e5 and 100.0 are fine as counts
-    # Paths are text: `${` must not start an OmegaConf interpolation.
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+def _similarity(first: str, second: str) -> float:
+    """Compare two keys by their last parts as well as whole, since a key may sit in the wrong section."""
+    whole = difflib.SequenceMatcher(a=first, b=second)
+    last_parts = difflib.SequenceMatcher(a=first.rpartition(".")[2], b=second.rpartition(".")[2])
+    return whole.ratio() + last_parts.ratio()

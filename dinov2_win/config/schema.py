@@ -1,10 +1,30 @@
-"""Every setting, with the original's names and defaults. `None` stands for `auto`; docs/configuration.md explains."""
+"""Every setting, declared once. Names and defaults are those of the original DINOv2, and `None` stands for `auto`.
 
+Validation, the rules for resuming and the tables in docs/configuration.md are derived from these declarations and from
+the sections' docstrings. After an edit, run `python -m dinov2_win.config.reference` to update the tables.
+"""
+
+import copy
 from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any
+
+from dinov2_win.config.declaration import (
+    BELOW_ONE,
+    FINITE,
+    FRACTION,
+    NONZERO_FRACTION,
+    POSITIVE,
+    Bounds,
+    OnResume,
+    declared_in,
+    setting,
+)
+from dinov2_win.model.architecture import Architecture
 
 CONFIG_VERSION = 1
 
-# arch: (width, depth, heads)
+# The width, the depth and the number of attention heads of each named model size.
 ARCHITECTURES = {
     "vit_small": (384, 12, 6),
     "vit_base": (768, 12, 12),
@@ -14,145 +34,408 @@ ARCHITECTURES = {
 
 
 @dataclass
-class Head:
-    loss_weight: float = 1.0
-    head_n_prototypes: int = 65536
-    head_bottleneck_dim: int = 256
-    head_nlayers: int = 3
-    head_hidden_dim: int = 2048
-
-
-@dataclass
-class Dino(Head):
-    koleo_loss_weight: float = 0.1
-
-
-@dataclass
-class Ibot(Head):
-    mask_sample_probability: float = 0.5
-    mask_ratio_min_max: list[float] = field(default_factory=lambda: [0.1, 0.5])
-    separate_head: bool = False
-
-
-@dataclass
 class Student:
-    arch: str = "vit_large"
-    embed_dim: int | None = None
-    depth: int | None = None
-    num_heads: int | None = None
-    patch_size: int = 16
-    in_chans: int = 3
-    drop_path_rate: float = 0.3
-    drop_path_uniform: bool = True
-    layerscale: float | None = 1e-5
-    pretrained_weights: str = ""
-    ffn_layer: str = "mlp"
-    qkv_bias: bool = True
-    proj_bias: bool = True
-    ffn_bias: bool = True
-    num_register_tokens: int = 0
-    interpolate_antialias: bool = False
-    interpolate_offset: float = 0.1
+    """The backbone: the Vision Transformer (ViT) that is trained. The teacher has the same shape."""
+
+    arch: str = setting(
+        "vit_large",
+        "The model's size: about 22, 86, 300 or 1,100 million parameters.",
+        choices=tuple(ARCHITECTURES),
+    )
+    embed_dim: int | None = setting(
+        None, "The width: how many numbers describe each patch and each image. `auto` follows `arch`.", bounds=POSITIVE
+    )
+    depth: int | None = setting(None, "The number of transformer blocks. `auto` follows `arch`.", bounds=POSITIVE)
+    num_heads: int | None = setting(
+        None, "The number of attention heads, which must divide the width. `auto` follows `arch`.", bounds=POSITIVE
+    )
+    patch_size: int = setting(
+        16,
+        "The side, in pixels, of the squares that an image is cut into. Smaller patches see finer detail and cost "
+        "more. It must divide the crop sizes.",
+        bounds=POSITIVE,
+    )
+    in_chans: int = setting(
+        3, "The number of channels in the images: 1 for gray, 3 for RGB, or more for multi-band.", bounds=POSITIVE
+    )
+    drop_path_rate: float = setting(
+        0.3,
+        "Stochastic depth, which counters overfitting: the share of crops that skip each attention or feed-forward "
+        "layer of the student.",
+        bounds=BELOW_ONE,
+    )
+    drop_path_uniform: bool = setting(
+        True, "Whether all blocks use that rate. Otherwise it rises from 0 in the first block to the rate in the last."
+    )
+    layerscale: float | None = setting(
+        1e-5,
+        "The initial value of LayerScale, a learned gain on what each layer adds. A small one steadies deep models. "
+        "0 or `null` leaves LayerScale out.",
+    )
+    pretrained_weights: str = setting(
+        "", "The weights to start from, as with `--init`. Without them, training starts from random weights."
+    )
+    ffn_layer: str = setting(
+        "mlp",
+        "The kind of feed-forward layer in each block. `swiglu` and `swiglufused` both mean the gated kind that "
+        "ViT-g uses, and `identity` passes its input through.",
+        choices=("mlp", "swiglu", "swiglufused", "identity"),
+    )
+    qkv_bias: bool = setting(True, "Whether the layer that makes attention's queries, keys and values has a bias.")
+    proj_bias: bool = setting(True, "Whether attention's output layer has a bias.")
+    ffn_bias: bool = setting(True, "Whether the feed-forward layers have biases.")
+    num_register_tokens: int = setting(
+        0,
+        "The number of registers: extra tokens that the model uses as scratch space, which keeps its patch features "
+        "clean. The released `_reg` models have 4.",
+    )
+    interpolate_antialias: bool = setting(
+        False, "Whether to antialias when the position embeddings are resized for an image of another size."
+    )
+    interpolate_offset: float = setting(
+        0.1,
+        "What that resizing adds to the target's side, in patches, when it computes its scale. The released models "
+        "use 0.1, and those with registers 0.",
+    )
 
     def sizes(self) -> tuple[int, int, int]:
-        """Width, depth and head count: those of `arch`, unless overridden."""
-        width, depth, heads = ARCHITECTURES[self.arch]
-        return self.embed_dim or width, self.depth or depth, self.num_heads or heads
+        """Return the width, the depth and the number of heads: those of `arch`, unless they are overridden."""
+        width, depth, num_heads = ARCHITECTURES[self.arch]
+        return self.embed_dim or width, self.depth or depth, self.num_heads or num_heads
 
 
 @dataclass
 class Teacher:
-    momentum_teacher: float = 0.992
-    final_momentum_teacher: float = 1.0
-    warmup_teacher_temp: float = 0.04
-    teacher_temp: float = 0.07
-    warmup_teacher_temp_epochs: float = 30
+    """The teacher is a moving average of the student. It supplies the student's targets, and is the run's result."""
+
+    momentum_teacher: float = setting(
+        0.992,
+        "The share of its own weights that the teacher keeps at the first step. The rest comes from the student. "
+        "Short runs need a lower value.",
+        bounds=FRACTION,
+    )
+    final_momentum_teacher: float = setting(
+        1.0, "That share at the end of the run. It gets there along a cosine.", bounds=FRACTION
+    )
+    warmup_teacher_temp: float = setting(
+        0.04, "The temperature of the teacher's softmax at first. Lower values give sharper targets.", bounds=POSITIVE
+    )
+    teacher_temp: float = setting(0.07, "That temperature once its warm-up is over.", bounds=POSITIVE)
+    warmup_teacher_temp_epochs: float = setting(30, "The epochs over which the temperature moves between the two.")
+
+
+@dataclass
+class Head:
+    """A loss and its head: the small network that turns the backbone's features into a score for each prototype."""
+
+    loss_weight: float = setting(1.0, "The weight of this loss in the total.")
+    head_n_prototypes: int = setting(
+        65536,
+        "The number of prototypes: learned directions that act as made-up classes. More cost memory and time.",
+        bounds=POSITIVE,
+    )
+    head_bottleneck_dim: int = setting(
+        256, "The width of the head's output, which is compared with each prototype.", bounds=POSITIVE
+    )
+    head_nlayers: int = setting(3, "The number of linear layers in the head, before the prototypes.", bounds=POSITIVE)
+    head_hidden_dim: int = setting(2048, "The width between those layers.", bounds=POSITIVE)
+
+
+@dataclass
+class Dino(Head):
+    """The DINO loss, on whole crops: the student must describe a crop as the teacher describes another of that image.
+
+    Both describe it through a head, a small network that is used for training only.
+    """
+
+    koleo_loss_weight: float = setting(
+        0.1, "The weight of the KoLeo loss, which pushes the features of a micro-batch's images apart. 0 turns it off."
+    )
+
+
+@dataclass
+class Ibot(Head):
+    """The iBOT loss, on patches: the student must describe patches that are hidden from it as the teacher does.
+
+    The `head_` settings apply only with `separate_head`.
+    """
+
+    mask_sample_probability: float = setting(
+        0.5, "The share of the global crops in which patches are hidden.", bounds=FRACTION
+    )
+    mask_ratio_min_max: list[float] = setting(
+        [0.1, 0.5], "The share of such a crop's patches that are hidden.", bounds=FRACTION, min_max=True
+    )
+    separate_head: bool = setting(False, "Whether this loss has a head of its own, instead of sharing DINO's.")
 
 
 @dataclass
 class Optim:
-    epochs: int = 100
-    warmup_epochs: float = 10
-    base_lr: float = 0.004
-    min_lr: float = 1e-6
-    scaling_rule: str = "sqrt_wrt_1024"
-    weight_decay: float = 0.04
-    weight_decay_end: float = 0.4
-    clip_grad: float = 3.0
-    freeze_last_layer_epochs: float = 1
-    freeze_backbone_epochs: float = 0
-    backbone_lr_mult: float = 1.0
-    patch_embed_lr_mult: float = 0.2
-    layerwise_decay: float = 0.9
-    adamw_beta1: float = 0.9
-    adamw_beta2: float = 0.999
+    """The AdamW optimizer and its schedules. An epoch here is a fixed number of steps, not a pass over the images."""
+
+    epochs: int = setting(
+        100,
+        "The run's length, unless `train.steps` or `train.passes` gives it. The other `_epochs` settings count as "
+        "shares of this one.",
+        bounds=POSITIVE,
+    )
+    warmup_epochs: float = setting(10, "The epochs over which the learning rate rises from 0 to its peak.")
+    base_lr: float = setting(0.004, "The peak learning rate for a global batch of 1,024 images.")
+    min_lr: float = setting(1e-6, "The learning rate at the end. It falls there from its peak along a cosine.")
+    scaling_rule: str = setting(
+        "sqrt_wrt_1024",
+        "How the peak follows the batch: it is `base_lr` x sqrt(global batch / 1024).",
+        choices=("sqrt_wrt_1024",),
+    )
+    weight_decay: float = setting(0.04, "How strongly the weights are pulled toward 0 at the first step.")
+    weight_decay_end: float = setting(0.4, "The weight decay at the end. It gets there along a cosine.")
+    clip_grad: float = setting(
+        3.0, "The limit on the gradient's norm, for the backbone and each head separately. 0 means no limit."
+    )
+    freeze_last_layer_epochs: float = setting(
+        1, "The first epochs, in which the prototypes stay as they are. This steadies the start."
+    )
+    freeze_backbone_epochs: float = setting(
+        0, "The first epochs, in which the backbone stays as it is while fresh heads catch up with it."
+    )
+    backbone_lr_mult: float = setting(
+        1.0, "The backbone's learning rate as a multiple of the heads'. A low one protects pretrained weights."
+    )
+    patch_embed_lr_mult: float = setting(
+        0.2, "A further factor on the learning rate of the first layer, which turns pixels into tokens."
+    )
+    layerwise_decay: float = setting(
+        0.9, "Each block's learning rate as a multiple of the next block's, so that early blocks change least."
+    )
+    adamw_beta1: float = setting(
+        0.9, "The share of its running mean of the gradient that AdamW keeps at each step.", bounds=BELOW_ONE
+    )
+    adamw_beta2: float = setting(0.999, "The same for its running mean of the squared gradient.", bounds=BELOW_ONE)
 
 
 @dataclass
 class Crops:
-    global_crops_size: int = 224
-    global_crops_scale: list[float] = field(default_factory=lambda: [0.32, 1.0])
-    local_crops_size: int = 96
-    local_crops_scale: list[float] = field(default_factory=lambda: [0.05, 0.32])
-    local_crops_number: int = 8
-    # First global, second global, locals. The released models were trained with these, not with the paper's.
-    blur_probabilities: list[float] = field(default_factory=lambda: [0.0, 0.9, 0.5])
+    """Each image is seen as two large global crops and several small local ones. The teacher sees only the former."""
+
+    global_crops_size: int = setting(224, "The side, in pixels, that a global crop is resized to.", bounds=POSITIVE)
+    global_crops_scale: list[float] = setting(
+        [0.32, 1.0], "The share of the image's area that a global crop covers.", bounds=NONZERO_FRACTION, min_max=True
+    )
+    local_crops_size: int = setting(96, "The side, in pixels, that a local crop is resized to.", bounds=POSITIVE)
+    local_crops_scale: list[float] = setting(
+        [0.05, 0.32], "The share of the image's area that a local crop covers.", bounds=NONZERO_FRACTION, min_max=True
+    )
+    local_crops_number: int = setting(8, "The number of local crops of each image. Fewer make a step cheaper.")
+    blur_probabilities: list[float] = setting(
+        [0.0, 0.9, 0.5],
+        "The probabilities of blurring the first global crop, the second, and each local one. The released models "
+        "were trained with the default, and not with the paper's `[1, 0.1, 0.5]`.",
+        bounds=FRACTION,
+    )
 
 
 @dataclass
 class Data:
-    mean: list[float] | None = None
-    std: list[float] | None = None
-    value_range: list[float] | None = None
-    max_pixels: int = 120_000_000
-    max_damaged_fraction: float = 0.05
-    wait_seconds: float = 60
+    """How image files become numbers, and what happens when they cannot be read."""
+
+    mean: list[float] | None = setting(
+        None,
+        "What is subtracted from each channel, on a scale from 0 to 1. `auto` takes ImageNet's values for RGB, and "
+        "measures other images.",
+        bounds=FINITE,
+    )
+    std: list[float] | None = setting(
+        None, "What each channel is then divided by. `auto` works as for `mean`.", bounds=POSITIVE
+    )
+    value_range: list[float] | None = setting(
+        None,
+        "The values that count as black and white in [16-bit and float images]"
+        "(own-data.md#16-bit-float-and-multi-band-images), once or for each channel. `auto` measures them.",
+        bounds=FINITE,
+    )
+    max_pixels: int = setting(
+        120_000_000,
+        "Images with more pixels are skipped unread, so that they cannot exhaust the memory.",
+        bounds=POSITIVE,
+        on_resume=OnResume.FREE,
+    )
+    max_damaged_fraction: float = setting(
+        0.05,
+        "The share of unreadable images that is skipped with a warning. More stop the run.",
+        bounds=FRACTION,
+        on_resume=OnResume.FREE,
+    )
+    wait_seconds: float = setting(
+        60, "How long to wait for images whose network or USB drive has gone away.", on_resume=OnResume.FREE
+    )
 
 
 @dataclass
 class Train:
-    dataset_path: str = ""
-    output_dir: str = ""
-    batch_size_per_gpu: int = 64
-    global_batch_size: int | None = None
-    OFFICIAL_EPOCH_LENGTH: int = 1250
-    steps: int | None = None
-    passes: float | None = None
-    steps_min_max: list[int] = field(default_factory=lambda: [1, 10_000_000])
-    seed: int = 0
-    centering: str = "centering"
-    precision: str = "auto"
-    attention: str = "auto"
-    activation_checkpointing: bool | None = None
-    compile: bool | None = None
-    num_workers: int | None = None
-    checkpoint_every: int = 3750
-    keep_checkpoints: int = 3
-    log_every: int = 10
+    """The run's data, batch, length, speed and files. A rank is one training process, usually one for each GPU."""
+
+    dataset_path: str = setting(
+        "",
+        "The images to train on, as with `--data`. They may move to another place, but must stay the same.",
+        on_resume=OnResume.LOCAL,
+    )
+    output_dir: str = setting(
+        "",
+        "The run's folder, as with `--output-dir`. Without it, that is `runs/<config>-<data folder>`.",
+        on_resume=OnResume.LOCAL,
+    )
+    batch_size_per_gpu: int = setting(
+        64,
+        "The micro-batch: how many images a rank takes at a time. Lower it to save memory. As an exception, it may "
+        "shrink on resume.",
+        bounds=POSITIVE,
+    )
+    global_batch_size: int | None = setting(
+        None,
+        "The images in each step, over all ranks: a multiple of the micro-batch. `auto` is one micro-batch for each "
+        "rank.",
+        bounds=POSITIVE,
+    )
+    OFFICIAL_EPOCH_LENGTH: int = setting(
+        1250, "The steps in one of `optim.epochs`, whatever the size of the dataset.", bounds=POSITIVE
+    )
+    steps: int | None = setting(
+        None,
+        "The run's length in steps, as with `--steps`. `auto` leaves it to `passes`, or else to `optim.epochs`.",
+        bounds=POSITIVE,
+    )
+    passes: float | None = setting(None, "The run's length as the number of times each image is seen.", bounds=POSITIVE)
+    steps_min_max: list[int] = setting(
+        [1, 10_000_000], "The limits on the number of steps that `passes` gives.", bounds=POSITIVE, min_max=True
+    )
+    seed: int = setting(0, "The seed of the initial weights, the order of the images, the crops and the masks.")
+    centering: str = setting(
+        "centering",
+        "What keeps the teacher from giving all images the same prototype. `centering` subtracts a running mean of its "
+        "scores, and `sinkhorn_knopp` spreads each batch evenly over the prototypes.",
+        choices=("centering", "sinkhorn_knopp"),
+    )
+    precision: str = setting(
+        "auto",
+        "The number format of the computation. The 16-bit ones are faster on a GPU and need less memory, and `fp16` "
+        "comes with loss scaling. `auto` follows the card.",
+        choices=("auto", "bf16", "fp16", "fp32"),
+        on_resume=OnResume.FREE,
+    )
+    attention: str = setting(
+        "auto",
+        "What computes attention: PyTorch (`sdpa`) or xFormers. `auto` takes xFormers on a GPU where it works.",
+        choices=("auto", "sdpa", "xformers"),
+        on_resume=OnResume.LOCAL,
+    )
+    activation_checkpointing: bool | None = setting(
+        None,
+        "Whether to recompute intermediate results instead of storing them, which saves memory and costs time. `auto` "
+        "does so if the run would not fit otherwise.",
+        on_resume=OnResume.FREE,
+    )
+    compile: bool | None = setting(
+        None,
+        "Whether to pass each block through `torch.compile`, which delays the start to speed up the steps. `auto` "
+        "does so for long runs on a GPU where it works.",
+        on_resume=OnResume.LOCAL,
+    )
+    num_workers: int | None = setting(
+        None,
+        "The processes that read and crop images for each rank. With 0, the rank does that itself. `auto` follows the "
+        "machine.",
+        on_resume=OnResume.LOCAL,
+    )
+    checkpoint_every: int = setting(
+        3750,
+        "The steps between checkpoints, from which a run can resume. One is also saved every 15 minutes, and at the "
+        "end.",
+        on_resume=OnResume.FREE,
+    )
+    keep_checkpoints: int = setting(
+        3,
+        "How many of the newest checkpoints are kept.",
+        bounds=Bounds("at least 2, so that a damaged checkpoint has a fallback", lambda count: count >= 2),
+        on_resume=OnResume.FREE,
+    )
+    log_every: int = setting(10, "The steps between lines of metrics.", bounds=POSITIVE, on_resume=OnResume.FREE)
 
 
 @dataclass
 class Evaluation:
-    dataset_path: str = ""
-    knn_every: int | None = None
-    max_images: int = 20_000
-    image_size: int | None = None
-    crop_fraction: float | None = None
-    eval_period_iterations: int = 12500
+    """How features are scored. The k-NN score labels each validation image by the training images most like it."""
+
+    dataset_path: str = setting(
+        "", "The labeled images that are scored during training, as with `--val-data`.", on_resume=OnResume.LOCAL
+    )
+    knn_every: int | None = setting(
+        None,
+        "The steps between k-NN scores. `auto` is a tenth of the run, from 100 to 5,000, and 0 means never.",
+        on_resume=OnResume.FREE,
+    )
+    max_images: int = setting(
+        20_000,
+        "The most training images, and the most validation images, that a score during training uses.",
+        bounds=POSITIVE,
+        on_resume=OnResume.FREE,
+    )
+    image_size: int | None = setting(
+        None,
+        "The side, in pixels, at which images are evaluated. `auto` is 224, or the global crop size if smaller.",
+        bounds=POSITIVE,
+        on_resume=OnResume.FREE,
+    )
+    crop_fraction: float | None = setting(
+        None,
+        "The share of an image's short side that the central crop covers. `auto` is 0.875, or 1 for a model trained "
+        "below 224 pixels.",
+        bounds=NONZERO_FRACTION,
+        on_resume=OnResume.FREE,
+    )
+    eval_period_iterations: int = setting(
+        12500,
+        "The steps between the copies of the teacher that are kept in `eval/`. 0 keeps none.",
+        on_resume=OnResume.FREE,
+    )
 
 
 @dataclass
 class Parallel:
-    strategy: str = "auto"
-    backend: str = "auto"
-    balance: bool = True
-    stream_signals: bool | None = None
-    timeout: float = 600
+    """How [several GPUs](several-gpus.md) share the work. These settings change the result only by rounding."""
+
+    strategy: str = setting(
+        "auto",
+        "With `ddp`, every card holds the whole model. With `fsdp`, the cards divide the weights and the optimizer's "
+        "state. `fsdp_full` saves the most memory, for the most traffic. `auto` takes the first that fits.",
+        choices=("auto", "ddp", "fsdp", "fsdp_full"),
+        on_resume=OnResume.FREE,
+    )
+    backend: str = setting(
+        "auto",
+        "How ranks exchange tensors: through NVIDIA's library (`nccl`, on Linux), shared memory (`shm`) or sockets "
+        "(`gloo`).",
+        choices=("auto", "nccl", "shm", "gloo"),
+        on_resume=OnResume.FREE,
+    )
+    balance: bool = setting(
+        True, "Whether faster cards take more of a step's micro-batches than slower ones.", on_resume=OnResume.FREE
+    )
+    stream_signals: bool | None = setting(
+        None,
+        "Whether, with `shm`, the GPUs tell each other that data is ready without going through the CPU. `auto` is "
+        "off on Windows.",
+        on_resume=OnResume.LOCAL,
+    )
+    timeout: float = setting(
+        600, "The seconds without progress after which a run counts as hung.", bounds=POSITIVE, on_resume=OnResume.LOCAL
+    )
 
 
 @dataclass
 class Config:
-    version: int = CONFIG_VERSION
+    """The settings as the user asked for them. `resolve` fixes the size of a step and the length of the run."""
+
+    version: int = setting(CONFIG_VERSION, "The version of the config file's format.", on_resume=OnResume.FREE)
     student: Student = field(default_factory=Student)
     teacher: Teacher = field(default_factory=Teacher)
     dino: Dino = field(default_factory=Dino)
@@ -165,13 +448,41 @@ class Config:
     parallel: Parallel = field(default_factory=Parallel)
 
     @property
-    def global_batch(self) -> int:
-        return self.train.global_batch_size or self.train.batch_size_per_gpu
+    def architecture(self) -> Architecture:
+        """Return the description from which the backbone is built."""
+        student = self.student
+        embed_dim, depth, num_heads = student.sizes()
+        return Architecture(
+            embed_dim=embed_dim,
+            depth=depth,
+            num_heads=num_heads,
+            patch_size=student.patch_size,
+            image_size=self.crops.global_crops_size,
+            in_chans=student.in_chans,
+            ffn_layer=student.ffn_layer.removesuffix("fused"),
+            layerscale=student.layerscale or None,
+            qkv_bias=student.qkv_bias,
+            proj_bias=student.proj_bias,
+            ffn_bias=student.ffn_bias,
+            num_register_tokens=student.num_register_tokens,
+            interpolate_offset=student.interpolate_offset,
+            interpolate_antialias=student.interpolate_antialias,
+        )
 
-    @property
-    def micro_batches(self) -> int:
-        return self.global_batch // self.train.batch_size_per_gpu
 
-    @property
-    def total_steps(self) -> int:
-        return self.train.steps or self.optim.epochs * self.train.OFFICIAL_EPOCH_LENGTH
+DECLARATIONS = dict(declared_in(Config))
+
+
+def defaults() -> dict[str, Any]:
+    """Return every setting's default, by dotted key."""
+    return flatten(Config())
+
+
+def flatten(config: Config) -> dict[str, Any]:
+    """Return a copy of every value in `config`, by dotted key."""
+    return {key: copy.copy(attrgetter(key)(config)) for key in DECLARATIONS}
+
+
+def keys_with(*policies: OnResume) -> frozenset[str]:
+    """Return the dotted keys of the settings that have one of these resume policies."""
+    return frozenset(key for key, declaration in DECLARATIONS.items() if declaration.on_resume in policies)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dinov2_win.config import Config
+from dinov2_win.config import ResolvedConfig
 from dinov2_win.data import multi_crop
 from dinov2_win.data.augment import AugmentParams, augment, normalize
 from dinov2_win.data.availability import map_patiently
@@ -28,9 +28,13 @@ class MicroBatch:
 
     crops: list[Tensor]  # global [2B, C, S, S], then any local ones [nB, C, s, s]
     masks: Tensor  # [2B, N] bool
-    masked: Tensor  # [M]: the masked patches, as positions in masks.flatten()
+    masked_patches: Tensor  # [M]: the masked patches, as positions in masks.flatten()
     drop_path_rng: np.random.Generator  # for stochastic depth
-    skipped: Skipped = field(default_factory=dict)
+    corrupt_images: Skipped = field(default_factory=dict)
+
+    @property
+    def global_crops(self) -> Tensor:
+        return self.crops[0]
 
     @classmethod
     def of(cls, crops: list[Tensor], masks: np.ndarray, drop_path_rng: np.random.Generator) -> "MicroBatch":
@@ -40,7 +44,13 @@ class MicroBatch:
 
 class Loader:
     def __init__(
-        self, dataset: Dataset, config: Config, device: torch.device, dtype: torch.dtype, workers: int, ahead: int = 1
+        self,
+        dataset: Dataset,
+        config: ResolvedConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+        workers: int,
+        ahead: int = 1,
     ) -> None:
         """A step takes all its micro-batches at once, so `ahead` should be this rank's number of them."""
         self._dataset, self._config, self._device, self._dtype = dataset, config, device, dtype
@@ -60,7 +70,7 @@ class Loader:
         results = map_patiently(self._workers, multi_crop.make_micro_batch, jobs, self._config.data.wait_seconds)
         for job, (masks, skipped), buffer in results:
             batch = MicroBatch.of(self._augment(job, buffer), masks, job.stream(Purpose.DEPTH))
-            batch.skipped = skipped
+            batch.corrupt_images = skipped
             yield batch
 
     def job(self, step: int, micro_batch: int) -> CropJob:

@@ -9,7 +9,7 @@ import psutil
 import torch
 from PIL import Image
 
-from dinov2_win.config import Config, with_values
+from dinov2_win.config import Config, resolve, with_values
 from dinov2_win.data import multi_crop
 from dinov2_win.data.loader import Loader
 from dinov2_win.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
@@ -61,7 +61,7 @@ def measure(dist_ctx: DistContext, config: Config, scratch: Path, rounds: int) -
 def _against_pil(dist_ctx: DistContext, config: Config, folder: Path, label: str, rounds: int) -> list[Row]:
     paths, theirs = list(folder.iterdir()), pil_pipeline(config)
     config = with_values(config, {"train.batch_size_per_gpu": len(paths), "train.global_batch_size": None})
-    loader = Loader(open_dataset(str(folder)), config, dist_ctx.device, torch.float32, workers=0)
+    loader = Loader(open_dataset(str(folder)), resolve(config), dist_ctx.device, torch.float32, workers=0)
     buffer, jobs = (
         np.empty(multi_crop.buffer_bytes(config), np.uint8),
         (loader.job(step, 0) for step in range(rounds + 1)),
@@ -79,7 +79,7 @@ def first_batch(dist_ctx: DistContext, config: Config, folder: Path) -> tuple[fl
     """This rank's seconds to its first batch, the bytes that the index adds, and those of it and its workers."""
     me, start = psutil.Process(), time.perf_counter()
     before = me.memory_info().rss
-    with Loader(open_dataset(str(folder)), config, dist_ctx.device, torch.float32, workers=2) as loader:
+    with Loader(open_dataset(str(folder)), resolve(config), dist_ctx.device, torch.float32, workers=2) as loader:
         loader.job(0, 0)
         index = me.memory_info().rss - before
         next(loader.stream(range(10), range(1)))

@@ -11,7 +11,7 @@ import psutil
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from dinov2_win.config import Config, with_values
+from dinov2_win.config import Config, resolve, with_values
 from dinov2_win.data.corrupt_images import CorruptImageReport
 from dinov2_win.data.loader import Loader
 from dinov2_win.data.specs import BUNDLED_TRAIN, open_dataset
@@ -34,7 +34,7 @@ def make_trainer(dist_ctx: DistContext, config: Config, rounds: int = 1, **choic
     config = with_values(config, {"train.global_batch_size": config.train.batch_size_per_gpu * dist_ctx.size * rounds})
     plan = Plan(dist_ctx.precision(config.train.precision), **choices)
     hardware.allow_tf32(dist_ctx.device, plan.dtype)
-    trainer = TrainStep(dist_ctx, config, plan)
+    trainer = TrainStep(dist_ctx, resolve(config), plan)
     train_state.initialize(trainer)
     return trainer
 
@@ -98,7 +98,7 @@ def estimated_memory(_: DistContext, config: Config, cases: list[tuple[int, str,
     batch = config.train.batch_size_per_gpu
     config = with_values(config, {"train.global_batch_size": None})
     return [
-        MemoryModel(config, ranks, torch.bfloat16, "cuda").peak(strategy, activation_checkpointing, batch)
+        MemoryModel(resolve(config), ranks, torch.bfloat16, "cuda").peak(strategy, activation_checkpointing, batch)
         / hardware.GIB
         for ranks, strategy, activation_checkpointing in cases
     ]

@@ -86,5 +86,5 @@ def _dino(student: FactoredLogits, targets: Tensor) -> tuple[Tensor, dict[str, T
 def _ibot(student: FactoredLogits, targets: Targets, teacher_codes: Tensor, batch: MicroBatch) -> Tensor:
     """The mean over global crops of the mean over each one's masked patches."""
     crops, patches = batch.masks.shape
-    weights = 1 / (crops * batch.masks.sum(1)[batch.masked // patches])
+    weights = 1 / (crops * batch.masks.sum(1)[batch.masked_patches // patches])
     return cross_entropy(student, lambda rows: targets(teacher_codes[rows]), weights)[0]

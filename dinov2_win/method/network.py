@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from dinov2_win.config import Config
 from dinov2_win.data.loader import MicroBatch
-from dinov2_win.model.architecture import Architecture
 from dinov2_win.model.head import DINOHead, FactoredLogits
 from dinov2_win.model.vit import VisionTransformer
 
@@ -21,7 +20,7 @@ class Outputs(NamedTuple):
 class Network(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        arch, student = Architecture.from_config(config), config.student
+        arch, student = config.architecture, config.student
         self.backbone = VisionTransformer(arch)
         self.dino_head = DINOHead(arch.embed_dim, config.dino)
         self.uses_patches = config.ibot.loss_weight > 0
@@ -39,7 +38,7 @@ class Network(nn.Module):
         else:
             tokens = self.backbone.encode(batch.crops[:1])
         classes = torch.cat([part[:, 0] for part in tokens])
-        masked = batch.masked if self.uses_patches else batch.masked[:0]
+        masked = batch.masked_patches if self.uses_patches else batch.masked_patches[:0]
         rows = masked + (masked // batch.masks.shape[1] + 1) * self.backbone.first_patch
         patches = tokens[0].flatten(0, 1).index_select(0, rows)
         features = classes[: len(batch.masks)].clone()  # FSDP warns of views among the outputs

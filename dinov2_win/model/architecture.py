@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from dinov2_win.config import Config
-
 
 @dataclass(frozen=True)
 class Architecture:
@@ -23,24 +21,6 @@ class Architecture:
     num_register_tokens: int = 0
     interpolate_offset: float = 0.1
     interpolate_antialias: bool = False
-
-    @classmethod
-    def from_config(cls, config: Config) -> "Architecture":
-        student = config.student
-        return cls(
-            *student.sizes(),
-            patch_size=student.patch_size,
-            image_size=config.crops.global_crops_size,
-            in_chans=student.in_chans,
-            ffn_layer=student.ffn_layer.removesuffix("fused"),
-            layerscale=student.layerscale or None,
-            qkv_bias=student.qkv_bias,
-            proj_bias=student.proj_bias,
-            ffn_bias=student.ffn_bias,
-            num_register_tokens=student.num_register_tokens,
-            interpolate_offset=student.interpolate_offset,
-            interpolate_antialias=student.interpolate_antialias,
-        )
 
     @property
     def grid(self) -> int:

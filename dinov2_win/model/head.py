@@ -1,13 +1,12 @@
 """The projection head. It stops short of the logits, which are too large to hold at once."""
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dinov2_win.config.schema import Head
 from dinov2_win.model.layers import Linear
 
 
@@ -37,7 +36,7 @@ class Prototypes(nn.Module):
 
 
 class DINOHead(nn.Module):
-    def __init__(self, width: int, settings: Head) -> None:
+    def __init__(self, width: int, settings: Any) -> None:
         super().__init__()
         widths = [width, *[settings.head_hidden_dim] * (settings.head_nlayers - 1), settings.head_bottleneck_dim]
         layers = [layer for a, b in pairwise(widths) for layer in (HeadLinear(a, b), nn.GELU())][:-1]

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dinov2_win.config import Config
+from dinov2_win.config import ResolvedConfig
 from dinov2_win.model.architecture import Architecture
 from dinov2_win.model.attention import KERNELS, why_unusable
 from dinov2_win.model.layers import Block
@@ -84,7 +84,7 @@ def accelerate(backbone: VisionTransformer, attention: str, activation_checkpoin
             block.forward = compiler.wrap(block.forward)  # type: ignore[method-assign]
 
 
-def choose_attention(config: Config, device: torch.device, dtype: torch.dtype) -> str:
+def choose_attention(config: ResolvedConfig, device: torch.device, dtype: torch.dtype) -> str:
     wanted = config.train.attention
     if wanted == "sdpa" or (wanted == "auto" and device.type == "cpu"):
         return "sdpa"
@@ -93,7 +93,7 @@ def choose_attention(config: Config, device: torch.device, dtype: torch.dtype) -
     return "xformers" if _usable("xFormers", reason, asked=wanted != "auto") else "sdpa"
 
 
-def choose_compile(config: Config, device: torch.device, dtype: torch.dtype) -> bool:
+def choose_compile(config: ResolvedConfig, device: torch.device, dtype: torch.dtype) -> bool:
     wanted, student = config.train.compile, config.student
     one_shape = student.drop_path_uniform or not student.drop_path_rate  # each drop rate would be compiled anew
     pays = device.type == "cuda" and config.total_steps >= _STEPS_WORTH_COMPILING and one_shape

@@ -8,12 +8,11 @@ import math
 import torch
 from torch import nn
 
-from dinov2_win.config import Config
+from dinov2_win.config import ResolvedConfig
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.evaluation.features import Resources
 from dinov2_win.method.losses import CHUNK_LOGITS
 from dinov2_win.method.network import Network
-from dinov2_win.model.architecture import Architecture
 
 _FP32 = 4
 _CUBLAS_WORKSPACES = 17 << 20  # one for the main thread and one for autograd's
@@ -25,9 +24,9 @@ def _count(module: nn.Module) -> int:
 
 
 class MemoryModel:
-    def __init__(self, config: Config, ranks: int, dtype: torch.dtype, device_type: str) -> None:
+    def __init__(self, config: ResolvedConfig, ranks: int, dtype: torch.dtype, device_type: str) -> None:
         self._config = config
-        self._arch = Architecture.from_config(config)
+        self._arch = config.architecture
         self._ranks = ranks
         self._dtype = dtype
         self._device_type = device_type

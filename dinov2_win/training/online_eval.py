@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dinov2_win.config import Config
+from dinov2_win.config import ResolvedConfig
 from dinov2_win.data.dataset import Dataset
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation import health, knn
@@ -43,7 +43,7 @@ class History:
 
 
 class OnlineEvaluator:
-    def __init__(self, config: Config, data: Dataset, val: Dataset | None, saved: dict[str, Any]) -> None:
+    def __init__(self, config: ResolvedConfig, data: Dataset, val: Dataset | None, saved: dict[str, Any]) -> None:
         settings, self._total = config.evaluation, config.total_steps
         self.every = min(max(self._total // 10, 100), 5000) if settings.knn_every is None else settings.knn_every
         self.bank_data, self._rng = data, np.random.default_rng(0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from dinov2_win.config import Config
+from dinov2_win.config import ResolvedConfig
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.system import hardware
@@ -54,7 +54,7 @@ class Plan:
 class LayoutSearch:
     """Finds the layouts that fit in `budget` bytes on each rank. It touches no device."""
 
-    def __init__(self, config: Config, ranks: int, memory: MemoryModel, budget: int) -> None:
+    def __init__(self, config: ResolvedConfig, ranks: int, memory: MemoryModel, budget: int) -> None:
         self._config = config
         self._ranks = ranks
         self._memory = memory
@@ -112,7 +112,7 @@ class LayoutSearch:
 
 
 class Planner:
-    def __init__(self, dist_ctx: DistContext, config: Config) -> None:
+    def __init__(self, dist_ctx: DistContext, config: ResolvedConfig) -> None:
         self._dist_ctx, self._config = dist_ctx, config
         self._precision = dist_ctx.precision(config.train.precision)
         self._own_budget = hardware.free_memory(dist_ctx.device, dist_ctx.device_ranks, dist_ctx.local_size)

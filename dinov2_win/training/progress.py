@@ -7,7 +7,7 @@ from collections import deque
 
 import rich.progress
 
-from dinov2_win.config import Config
+from dinov2_win.config import ResolvedConfig
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.system.logs import duration
 from dinov2_win.training.timing import Times, bottleneck
@@ -18,7 +18,7 @@ _WINDOW = 20  # steps
 
 
 class Progress:
-    def __init__(self, dist_ctx: DistContext, config: Config, steps_done: int) -> None:
+    def __init__(self, dist_ctx: DistContext, config: ResolvedConfig, steps_done: int) -> None:
         self._dist_ctx, self._config, self._steps_done = dist_ctx, config, steps_done
         self._recent: deque[list[Times]] = deque(maxlen=_WINDOW)
         self._seen, self._estimated = 0, False

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from dinov2_win.config import Config
+from dinov2_win.config import ResolvedConfig
 
 
 class ScheduleValues(NamedTuple):
@@ -15,7 +15,7 @@ class ScheduleValues(NamedTuple):
     teacher_temp: float
 
 
-def schedule_at(config: Config, step: int) -> ScheduleValues:
+def schedule_at(config: ResolvedConfig, step: int) -> ScheduleValues:
     optim, teacher, total = config.optim, config.teacher, config.total_steps
 
     def steps_in(epochs: float) -> int:  # a run of another length keeps its proportions

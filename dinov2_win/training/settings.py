@@ -2,10 +2,9 @@
 
 import dataclasses
 import logging
-import math
 from typing import Any
 
-from dinov2_win.config import Config, flatten, with_values
+from dinov2_win.config import Config, OnResume, ResolvedConfig, flatten, keys_with, resolve, with_values
 from dinov2_win.config.first_presets import FIRST_PRESETS
 from dinov2_win.config.schema import ARCHITECTURES
 from dinov2_win.config.validation import check_image_settings
@@ -13,7 +12,6 @@ from dinov2_win.data.channel_statistics import measure_channel_statistics
 from dinov2_win.data.dataset import Dataset
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
-from dinov2_win.model.architecture import Architecture
 from dinov2_win.training.request import TrainRequest
 from dinov2_win.weights.backbone import BackboneWeights, Tensors
 from dinov2_win.weights.locate import ARCH_OVERRIDE_KEYS
@@ -22,17 +20,8 @@ from dinov2_win.weights.reading import read_weights
 log = logging.getLogger(__name__)
 
 _INIT, _MICRO_BATCH, _GLOBAL_BATCH = "student.pretrained_weights", "train.batch_size_per_gpu", "train.global_batch_size"
-# These may differ from one machine to the next.
-_LOCAL = (
-    *("train.dataset_path", "train.output_dir", "train.num_workers", "train.attention", "train.compile"),
-    *("evaluation.dataset_path", "parallel.stream_signals", "parallel.timeout"),
-)
-# And these from one start to the next.
-_FREE = (
-    *_LOCAL,
-    *("version", "evaluation.", "parallel.", "data.max_", "train.precision", "train.activation_checkpointing"),
-    *("train.checkpoint_every", "train.keep_checkpoints", "train.log_every", "data.wait_seconds"),
-)
+_LOCAL = tuple(keys_with(OnResume.LOCAL))
+_FREE = tuple(keys_with(OnResume.LOCAL, OnResume.FREE))
 
 
 def check_machines_agree(dist_ctx: DistContext, request: TrainRequest, datasets: dict[str, Dataset]) -> None:
@@ -49,7 +38,7 @@ def check_machines_agree(dist_ctx: DistContext, request: TrainRequest, datasets:
             raise UserError(f"The machines differ in their config or data. Give each the same.{listing}")
 
 
-def for_new_run(dist_ctx: DistContext, request: TrainRequest, dataset: Dataset) -> tuple[Config, Tensors]:
+def for_new_run(dist_ctx: DistContext, request: TrainRequest, dataset: Dataset) -> tuple[ResolvedConfig, Tensors]:
     """The config with nothing left open that shapes the result, and on the first rank any initial weights."""
     config, initial = request.config, {}
     if dist_ctx.is_main:
@@ -67,12 +56,7 @@ def for_new_run(dist_ctx: DistContext, request: TrainRequest, dataset: Dataset) 
         config = dataclasses.replace(
             config, data=measure_channel_statistics(dataset, config.student.in_chans, config.data)
         )
-        train = config.train
-        batch, steps = train.global_batch_size or train.batch_size_per_gpu * dist_ctx.size, train.steps
-        if steps is None and train.passes:
-            fewest, most = train.steps_min_max
-            steps = min(max(math.ceil(train.passes * len(dataset) / batch), fewest), most)
-        config = with_values(config, {_GLOBAL_BATCH: batch, "train.steps": steps})
+        config = resolve(config, ranks=dist_ctx.size, dataset_size=len(dataset))
     return _on_this_machine(request.config, dist_ctx.broadcast_object(flatten(config))), initial
 
 
@@ -82,7 +66,7 @@ def record(request: TrainRequest, config: Config, saved: dict[str, Any] | None) 
     return (saved or first_start) | {"settled": flatten(config)}
 
 
-def for_resume(request: TrainRequest, saved: dict[str, Any], data_changes: list[str]) -> Config:
+def for_resume(request: TrainRequest, saved: dict[str, Any], data_changes: list[str]) -> ResolvedConfig:
     """The saved run's config, with this start's choices of speed and reporting. Any other change is refused."""
     asked, settled = _with_current_keys(saved["asked"]), _with_current_keys(saved["settled"])
     now = flatten(request.config)
@@ -113,7 +97,7 @@ def for_resume(request: TrainRequest, saved: dict[str, Any], data_changes: list[
         )
     config = with_values(request.config, outdated | fixed | {_MICRO_BATCH: size})
     check_image_settings(config)
-    return config
+    return resolve(config)
 
 
 def _with_current_keys(stored: dict[str, Any]) -> dict[str, Any]:
@@ -145,13 +129,13 @@ def _refusal(request: TrainRequest, setting_changes: list[str], data_changes: li
     )
 
 
-def _on_this_machine(own: Config, first: dict[str, Any]) -> Config:
-    return with_values(own, {key: value for key, value in first.items() if not key.startswith(_LOCAL)})
+def _on_this_machine(own: Config, first: dict[str, Any]) -> ResolvedConfig:
+    return resolve(with_values(own, {key: value for key, value in first.items() if not key.startswith(_LOCAL)}))
 
 
 def _adopt(config: Config, cli_keys: frozenset[str], backbone: BackboneWeights) -> Config:
     """The file's architecture wins over a preset's. Only the number of channels can be adapted."""
-    asked, found = (dataclasses.asdict(arch) for arch in (Architecture.from_config(config), backbone.arch))
+    asked, found = (dataclasses.asdict(arch) for arch in (config.architecture, backbone.arch))
     del found["image_size"]
     if "student.in_chans" in cli_keys or config.student.in_chans != 3:
         del found["in_chans"]

@@ -59,7 +59,7 @@ class StepRunner:
         values = trainer.update(self._backward(batches))
         times, work = trainer.clock.read()
 
-        damaged = self._damage.unknown({name: why for batch in batches for name, why in batch.skipped.items()})
+        damaged = self._damage.unknown({name: why for batch in batches for name, why in batch.corrupt_images.items()})
         own = [*times, work, waiting.stop_requested.is_set(), len(damaged), time.perf_counter() - self._started]
         news = dist_ctx.all_gather(torch.tensor(own))
         *_, works, stops, damages, clocks = news.T.tolist()

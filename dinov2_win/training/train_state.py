@@ -14,7 +14,6 @@ from dinov2_win.config import Config
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.errors import UserError
 from dinov2_win.method.network import Network
-from dinov2_win.model.architecture import Architecture
 from dinov2_win.training.loss_scaler import LossScaler
 from dinov2_win.training.parallelize import full_tensor, shard_like, to_local
 from dinov2_win.training.train_step import TrainStep
@@ -62,7 +61,7 @@ def teacher(trainer: TrainStep) -> tuple[BackboneWeights, Tensors]:
 
 
 def described(config: Config, weights: Tensors) -> BackboneWeights:
-    return BackboneWeights(Architecture.from_config(config), Preprocessing.from_config(config), weights)
+    return BackboneWeights(config.architecture, Preprocessing.from_config(config), weights)
 
 
 def _parts(trainer: TrainStep) -> Iterator[tuple[str, Tensor, Tensor]]:

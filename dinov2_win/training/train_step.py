@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from dinov2_win.config import Config
+from dinov2_win.config import ResolvedConfig
 from dinov2_win.data.loader import MicroBatch
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.method.dinov2 import Objective
@@ -24,7 +24,7 @@ from dinov2_win.training.timing import StepClock
 class TrainStep:
     """Its weights are undefined until `state.initialize` or `state.restore` fills them."""
 
-    def __init__(self, dist_ctx: DistContext, config: Config, plan: Plan) -> None:
+    def __init__(self, dist_ctx: DistContext, config: ResolvedConfig, plan: Plan) -> None:
         self.dist_ctx, self.config, self.plan = dist_ctx, config, plan
         self.clock = StepClock(dist_ctx.device)
         with torch.device("meta"):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from dinov2_win.config import Config, dump_config
+from dinov2_win.config import ResolvedConfig, dump_config
 from dinov2_win.data.dataset import Dataset
 from dinov2_win.evaluation.features import FeatureExtractor, Features
 from dinov2_win.system import files
@@ -39,7 +39,7 @@ path { fill: none; stroke: #bbb } polyline { fill: none; stroke: #1f5fbf; stroke
 class Report:
     """Pictures are also kept as files in `store`, so that those of the start outlast a resume."""
 
-    def __init__(self, path: Path, store: Path, config: Config, data: Dataset) -> None:
+    def __init__(self, path: Path, store: Path, config: ResolvedConfig, data: Dataset) -> None:
         self._path, self._store, self._config, self._data = path, store, config, data
 
     def draw(self, extractor: FeatureExtractor, dataset: Dataset, bank: Features, at_start: bool) -> None:

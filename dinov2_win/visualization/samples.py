@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from dinov2_win.config import Config, with_values
+from dinov2_win.config import Config, resolve, with_values
 from dinov2_win.data.dataset import Dataset
 from dinov2_win.data.decoding import Decoding, Source, UnreadableImage, decode
 from dinov2_win.data.loader import Loader
@@ -50,7 +50,7 @@ def neighbor_grid(dataset: Dataset, bank: Features, decoding: Decoding, count: i
 
 def crop_grid(dataset: Dataset, config: Config, count: int) -> Image.Image:
     """In each row one image's global crops as the teacher sees them, then masked, then its local crops."""
-    config = with_values(config, {"train.batch_size_per_gpu": count, "train.global_batch_size": count})
+    config = resolve(with_values(config, {"train.batch_size_per_gpu": count, "train.global_batch_size": count}))
     with Loader(dataset, config, torch.device("cpu"), torch.float32, workers=0) as loader:
         batch = next(loader.stream([0], range(1)))
     preprocessing, patch, side = (

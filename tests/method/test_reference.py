@@ -8,7 +8,7 @@ import torch
 from helpers import ROOT, on_ranks
 from safetensors.torch import load_file
 
-from dinov2_win.config import build_config, parse_overrides, read_settings
+from dinov2_win.config import build_config, parse_overrides, read_settings, resolve
 from dinov2_win.data.loader import MicroBatch
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.method import losses
@@ -37,7 +37,7 @@ def replay(dist_ctx, case, plan):
     copies = -(-dist_ctx.size // count)  # more ranks than recorded repeat the micro-batches, which changes no mean
     rate = build_config(settings).optim.base_lr / copies**0.5
     overrides = [f"train.global_batch_size={size * count * copies}", f"optim.base_lr={rate!r}"]
-    config = build_config(settings, parse_overrides(overrides))
+    config = resolve(build_config(settings, parse_overrides(overrides)))
 
     def group(prefix):
         return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

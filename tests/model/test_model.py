@@ -40,7 +40,7 @@ def test_the_released_models_parameter_counts(name, ffn, count):
         "student.patch_size=14",
         "crops.global_crops_size=518",
     ]
-    model = build_on_meta(Architecture.from_config(build_config(parse_overrides(settings))))
+    model = build_on_meta(build_config(parse_overrides(settings)).architecture)
     assert sum(weight.numel() for weight in model.parameters()) == count
 
 

@@ -8,7 +8,7 @@ from helpers import TINY, here, on_ranks, tiny_config
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dinov2_win.config import build_config, find_config, parse_overrides, read_settings
+from dinov2_win.config import build_config, find_config, parse_overrides, read_settings, resolve
 from dinov2_win.data import loader
 from dinov2_win.diagnostics import steps
 from dinov2_win.distributed.context import DistContext
@@ -22,7 +22,9 @@ from dinov2_win.training.timing import Times, bottleneck
 
 
 def large(*overrides):
-    return build_config(read_settings(find_config("vitl14")), parse_overrides(["train.precision=bf16", *overrides]))
+    return resolve(
+        build_config(read_settings(find_config("vitl14")), parse_overrides(["train.precision=bf16", *overrides]))
+    )
 
 
 class Cards(DistContext):
