@@ -37,8 +37,11 @@ def check_image_settings(config: Config) -> None:
         check_patch_multiple("crops.local_crops_size", config.crops.local_crops_size, patch_size)
     if config.evaluation.image_size:
         check_patch_multiple("evaluation.image_size", config.evaluation.image_size, patch_size)
+    check_channel_settings(config, config.student.in_chans)
 
-    channels = config.student.in_chans
+
+def check_channel_settings(config: Config, channels: int) -> None:
+    """Check that the normalization and the range of values suit a model with this many `channels`."""
     _check_one_per_channel("data.mean", config.data.mean, channels)
     _check_one_per_channel("data.std", config.data.std, channels)
     check_value_range("data.value_range", config.data.value_range, channels)
