@@ -25,11 +25,15 @@ def foreach_lerp_(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight:
     torch._foreach_lerp_(tensors, ends, weight)
 
 
-def compile_without_splitting(function: Any) -> Any:
-    """Under DDP, Dynamo would cut the graph at bucket boundaries. One block is small enough to overlap as it is."""
+def compile_block(function: Any) -> Any:
+    """Compile one transformer block as a single graph, with its backward pass compiled at the first forward call."""
     import torch._dynamo
+    import torch._functorch.config
 
+    # Under DDP, Dynamo would cut the graph at bucket boundaries. One block is small enough to overlap as it is.
     torch._dynamo.config.optimize_ddp = False
+    # Compiling the backward pass inside autograd could fail where nothing can be undone.
+    torch._functorch.config.force_non_lazy_backward_lowering = True
     return torch.compile(function, dynamic=False)
 
 

@@ -18,7 +18,7 @@ from dinov2_win.model.architecture import Architecture
 from dinov2_win.model.attention import KERNELS, why_unusable
 from dinov2_win.model.layers import Block
 from dinov2_win.model.vit import VisionTransformer
-from dinov2_win.system.torch_private import compile_without_splitting
+from dinov2_win.system.torch_private import compile_block
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def _compile_with_backward(function: Callable[..., Tensor]) -> Callable[..., Ten
     import torch._functorch.config
 
     torch._functorch.config.force_non_lazy_backward_lowering = True
-    return compile_without_splitting(function)
+    return compile_block(function)
 
 
 def accelerate(backbone: VisionTransformer, attention: str, activation_checkpointing: bool, compiled: bool) -> None:
