@@ -1,48 +1,67 @@
 """Write the features of a folder's images, with their file names."""
 
 import sys
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dinov2_win.cli import launching
 from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, positive
 from dinov2_win.data.specs import locate
-from dinov2_win.launch.launcher import launch
+from dinov2_win.evaluation.options import EmbedOptions
+from dinov2_win.launch.launcher import Launch, launch
 from dinov2_win.system import files
 from dinov2_win.weights.locate import locate_weights
 
-
-def build_parser() -> Parser:
-    parser = Parser("embed", __doc__)
-    parser.add_weights()
-    parser.add_argument("--data", required=True, metavar="DIR|SPEC")
-    parser.add_argument("--output", required=True, metavar="FILE", help="a .npz or .csv file")
-    parser.add_argument("--image-size", type=positive, metavar="N", help="default: the size stored with the weights")
-    parser.add_argument("--batch-size", type=positive, metavar="N", help="default: 64")
-    parser.add_settings("a config of the original, for weights that do not describe themselves")
-    launching.add_device_options(parser)
-    return parser
+if TYPE_CHECKING:
+    from dinov2_win.distributed.context import DistContext
 
 
 @command
 def main(argv: list[str]) -> None:
+    """Run the command line `argv`."""
     args = build_parser().parse_intermixed_args(argv)
     config, arch_overrides = config_and_arch_overrides(args, {"evaluation.image_size": args.image_size})
-    locate(args.data)
-    files.writable_file(args.output, (".npz", ".csv"))
-    locate_weights(args.weights)  # a long download would look like a hung rank
-    launch(
-        _embed_on_rank,
-        args,
-        config,
-        arch_overrides,
-        options=launching.launch_options(args, config),
+    options = EmbedOptions(
+        weights=args.weights,
+        data=args.data,
+        output=args.output,
+        batch_size=args.batch_size,
+        config=config,
+        arch_overrides=arch_overrides,
     )
+    embed(options, launching.launch_options(args, config))
 
 
-def _embed_on_rank(*arguments: Any) -> Any:
-    from dinov2_win.evaluation.embedding import embed
+def embed(options: EmbedOptions, launch_options: Launch) -> None:
+    """Check the input, and compute the features on the ranks that `launch_options` describes."""
+    locate(options.data)
+    path = files.writable_file(options.output, (".npz", ".csv"))
+    locate_weights(options.weights)  # Any download happens here, since in a rank it would look like a hang.
+    launch(_embed_on_rank, options, path, options=launch_options)
 
-    return embed(*arguments)
+
+def _embed_on_rank(dist_ctx: "DistContext", options: EmbedOptions, path: Path) -> None:
+    from dinov2_win.evaluation.embedding import write_embeddings  # This imports torch, which only the ranks need.
+
+    write_embeddings(dist_ctx, options, path)
+
+
+def build_parser() -> Parser:
+    """Describe the command line."""
+    parser = Parser("embed", __doc__)
+    parser.add_weights()
+    parser.add_argument("--data", required=True, metavar="DIR|SPEC", help="the folder of images, with its subfolders")
+    parser.add_argument("--output", required=True, metavar="FILE", help="the .npz or .csv file to write")
+    parser.add_argument(
+        "--image-size",
+        type=positive,
+        metavar="N",
+        help="the side, in pixels, of the images that the model sees (default: the size stored with the weights)",
+    )
+    parser.add_argument("--batch-size", type=positive, metavar="N", help="images at a time on each card (default: 64)")
+    parser.add_settings("a config of the original, for weights that do not describe themselves")
+    launching.add_device_options(parser)
+    return parser
 
 
 if __name__ == "__main__":

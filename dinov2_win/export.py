@@ -2,41 +2,84 @@
 
 import logging
 import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, positive
+from dinov2_win.config import Config
 from dinov2_win.errors import UserError
 from dinov2_win.system import files
 from dinov2_win.weights.locate import locate_weights
 
-log = logging.getLogger("dinov2_win.export")
+log = logging.getLogger("dinov2_win.export")  # Under `python -m`, `__name__` would be "__main__".
 
 
-def build_parser() -> Parser:
-    parser = Parser("export", __doc__)
-    parser.add_weights()
-    parser.add_argument("--format", required=True, choices=("hub", "timm", "hf"))
-    parser.add_argument("--output-dir", "--output_dir", required=True, metavar="DIR")
-    parser.add_argument("--image-size", type=positive, metavar="N", help="default: the size that it was trained at")
-    parser.add_argument("--overwrite", action="store_true", help="replace files that are not this model's export")
-    parser.add_settings("a config of the original, for weights that do not describe themselves")
-    return parser
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    """One export: the weights, their new layout and where to write them."""
+
+    weights: str
+    layout: str  # "hub", "timm" or "hf"
+    output_dir: str
+    overwrite: bool = False
+    config: Config = field(default_factory=Config)
+    arch_overrides: Mapping[str, Any] = field(default_factory=dict)  # for weights that do not describe themselves
 
 
 @command
 def main(argv: list[str]) -> None:
+    """Run the command line `argv`."""
     args = build_parser().parse_intermixed_args(argv)
     config, arch_overrides = config_and_arch_overrides(args, {"evaluation.image_size": args.image_size})
-    source, folder = locate_weights(args.weights), files.writable_folder(args.output_dir)
+    options = ExportOptions(
+        weights=args.weights,
+        layout=args.format,
+        output_dir=args.output_dir,
+        overwrite=args.overwrite,
+        config=config,
+        arch_overrides=arch_overrides,
+    )
+    export(options)
 
+
+def export(options: ExportOptions) -> None:
+    """Check the input, and write the export. It needs no card, so it runs in this process."""
+    source = locate_weights(options.weights)
+    folder = files.writable_folder(options.output_dir)
+
+    # These import torch, which takes seconds, so they come after the quick checks.
     from dinov2_win.evaluation.setup import load_for_eval
-    from dinov2_win.weights.writing import export, weights_file
+    from dinov2_win.weights import writing
 
-    if source == folder / weights_file(args.format):
+    if source == folder / writing.weights_file(options.layout):
         raise UserError(f"The export would overwrite its own source, {source}. Choose another --output-dir.")
-    backbone = load_for_eval(args.weights, config, arch_overrides)
-    backbone = backbone.resized(config.evaluation.image_size or backbone.arch.image_size)
-    export(backbone, args.format, folder, str(source), args.overwrite)
-    log.info("Exported for %d-pixel images. To load it, see %s.", backbone.arch.image_size, folder / "example.py")
+    backbone = load_for_eval(options.weights, options.config, options.arch_overrides)
+    image_size = options.config.evaluation.image_size or backbone.arch.image_size
+    writing.export(backbone.resized(image_size), options.layout, folder, str(source), options.overwrite)
+    log.info("Exported for %d-pixel images. To load it, see %s.", image_size, folder / writing.EXAMPLE_FILE)
+
+
+def build_parser() -> Parser:
+    """Describe the command line."""
+    parser = Parser("export", __doc__)
+    parser.add_weights()
+    parser.add_argument(
+        "--format",
+        required=True,
+        choices=("hub", "timm", "hf"),
+        help="the library that will load it: the original's code (hub), timm, or Hugging Face transformers (hf)",
+    )
+    parser.add_argument("--output-dir", "--output_dir", required=True, metavar="DIR", help="the folder to write to")
+    parser.add_argument(
+        "--image-size",
+        type=positive,
+        metavar="N",
+        help="the side, in pixels, of the images that you will give it (default: the size that it was trained at)",
+    )
+    parser.add_argument("--overwrite", action="store_true", help="also replace files that are not this model's export")
+    parser.add_settings("a config of the original, for weights that do not describe themselves")
+    return parser
 
 
 if __name__ == "__main__":

@@ -2,57 +2,101 @@
 
 import os
 import sys
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, positive
 from dinov2_win.distributed.placement import Connection
 from dinov2_win.launch.launcher import Launch, launch
 from dinov2_win.system import files
+from dinov2_win.visualization.options import VisualizeOptions
 from dinov2_win.weights.locate import locate_weights
 
-
-def build_parser() -> Parser:
-    parser = Parser("visualize", __doc__)
-    add = parser.add_argument
-    add("kind", choices=("pca", "attention", "crops"))
-    parser.add_weights(required=False)
-    add("--data", metavar="FILE|DIR|SPEC", help="an image or a folder (for crops, default: the config's)")
-    add("--output", metavar="FILE", help="a .png or .jpg file (default: <kind>.png)")
-    add("--output-dir", default="", metavar="DIR", help="where to put it")
-    add("--count", type=positive, default=6, metavar="N", help="images to take from a folder (default: 6)")
-    add("--image-size", type=positive, metavar="N", help="default: twice the size stored with the weights")
-    add("--device", choices=("auto", "cuda", "cpu"), default="auto")
-    parser.add_settings("for crops: the training config (default: vits14)")
-    return parser
+if TYPE_CHECKING:
+    from dinov2_win.distributed.context import DistContext
 
 
 @command
 def main(argv: list[str]) -> None:
+    """Run the command line `argv`."""
     parser = build_parser()
     args = parser.parse_intermixed_args(argv)
     if args.kind == "crops":
         args.config = args.config or "vits14"
     elif not args.weights:
         parser.error(f"{args.kind} needs --weights")
+
     config, arch_overrides = config_and_arch_overrides(args)
-    args.data = args.data or config.train.dataset_path or parser.error(f"{args.kind} needs --data")
-    args.output = os.path.join(args.output_dir, args.output or f"{args.kind}.png")
-    files.writable_file(args.output, (".png", ".jpg", ".jpeg"))
-    if args.weights:
-        locate_weights(args.weights)  # a long download would look like a hung rank
-    launch(
-        _draw_on_rank,
-        args,
-        config,
-        arch_overrides,
-        options=Launch(connection=Connection(args.device)),
+    data = args.data or config.train.dataset_path
+    if not data:
+        parser.error(f"{args.kind} needs --data")
+
+    options = VisualizeOptions(
+        kind=args.kind,
+        data=data,
+        output=os.path.join(args.output_dir, args.output or f"{args.kind}.png"),
+        weights=args.weights or "",
+        count=args.count,
+        image_size=args.image_size,
+        config=config,
+        arch_overrides=arch_overrides,
     )
+    visualize(options, args.device)
 
 
-def _draw_on_rank(*arguments: Any) -> Any:
-    from dinov2_win.visualization.drawing import draw
+def visualize(options: VisualizeOptions, device: str = "auto") -> None:
+    """Check the input, and draw the picture on one rank. `device` is "auto", "cuda" or "cpu"."""
+    path = files.writable_file(options.output, (".png", ".jpg", ".jpeg"))
+    if options.weights:
+        locate_weights(options.weights)  # Any download happens here, since in a rank it would look like a hang.
+    launch(_visualize_on_rank, options, path, options=Launch(connection=Connection(device)))
 
-    return draw(*arguments)
+
+def _visualize_on_rank(dist_ctx: "DistContext", options: VisualizeOptions, path: Path) -> None:
+    from dinov2_win.visualization.drawing import write_picture  # This imports torch, which only the rank needs.
+
+    write_picture(dist_ctx, options, path)
+
+
+def build_parser() -> Parser:
+    """Describe the command line."""
+    parser = Parser("visualize", __doc__)
+    parser.add_argument(
+        "kind",
+        choices=("pca", "attention", "crops"),
+        help="pca gives parts with similar features similar colours; attention shows where the model looks; "
+        "crops shows what training makes of each image, and needs no weights",
+    )
+    parser.add_weights(required=False)
+    parser.add_argument(
+        "--data", metavar="FILE|DIR|SPEC", help="an image or a folder of images (default: the config's training images)"
+    )
+    parser.add_argument("--output", metavar="FILE", help="the .png or .jpg file to write (default: <kind>.png)")
+    parser.add_argument(
+        "--output-dir", default="", metavar="DIR", help="the folder for that file (default: the current one)"
+    )
+    parser.add_argument(
+        "--count",
+        type=positive,
+        default=VisualizeOptions.count,
+        metavar="N",
+        help="how many images to take from a folder (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--image-size",
+        type=positive,
+        metavar="N",
+        help="for pca and attention: resize each image to about N x N pixels in area; more gives finer maps "
+        "(default: twice the size stored with the weights)",
+    )
+    parser.add_argument(
+        "--device",
+        choices=("auto", "cuda", "cpu"),
+        default="auto",
+        help="where to run the model (default: on a card, if there is one)",
+    )
+    parser.add_settings("for crops: the training config (default: vits14)")
+    return parser
 
 
 if __name__ == "__main__":

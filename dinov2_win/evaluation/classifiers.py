@@ -1,88 +1,140 @@
-"""The linear probe's grid of classifiers, trained at once on shared features."""
+"""The linear probe's grid of classifiers, which are all trained at once on the same features."""
 
-import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from dinov2_win.errors import UserError, check_format_version
 from dinov2_win.evaluation.features import PROBE_BLOCKS
 from dinov2_win.evaluation.metrics import top5
-from dinov2_win.system.files import write_atomically
-from dinov2_win.weights.integrity import CHECKSUM_KEY, check_tensors, checksum
+from dinov2_win.weights.tensor_files import read_safetensors, write_safetensors
 
 VERSION = 1
-RATES = (*(float(f"{digit}e-{power}") for power in (5, 4, 3, 2) for digit in (1, 2, 5)), 0.1)
+_REFERENCE_BATCH_SIZE = 256  # The learning rates hold at this batch size, and scale in proportion to it.
+_PREDICTION_BATCH_SIZE = 256
+
+
+class _Input(NamedTuple):
+    """Which of the probe's features a classifier sees."""
+
+    blocks: int  # the class tokens of this many last blocks
+    avgpool: bool  # and, if true, the mean patch token
+
+    def columns(self, embed_dim: int, feature_dim: int) -> slice:
+        # A row of features is [..., class token of block -2, class token of block -1, mean patch token].
+        class_tokens_end = feature_dim - embed_dim
+        start = max(0, class_tokens_end - self.blocks * embed_dim)
+        return slice(start, feature_dim if self.avgpool else class_tokens_end)
+
+
+_INPUTS = [_Input(blocks, avgpool) for blocks in (1, PROBE_BLOCKS) for avgpool in (False, True)]
 
 
 class Classifiers(nn.Module):
-    """One for each of {last block, last four} x {without, with pooled patches} x rates."""
+    """One linear classifier for each kind of input and each learning rate, with their SGD optimizer.
 
-    def __init__(self, width: int, features: int, classes: int, rates: Sequence[float], device: torch.device) -> None:
+    The classifiers that share an input are stacked in one weight matrix of shape [rates * classes, input width].
+    """
+
+    def __init__(
+        self, embed_dim: int, feature_dim: int, num_classes: int, learning_rates: Sequence[float], device: torch.device
+    ) -> None:
         super().__init__()
-        inputs = [(blocks, pooled) for blocks in (1, PROBE_BLOCKS) for pooled in (False, True)]
-        self.descriptions = [{"blocks": b, "avgpool": p, "learning_rate": rate} for b, p in inputs for rate in rates]
-        self._spans = [slice(max(0, features - (b + 1) * width), features - width * (not p)) for b, p in inputs]
+        self.descriptions = [
+            {"blocks": blocks, "avgpool": avgpool, "learning_rate": rate}
+            for blocks, avgpool in _INPUTS
+            for rate in learning_rates
+        ]
+        self._learning_rates = torch.tensor([about["learning_rate"] for about in self.descriptions], device=device)
+        self._input_columns = [kind.columns(embed_dim, feature_dim) for kind in _INPUTS]
+
         generator = torch.Generator().manual_seed(0)
-        shapes = [(len(rates) * classes, span.stop - span.start) for span in self._spans]
-        self.weights = nn.ParameterList(0.01 * torch.randn(shape, generator=generator) for shape in shapes)
-        self.biases = nn.ParameterList(torch.zeros(rows) for rows, _ in shapes)
+        outputs = len(learning_rates) * num_classes
+        self.weights = nn.ParameterList()
+        self.biases = nn.ParameterList()
+        for columns in self._input_columns:
+            self.weights.append(0.01 * torch.randn(outputs, columns.stop - columns.start, generator=generator))
+            self.biases.append(torch.zeros(outputs))
         self.to(device)
-        self._rates = torch.tensor([*rates] * len(inputs), device=device)
+
+        # SGD would create its buffers at the first step, but a resumed probe needs them earlier, to load into.
         self._optimizer = torch.optim.SGD(self.parameters(), lr=1.0, momentum=0.9)
         for parameter in self.parameters():
             self._optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
     def forward(self, features: Tensor) -> Tensor:
-        """[B, features] to logits [B, classifiers, classes]."""
-        logits = [F.linear(features[:, span], w, b) for span, w, b in zip(self._spans, self.weights, self.biases)]
-        return torch.cat(logits, dim=1).unflatten(1, (len(self._rates), -1))
+        """Map features [B, feature_dim] to logits [B, classifiers, classes]."""
+        logits = [
+            F.linear(features[:, columns], weight, bias)
+            for columns, weight, bias in zip(self._input_columns, self.weights, self.biases)
+        ]
+        return torch.cat(logits, dim=1).unflatten(1, (len(self.descriptions), -1))
 
-    def learn(self, features: Tensor, labels: Tensor, progress: float, batch_size: int) -> None:
-        logits = self(features).transpose(1, 2)
-        losses = F.cross_entropy(logits, labels[:, None].expand(-1, len(self._rates)), reduction="none").mean(0)
+    def train_step(self, features: Tensor, labels: Tensor, progress: float, batch_size: int) -> None:
+        """Update every classifier once. `progress` runs from 0 to 1 along the cosine schedule."""
+        logits = self(features).transpose(1, 2)  # [B, classes, classifiers]
+        targets = labels[:, None].expand(-1, len(self.descriptions))
+        losses = F.cross_entropy(logits, targets, reduction="none").mean(0)  # [classifiers]
+
+        # Under SGD, weighting a classifier's loss is the same as scaling its learning rate.
         self._optimizer.zero_grad()
-        (losses * self._rates).sum().backward()  # under SGD, weighting a loss is the same as scaling its rate
-        self._optimizer.param_groups[0]["lr"] = batch_size / 256 * (1 + math.cos(math.pi * progress)) / 2
+        (losses * self._learning_rates).sum().backward()
+
+        cosine_decay = (1 + math.cos(math.pi * progress)) / 2
+        self._optimizer.param_groups[0]["lr"] = batch_size / _REFERENCE_BATCH_SIZE * cosine_decay
         self._optimizer.step()
 
     @torch.no_grad()
-    def predictions(self, features: Tensor, columns: list[int] | None) -> Tensor:
-        """[classifiers, images, 5]."""
-        parts = (self(part.to(self._rates.device))[..., columns or slice(None)] for part in features.split(256))
-        return torch.cat([top5(logits).cpu() for logits in parts]).transpose(0, 1)
+    def predict(self, features: Tensor, class_subset: list[int] | None) -> Tensor:
+        """Return the top-5 predictions [classifiers, images, 5], as positions in `class_subset` if there is one."""
+        predictions = []
+        for batch in features.split(_PREDICTION_BATCH_SIZE):
+            logits = self(batch.to(self._learning_rates.device))
+            if class_subset:
+                logits = logits[..., class_subset]
+            predictions.append(top5(logits).cpu())
+        return torch.cat(predictions).transpose(0, 1)
 
     def tensors(self) -> dict[str, Tensor]:
-        """The live weights and momenta."""
-        momenta = {f"momentum.{n}": self._optimizer.state[p]["momentum_buffer"] for n, p in self.named_parameters()}
-        return self.state_dict() | momenta
+        """Return the parameters and their momentum buffers. These are not copies, so they can be written to."""
+        tensors = dict(self.state_dict())
+        for name, parameter in self.named_parameters():
+            tensors[f"momentum.{name}"] = self._optimizer.state[parameter]["momentum_buffer"]
+        return tensors
 
     def save(self, path: Path, state: dict[str, Any]) -> None:
-        header = {"dinov2_win": json.dumps(state | {"version": VERSION, "classifiers": self.descriptions})}
-        tensors = {name: tensor.cpu() for name, tensor in self.tensors().items()}
-        write_atomically(path, save(tensors, header | {CHECKSUM_KEY: checksum(tensors)}))
+        """Write the tensors, with `state` in the file's header."""
+        write_safetensors(path, self.tensors(), state | {"version": VERSION, "classifiers": self.descriptions})
 
-    def load(self, path: Path) -> None:
-        with safe_open(path, "pt") as file:
-            for name, tensor in self.tensors().items():
-                if file.get_slice(name).get_shape() != list(tensor.shape):
-                    raise UserError(f"{path} was trained for another model, other classes or other rates.")
-                tensor.copy_(file.get_tensor(name))
+    def load(self, saved: "SavedClassifiers") -> None:
+        """Take the parameters and momentum buffers from a file's content."""
+        for name, tensor in self.tensors().items():
+            if name not in saved.tensors or saved.tensors[name].shape != tensor.shape:
+                raise UserError(f"{saved.path} was trained for another model, other classes or other rates.")
+            tensor.copy_(saved.tensors[name])
 
 
-def saved_state(path: Path) -> dict[str, Any]:
+class SavedClassifiers(NamedTuple):
+    """The content of a file that `Classifiers.save` wrote."""
+
+    path: Path
+    tensors: dict[str, Tensor]
+    state: dict[str, Any]
+
+
+def read_classifiers(path: Path) -> SavedClassifiers:
+    """Read a file of classifiers, and check it for damage."""
     try:
-        with safe_open(path, "pt") as file:
-            state = json.loads(file.metadata()["dinov2_win"])
-            check_tensors({name: file.get_tensor(name) for name in file.keys()}, file.metadata())  # noqa: SIM118
-    except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+        tensors, state = read_safetensors(path)
+        if state is None:
+            raise ValueError("the linear probe did not write it")
+    except (OSError, SafetensorError, TypeError, ValueError) as error:
         raise UserError(f"Cannot read the classifiers in {path} ({error}). Pass --no-resume to start again.") from error
     check_format_version(path, state["version"], VERSION)
-    return state
+    return SavedClassifiers(path, tensors, state)

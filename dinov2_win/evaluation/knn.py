@@ -1,4 +1,8 @@
-"""Weighted k-nearest-neighbour classification of class tokens."""
+"""Weighted k-nearest-neighbor classification of class tokens, as in DINO (Caron et al., 2021).
+
+The training images' features form the "bank". A query's k nearest features in the bank each vote for their own
+class, with the weight exp(cosine similarity / temperature).
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,28 +15,31 @@ from torch import Tensor
 from dinov2_win.distributed.agreement import failing_together
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.evaluation.features import Features
-from dinov2_win.evaluation.metrics import LabeledDataset, top5
+from dinov2_win.evaluation.metrics import LabeledDataset, LabeledFeatures, Score, top5
+from dinov2_win.evaluation.options import KnnOptions
 from dinov2_win.system import waiting
 
-DEFAULT_K = 20
-TEMPERATURE = 0.07
-_QUERIES, _BANK_ROWS = 512, 65536  # at once on the device
+DEFAULT_K = 20  # the k of the headline score
+TEMPERATURE = KnnOptions.temperature
+
+# The device holds a similarity matrix of at most this many queries by this many rows of the bank.
+_QUERIES_PER_PRODUCT = 512
+_BANK_ROWS_PER_PRODUCT = 65536
+_QUERIES_PER_CHUNK = 16 * _QUERIES_PER_PRODUCT  # The ranks take such chunks in turn.
 
 
-def neighbors(bank: Tensor, queries: Tensor, k: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Cosines and bank rows [queries, k], nearest first. The bank stays on the host and visits the device in parts."""
-    queries = F.normalize(queries.to(device), dim=1)
-    cosines = queries.new_empty(len(queries), 0)
-    rows = cosines.long()
-    for start in range(0, len(bank), _BANK_ROWS):
-        part = F.normalize(bank[start : start + _BANK_ROWS].to(device), dim=1)
-        found = [(chunk @ part.T).topk(min(k, len(part))) for chunk in queries.split(_QUERIES)]
-        cosines = torch.cat([cosines, torch.cat([best.values for best in found])], dim=1)
-        rows = torch.cat([rows, torch.cat([best.indices for best in found]) + start], dim=1)
-        cosines, order = cosines.topk(min(k, cosines.shape[1]))
-        rows = rows.gather(1, order)
-        waiting.heartbeat()
-    return cosines.cpu(), rows.cpu()
+def evaluate(
+    dist_ctx: DistContext, train: LabeledFeatures, val: LabeledFeatures, options: KnnOptions
+) -> dict[str, Any]:
+    """Return the score at `DEFAULT_K`, with the other values of k under "k" and any few-shot scores."""
+    ks = sorted({*options.ks, DEFAULT_K})
+    scores = classify(dist_ctx, train.values, train.targets, val.features, val.dataset, ks, options.temperature)
+
+    result = dict(scores[DEFAULT_K])
+    result["k"] = {k: _mean_accuracy([score]) for k, score in scores.items()}
+    if options.shots:
+        result["few_shot"] = {shots: _few_shot(dist_ctx, train, val, options, shots) for shots in options.shots}
+    return result
 
 
 def classify(
@@ -43,45 +50,77 @@ def classify(
     val: LabeledDataset,
     ks: Sequence[int],
     temperature: float,
-) -> dict[int, dict[str, Any]]:
-    """The scores for each k. A k beyond the bank's size uses all of it."""
-    classes, size = len(val.classes), 16 * _QUERIES
-    predictions = torch.zeros(len(ks), len(queries.values), min(5, classes), dtype=torch.long)
+) -> dict[int, Score]:
+    """Score the `queries`, which are features of `val`, for each k. A k beyond the bank's size uses all of it."""
+    num_queries = len(queries.values)
+    num_classes = len(val.classes)
+    chunks = [slice(start, start + _QUERIES_PER_CHUNK) for start in range(0, num_queries, _QUERIES_PER_CHUNK)]
+
+    predictions = torch.zeros(len(ks), num_queries, min(5, num_classes), dtype=torch.long)
     with failing_together(dist_ctx):
-        for start in range(dist_ctx.rank * size, len(queries.values), dist_ctx.size * size):
-            cosines, rows = neighbors(bank, queries.values[start : start + size], max(ks), dist_ctx.device)
-            weights = (cosines / temperature).softmax(1)
-            for prediction, k in zip(predictions, ks):
-                votes = torch.zeros(len(rows), classes).scatter_add_(1, labels[rows[:, :k]], weights[:, :k])
-                prediction[start : start + size] = top5(votes)
-    return {k: val.score(prediction, queries.indices) for k, prediction in zip(ks, dist_ctx.all_reduce(predictions))}
+        for chunk in chunks[dist_ctx.rank :: dist_ctx.size]:
+            similarities, bank_rows = neighbors(bank, queries.values[chunk], max(ks), dist_ctx.device)
+            weights = (similarities / temperature).softmax(1)
+            for position, k in enumerate(ks):
+                votes = torch.zeros(len(bank_rows), num_classes)
+                votes.scatter_add_(1, labels[bank_rows[:, :k]], weights[:, :k])
+                predictions[position, chunk] = top5(votes)
+
+    dist_ctx.all_reduce(predictions)  # Each chunk is zero on all ranks but one.
+    return {k: val.score(predictions[position], queries.indices) for position, k in enumerate(ks)}
 
 
-def evaluate(
-    dist_ctx: DistContext,
-    bank: Features,
-    train: LabeledDataset,
-    queries: Features,
-    val: LabeledDataset,
-    ks: Sequence[int],
-    temperature: float,
-    shots: Sequence[int],
-    tries: int,
-) -> dict[str, Any]:
-    """`shots` lists the numbers of training images for each class to try as well."""
-    labels, ks = train.targets(bank.indices), sorted(set(ks))
-    scores = classify(dist_ctx, bank.values, labels, queries, val, sorted({*ks, DEFAULT_K}), temperature)
-    result: dict[str, Any] = scores[DEFAULT_K] | {"k": {k: _mean([score]) for k, score in scores.items()}}
-    for count in (count for count in shots if count > 0):
-        few_ks = [*(k for k in ks if k < count), count]
-        trials = []
-        for trial in range(tries):
-            rng = np.random.default_rng(trial)
-            rows = np.concatenate([rng.permutation(np.flatnonzero(labels == c))[:count] for c in labels.unique()])
-            trials.append(classify(dist_ctx, bank.values[rows], labels[rows], queries, val, few_ks, temperature))
-        result.setdefault("few_shot", {})[count] = {k: _mean([trial[k] for trial in trials]) for k in few_ks}
-    return result
+def neighbors(bank: Tensor, queries: Tensor, k: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the cosine similarities and bank rows [queries, k] of each query's neighbors, nearest first.
+
+    The bank may be larger than the device's memory, so it goes there in parts.
+    """
+    queries = F.normalize(queries.to(device), dim=1)
+    similarities = queries.new_empty(len(queries), 0)
+    bank_rows = similarities.long()
+    for start in range(0, len(bank), _BANK_ROWS_PER_PRODUCT):
+        part = F.normalize(bank[start : start + _BANK_ROWS_PER_PRODUCT].to(device), dim=1)
+        part_similarities, part_rows = _nearest_in_part(part, queries, k)
+
+        # Keep the nearest k among the neighbors so far and those in this part.
+        similarities = torch.cat([similarities, part_similarities], dim=1)
+        bank_rows = torch.cat([bank_rows, start + part_rows], dim=1)
+        similarities, nearest = similarities.topk(min(k, similarities.shape[1]))
+        bank_rows = bank_rows.gather(1, nearest)
+        waiting.heartbeat()
+    return similarities.cpu(), bank_rows.cpu()
 
 
-def _mean(scores: list[dict[str, Any]]) -> dict[str, float]:
-    return {key: float(np.mean([score[key] for score in scores])) for key in ("top1", "top5")}
+def _nearest_in_part(part: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    k = min(k, len(part))
+    results = [(batch @ part.T).topk(k) for batch in queries.split(_QUERIES_PER_PRODUCT)]
+    similarities = torch.cat([result.values for result in results])
+    rows = torch.cat([result.indices for result in results])
+    return similarities, rows
+
+
+def _few_shot(
+    dist_ctx: DistContext, train: LabeledFeatures, val: LabeledFeatures, options: KnnOptions, shots: int
+) -> dict[int, dict[str, float]]:
+    """Return the mean accuracy for each k, over random banks of `shots` images of each class."""
+    smaller_ks = sorted({k for k in options.ks if k < shots})
+    ks = [*smaller_ks, shots]
+    labels = train.targets
+    rows_by_class = [np.flatnonzero(labels == label) for label in labels.unique()]
+
+    trials = []
+    for seed in range(options.trials):
+        rng = np.random.default_rng(seed)
+        rows = np.concatenate([rng.permutation(class_rows)[:shots] for class_rows in rows_by_class])
+        scores = classify(
+            dist_ctx, train.values[rows], labels[rows], val.features, val.dataset, ks, options.temperature
+        )
+        trials.append(scores)
+    return {k: _mean_accuracy([scores[k] for scores in trials]) for k in ks}
+
+
+def _mean_accuracy(scores: list[Score]) -> dict[str, float]:
+    return {
+        "top1": float(np.mean([score["top1"] for score in scores])),
+        "top5": float(np.mean([score["top5"] for score in scores])),
+    }

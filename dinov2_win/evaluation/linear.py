@@ -1,7 +1,11 @@
-"""The linear probe. Ranks share the backbone's work on each batch; all then train the same classifiers."""
+"""The linear probe: train a grid of linear classifiers on frozen features, and report the best.
+
+The ranks divide the backbone's work on each batch. They then all train the same classifiers on the whole batch, so
+no gradients are exchanged.
+"""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,23 +17,46 @@ from torch import Tensor
 from dinov2_win.data.preprocessing import ViewJob
 from dinov2_win.data.sampler import Sampler
 from dinov2_win.errors import UserError
-from dinov2_win.evaluation.classifiers import RATES, Classifiers, saved_state
-from dinov2_win.evaluation.features import FeatureExtractor, Features
-from dinov2_win.evaluation.metrics import LabeledDataset
-from dinov2_win.system import waiting
+from dinov2_win.evaluation import results
+from dinov2_win.evaluation.classifiers import Classifiers, read_classifiers
+from dinov2_win.evaluation.features import FeatureExtractor
+from dinov2_win.evaluation.metrics import LabeledDataset, LabeledFeatures, Score
+from dinov2_win.evaluation.options import LinearOptions
+from dinov2_win.system import files, waiting
 
 log = logging.getLogger(__name__)
 
 STATE_FILE = "linear_classifiers.safetensors"
+_BATCH_SIZE = 128
+_EPOCH_LENGTH = 1250
+_MIN_QUICK_EPOCH_LENGTH = 50
 
 
-@dataclass
-class Protocol:
-    epochs: int = 10
-    epoch_length: int = 1250
-    batch_size: int = 128  # over all ranks
-    rates: Sequence[float] = RATES
-    quick: bool = False  # features of the central view, computed once, in place of fresh random crops
+@dataclass(frozen=True)
+class ProbeSettings:
+    """How a probe trains. These fields are stored in its file, under these names."""
+
+    epochs: int
+    epoch_length: int  # in steps
+    batch_size: int  # over all ranks
+    rates: Sequence[float]
+    quick: bool
+
+    @classmethod
+    def from_options(cls, options: LinearOptions, batch_size: int | None, train_images: int) -> "ProbeSettings":
+        """Fill in the lengths that the user left open."""
+        batch_size = batch_size or _BATCH_SIZE
+        epoch_length = _EPOCH_LENGTH
+        if options.quick:
+            ten_passes = 10 * train_images // batch_size
+            epoch_length = max(_MIN_QUICK_EPOCH_LENGTH, min(ten_passes, _EPOCH_LENGTH))
+        return cls(
+            epochs=options.epochs,
+            epoch_length=options.epoch_length or epoch_length,
+            batch_size=batch_size,
+            rates=list(options.learning_rates),  # A list compares equal to what JSON gives back.
+            quick=options.quick,
+        )
 
     @property
     def steps(self) -> int:
@@ -37,86 +64,159 @@ class Protocol:
 
 
 class Probe:
+    """The classifiers, their training data and their progress, which is saved in `folder` after each epoch."""
+
     def __init__(
-        self, extractor: FeatureExtractor, train: LabeledDataset, protocol: Protocol, weights_digest: str
+        self,
+        extractor: FeatureExtractor,
+        train: LabeledDataset,
+        settings: ProbeSettings,
+        weights_digest: str,
+        folder: Path,
     ) -> None:
-        self.extractor, self.train, self.protocol, self.dist_ctx = extractor, train, protocol, extractor.dist_ctx
-        sizes = (extractor.width(False), extractor.width(True), len(train.classes))
-        self.classifiers = Classifiers(*sizes, protocol.rates, self.dist_ctx.device)
+        self.extractor = extractor
+        self.dist_ctx = extractor.dist_ctx
+        self.train = train
+        self.settings = settings
+        self.path = folder / STATE_FILE
         self.step = 0
-        self._identity = asdict(protocol) | {
-            "rates": list(protocol.rates),
+        self.classifiers = Classifiers(
+            embed_dim=extractor.feature_dim(for_probe=False),
+            feature_dim=extractor.feature_dim(for_probe=True),
+            num_classes=len(train.classes),
+            learning_rates=settings.rates,
+            device=self.dist_ctx.device,
+        )
+        # A saved probe is resumed only if it agrees in all of this.
+        self._identity = asdict(settings) | {
             "weights": weights_digest,
             "data": train.dataset.fingerprint.listing,
             "content": str(train.dataset.fingerprint),
             "preprocessing": [extractor.preprocessing.image_size, extractor.preprocessing.crop_fraction],
         }
 
-    def resume(self, path: Path, any_settings: bool = False) -> None:
-        """Go on from `path`. A finished probe with other settings is simply repeated."""
-        if self.dist_ctx.is_main and (any_settings or path.exists()):
-            state = saved_state(path)
-            saved = self._identity | state["identity"]  # an older file says nothing about the newer entries
-            changed = [key for key, value in self._identity.items() if saved[key] != value]
-            if any_settings or not changed:
-                self.classifiers.load(path)
-                self.step = state["step"]
-                log.info("Resuming the probe at step %d.", self.step)
-            elif not state["finished"]:
-                raise UserError(
-                    f"{path} is an unfinished probe that differs in: {', '.join(changed)}. "
-                    "Choose another --output-dir, or pass --no-resume."
-                )
+    def restore(self, resume: bool, initial_classifiers: str | None) -> None:
+        """Continue from this probe's own file, or else from `initial_classifiers`, or else from the start."""
+        if self.dist_ctx.is_main:  # On several machines, only the first has the files.
+            if resume and self.path.exists():
+                self._load(self.path, check_identity=True)
+            elif initial_classifiers:
+                self._load(files.full_path(initial_classifiers), check_identity=False)
+            if self.step == 0 and self.path.exists():
+                results.keep_earlier_protocol(self.path.parent, LinearOptions.name, self.path)
+
         self.step = self.dist_ctx.broadcast_object(self.step)
         for tensor in self.classifiers.tensors().values():
             self.dist_ctx.broadcast(tensor)
 
-    def fit(self, path: Path, val: LabeledDataset, val_features: Features, report_every: int) -> None:
-        protocol = self.protocol
-        if self.step >= protocol.steps:
+    def fit(self, val: LabeledFeatures, eval_period: int) -> None:
+        """Train for the remaining steps, and log the best score on `val` every `eval_period` of them."""
+        settings = self.settings
+        if self.step >= settings.steps:
             return
-        for features, labels in self._cached_batches() if protocol.quick else self._augmented_batches():
-            if len(labels):
-                self.classifiers.learn(features, labels, self.step / protocol.steps, protocol.batch_size)
+        batches = self._cached_batches() if settings.quick else self._augmented_batches()
+        for features, labels in batches:
+            if len(labels) > 0:  # All images of a batch may be corrupt.
+                self.classifiers.train_step(features, labels, self.step / settings.steps, settings.batch_size)
             self.step += 1
-            finished = self.step == protocol.steps
-            if self.dist_ctx.is_main and self.step % protocol.epoch_length == 0:
-                self.classifiers.save(path, {"step": self.step, "finished": finished, "identity": self._identity})
-            if report_every and self.step % report_every == 0 and not finished:
-                top1 = max(score["top1"] for score in self.scores(val, val_features))
-                log.info("Step %d of %d: best top-1 %.2f%%.", self.step, protocol.steps, top1)
+
+            finished = self.step == settings.steps
+            if self.dist_ctx.is_main and self.step % settings.epoch_length == 0:
+                self.classifiers.save(self.path, {"step": self.step, "finished": finished, "identity": self._identity})
+            if eval_period and self.step % eval_period == 0 and not finished:
+                best_top1 = max(score["top1"] for score in self.scores(val))
+                log.info("Step %d of %d: best top-1 %.2f%%.", self.step, settings.steps, best_top1)
         self.dist_ctx.barrier()
 
-    def scores(self, labeled: LabeledDataset, features: Features) -> list[dict[str, Any]]:
-        predictions = self.classifiers.predictions(features.values, labeled.columns)
-        return [labeled.score(prediction, features.indices) for prediction in predictions]
+    def scores(self, labeled: LabeledFeatures) -> list[Score]:
+        """Return the score of each classifier."""
+        predictions = self.classifiers.predict(labeled.values, labeled.dataset.class_subset)
+        return [labeled.score(predictions_of_one) for predictions_of_one in predictions]
 
-    def _positions(self, count: int) -> Iterator[np.ndarray]:
-        sampler, size = Sampler(count, seed=0), self.protocol.batch_size
-        for step in range(self.step, self.protocol.steps):
+    def _load(self, path: Path, check_identity: bool) -> None:
+        saved = read_classifiers(path)
+        saved_identity = self._identity | saved.state["identity"]  # An entry that an older file lacks counts as equal.
+        differences = [key for key, value in self._identity.items() if saved_identity[key] != value]
+        if check_identity and differences:
+            if saved.state["finished"]:  # Nothing is lost by starting again, since the file is set aside.
+                return
+            raise UserError(
+                f"{path} is an unfinished probe that differs in: {', '.join(differences)}. "
+                "Choose another --output-dir, or pass --no-resume."
+            )
+        self.classifiers.load(saved)
+        self.step = saved.state["step"]
+        log.info("Resuming the probe at step %d.", self.step)
+
+    def _sample_batches(self, num_images: int) -> Iterator[np.ndarray]:
+        """Yield each remaining step's batch, as positions below `num_images`. It depends on the step alone."""
+        sampler = Sampler(num_images, seed=0)
+        batch_size = self.settings.batch_size
+        for step in range(self.step, self.settings.steps):
             waiting.heartbeat()
-            yield np.array(sampler.take(step * size, size))
+            yield np.array(sampler.take(step * batch_size, batch_size))
 
     def _cached_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        cached = self.extractor.features(self.train.dataset, self.train.indices, for_probe=True)
-        labels = self.train.targets(cached.indices)
-        for rows in self._positions(len(labels)):
-            yield cached.values[rows].to(self.dist_ctx.device), labels[rows].to(self.dist_ctx.device)
+        """Yield batches of features and labels, from features of the central crops that are computed once."""
+        device = self.dist_ctx.device
+        cached = LabeledFeatures.extract(self.extractor, self.train, for_probe=True)
+        labels = cached.targets
+        for rows in self._sample_batches(len(labels)):
+            yield cached.values[rows].to(device), labels[rows].to(device)
 
     def _augmented_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        dist_ctx, size, indices, first = self.dist_ctx, self.protocol.batch_size, self.train.indices, self.step
-        if size < dist_ctx.size:
-            raise UserError(f"--batch-size ({size}) must be at least the number of ranks ({dist_ctx.size}).")
-        mine = np.array_split(np.arange(size), dist_ctx.size)[dist_ctx.rank]
+        """Yield batches of features and labels, from fresh random crops. Each rank encodes some rows of each batch."""
+        dist_ctx = self.dist_ctx
+        batch_size = self.settings.batch_size
+        if batch_size < dist_ctx.size:
+            raise UserError(f"--batch-size ({batch_size}) must be at least the number of ranks ({dist_ctx.size}).")
+        own_rows = np.array_split(np.arange(batch_size), dist_ctx.size)[dist_ctx.rank]
+        train_indices = self.train.indices
 
-        def jobs() -> Iterator[ViewJob]:
-            for step, rows in enumerate(self._positions(len(indices)), first):
-                yield self.extractor.job(self.train.dataset, indices[rows[mine]], (step * size + mine).tolist())
-
-        stream = self.extractor.stream(jobs(), len(mine), self.extractor.resources.workers, for_probe=True)
-        for rows, (found, good, failures) in zip(self._positions(len(indices)), stream, strict=True):
-            features, readable = found.new_zeros(size, found.shape[1]), torch.zeros(size)
-            features[mine], readable[mine] = found, torch.from_numpy(good).float()
+        jobs = self._crop_jobs(train_indices, own_rows)
+        stream = self.extractor.stream(jobs, len(own_rows), self.extractor.resources.workers, for_probe=True)
+        for positions, own in zip(self._sample_batches(len(train_indices)), stream, strict=True):
+            # Each row is zero on all ranks but one, so a sum gathers the rows.
+            readable = torch.zeros(batch_size)
+            readable[own_rows] = own.readable.float()
             kept = dist_ctx.all_reduce(readable).bool().numpy()
-            self.extractor.report_corrupt_images(self.train.dataset, failures, size)
-            yield dist_ctx.all_reduce(features)[kept], self.train.targets(indices[rows[kept]]).to(dist_ctx.device)
+
+            # All ranks have the same `kept`, so they agree on whether there are corrupt images to exchange.
+            skipped = {} if kept.all() else self.extractor.gather_corrupt_images(own.skipped)
+            self.extractor.count_corrupt_images(self.train.dataset, skipped, images_read=batch_size)
+
+            features = own.values.new_zeros(batch_size, own.values.shape[1])
+            features[own_rows] = own.values
+            dist_ctx.all_reduce(features)
+            labels = self.train.targets(train_indices[positions[kept]])
+            yield features[kept], labels.to(dist_ctx.device)
+
+    def _crop_jobs(self, train_indices: np.ndarray, own_rows: np.ndarray) -> Iterator[ViewJob]:
+        """Yield this rank's job for each remaining step. A crop's seed depends on its step and row, not on the rank."""
+        for step, positions in enumerate(self._sample_batches(len(train_indices)), start=self.step):
+            seeds = step * self.settings.batch_size + own_rows
+            yield self.extractor.job(self.train.dataset, train_indices[positions[own_rows]], seeds.tolist())
+
+
+def evaluate(
+    probe: Probe, val: LabeledDataset, test_sets: Mapping[str, LabeledDataset], options: LinearOptions
+) -> dict[str, Any]:
+    """Train `probe`, choose its best classifier on `val`, and return that one's scores on `val` and on `test_sets`."""
+    probe.restore(options.resume, options.initial_classifiers)
+    val_features = LabeledFeatures.extract(probe.extractor, val, for_probe=True)
+    probe.fit(val_features, options.eval_period)
+
+    scores = probe.scores(val_features)
+    best = int(np.argmax([score["top1"] for score in scores]))
+
+    test_scores = {}
+    for name, test_set in test_sets.items():
+        test_features = LabeledFeatures.extract(probe.extractor, test_set, for_probe=True)
+        test_scores[name] = probe.scores(test_features)[best]
+
+    descriptions = probe.classifiers.descriptions
+    return scores[best] | {
+        "best_classifier": descriptions[best],
+        "classifiers": [about | {"top1": score["top1"]} for about, score in zip(descriptions, scores)],
+        "tests": test_scores,
+    }

@@ -9,30 +9,46 @@ from dinov2_win.system import files
 
 log = logging.getLogger(__name__)
 
-LATEST = "results.json"
-
-
-def protocol_file(protocol: str) -> str:
-    """The copy of the results that outlasts other protocols in the same folder."""
-    return f"results_eval_{protocol}.json"
+VERSION = 1
+LATEST_FILE = "results.json"
 
 
 def write_results(folder: Path, protocol: str, results: dict[str, Any]) -> None:
+    """Write `results` as the folder's latest, and as a copy that outlasts other protocols in the same folder."""
     content = (json.dumps(results, indent=2) + "\n").encode()
-    latest, copy = folder / LATEST, folder / protocol_file(protocol)
-    copies = {path.read_bytes() for path in folder.glob(protocol_file("*"))}
+    latest = folder / LATEST_FILE
+    protocol_copy = folder / _protocol_file(protocol)
+
+    # A file is set aside only if its content would otherwise be lost.
+    existing_copies = {path.read_bytes() for path in folder.glob(_protocol_file("*"))}
     at_risk = []
-    if copy.exists() and copy.read_bytes() != content:
-        at_risk.append(copy)
-    if latest.exists() and latest.read_bytes() not in {content, *copies}:
+    if protocol_copy.exists() and protocol_copy.read_bytes() != content:
+        at_risk.append(protocol_copy)
+    if latest.exists() and latest.read_bytes() not in {content, *existing_copies}:
         at_risk.append(latest)
-    keep_earlier(folder, at_risk)
-    for path in (copy, latest):
-        files.write_atomically(path, content)
+    _set_aside(folder, at_risk)
+
+    files.write_atomically(protocol_copy, content)
+    files.write_atomically(latest, content)
 
 
-def keep_earlier(folder: Path, paths: list[Path]) -> None:
-    """Move those of `paths` that exist out of the way."""
-    if present := [path for path in paths if path.exists()]:
-        target = files.set_aside(folder, present)
-        log.info("The earlier %s is now in %s.", " and ".join(path.name for path in present), target)
+def keep_earlier_protocol(folder: Path, protocol: str, state_file: Path) -> None:
+    """Before a protocol starts again, set aside its `state_file` together with the results that came from it."""
+    latest = folder / LATEST_FILE
+    protocol_copy = folder / _protocol_file(protocol)
+    earlier = [state_file]
+    if protocol_copy.exists():
+        earlier.append(protocol_copy)
+        if latest.exists() and latest.read_bytes() == protocol_copy.read_bytes():
+            earlier.append(latest)
+    _set_aside(folder, earlier)
+
+
+def _protocol_file(protocol: str) -> str:
+    return f"results_eval_{protocol}.json"
+
+
+def _set_aside(folder: Path, paths: list[Path]) -> None:
+    if paths:
+        target = files.set_aside(folder, paths)
+        log.info("The earlier %s is now in %s.", " and ".join(path.name for path in paths), target)

@@ -1,1 +1,1 @@
-"""Pictures of what a model sees and has learnt, and the report of a run."""
+"""Pictures of what a model sees and has learned, for the `visualize` command and for a run's report."""

@@ -1,31 +1,54 @@
-"""Line charts as inline SVG, so that a page needs no scripts and no network."""
+"""The geometry of the report's line charts, which its template draws as inline SVG."""
 
-import html
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
-_WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 340, 170, 52, 22, 10
-_POINTS = 300
+_MAX_POINTS = 300
 
 
-def line_chart(title: str, points: list[tuple[float, float]]) -> str:
-    """Long series are averaged down."""
-    data = np.array([part.mean(0) for part in np.array_split(np.array(points), min(len(points), _POINTS))])
-    low, high = data.min(0), data.max(0)
-    x, y = ((data - low) / np.where(high > low, high - low, 1)).T
-    right, floor = _WIDTH - _MARGIN, _HEIGHT - _BOTTOM
-    xy = list(zip(_LEFT + x * (right - _LEFT), floor - y * (floor - _MARGIN)))
-    path = " ".join(f"{a:.1f},{b:.1f}" for a, b in xy)
-    dots = "".join(f'<circle cx="{a:.1f}" cy="{b:.1f}" r="2.5"/>' for a, b in xy) if len(xy) <= 30 else ""
-    labels = [
-        (_LEFT - 5, _MARGIN + 4, "end", f"{high[1]:.4g}"),
-        (_LEFT - 5, floor, "end", f"{low[1]:.4g}"),
-        (_LEFT, _HEIGHT - 6, "start", f"{low[0]:.0f}"),
-        (right, _HEIGHT - 6, "end", f"step {high[0]:.0f}"),
-    ]
-    text = "".join(f'<text x="{a}" y="{b}" text-anchor="{anchor}">{label}</text>' for a, b, anchor, label in labels)
-    return (
-        f"<figure><figcaption>{html.escape(title)}: {points[-1][1]:.4g}</figcaption>"
-        f'<svg width="{_WIDTH}" height="{_HEIGHT}"><path d="M{_LEFT},{_MARGIN}V{floor}H{right}"/>'
-        f'<polyline points="{path}"/>{dots}{text}</svg></figure>'
-    )
+@dataclass(frozen=True)
+class LineChart:
+    """A metric over the steps of a run. Positions are in SVG pixels, in which y grows downward."""
+
+    # The size of the picture, and the edges of the plot within it.
+    width: ClassVar[int] = 340
+    height: ClassVar[int] = 170
+    left: ClassVar[int] = 52
+    right: ClassVar[int] = 330
+    top: ClassVar[int] = 10
+    bottom: ClassVar[int] = 148
+
+    title: str
+    points: list[tuple[float, float]]  # (x, y)
+    first_step: float
+    last_step: float
+    lowest_value: float
+    highest_value: float
+    latest_value: float
+
+    @classmethod
+    def of(cls, title: str, series: list[tuple[float, float]]) -> "LineChart":
+        """Lay out a series of (step, value). In a long one, neighboring entries are averaged."""
+        groups = np.array_split(np.array(series), min(len(series), _MAX_POINTS))
+        steps, values = np.array([group.mean(0) for group in groups]).T
+        x = _rescale(steps, cls.left, cls.right)
+        y = _rescale(values, cls.bottom, cls.top)
+        _, latest_value = series[-1]
+        return cls(
+            title=title,
+            points=list(zip(x, y)),
+            first_step=steps.min(),
+            last_step=steps.max(),
+            lowest_value=values.min(),
+            highest_value=values.max(),
+            latest_value=latest_value,
+        )
+
+
+def _rescale(values: np.ndarray, start: float, end: float) -> np.ndarray:
+    """Map the lowest value to `start` and the highest to `end`. If all are equal, they map to `start`."""
+    span = values.max() - values.min()
+    fractions = (values - values.min()) / (span if span > 0 else 1)
+    return start + fractions * (end - start)

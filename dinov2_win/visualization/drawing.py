@@ -1,13 +1,11 @@
-"""What the `visualize` command does."""
+"""What the `visualize` command does: draw one picture, and write it."""
 
 import dataclasses
 import logging
-from argparse import Namespace
-from typing import Any
+from pathlib import Path
 
 from PIL import Image
 
-from dinov2_win.config import Config
 from dinov2_win.config.validation import check_image_settings
 from dinov2_win.data.channel_statistics import measure_channel_statistics
 from dinov2_win.data.specs import open_images
@@ -17,36 +15,41 @@ from dinov2_win.evaluation.features import FeatureExtractor, Resources
 from dinov2_win.evaluation.setup import load_for_eval
 from dinov2_win.system import files
 from dinov2_win.visualization import feature_maps, samples
-from dinov2_win.visualization.image_grids import encoded, image_grid, to_image
+from dinov2_win.visualization.image_grids import encode, image_grid
+from dinov2_win.visualization.options import VisualizeOptions
 
 log = logging.getLogger(__name__)
 
 
-def draw(dist_ctx: DistContext, args: Namespace, config: Config, arch_overrides: dict[str, Any]) -> None:
-    path = files.full_path(args.output)
-    image = _crops(args, config) if args.kind == "crops" else _patches(dist_ctx, args, config, arch_overrides)
-    files.write_atomically(path, encoded(image, "PNG" if path.suffix.lower() == ".png" else "JPEG"))
+def write_picture(dist_ctx: DistContext, options: VisualizeOptions, path: Path) -> None:
+    """Draw the picture that `options` describes, in the format that the suffix of `path` names."""
+    picture = _draw_crops(options) if options.kind == "crops" else _draw_feature_maps(dist_ctx, options)
+    file_format = "PNG" if path.suffix.lower() == ".png" else "JPEG"
+    files.write_atomically(path, encode(picture, file_format))
     log.info("Wrote %s.", path)
 
 
-def _crops(args: Namespace, config: Config) -> Image.Image:
+def _draw_crops(options: VisualizeOptions) -> Image.Image:
+    config = options.config
     check_image_settings(config)
-    dataset = open_images(args.data)
-    config = dataclasses.replace(config, data=measure_channel_statistics(dataset, config.student.in_chans, config.data))
-    return samples.crop_grid(dataset, config, args.count)
+    dataset = open_images(options.data)
+    data_settings = measure_channel_statistics(dataset, config.student.in_chans, config.data)
+    return samples.crop_grid(dataset, dataclasses.replace(config, data=data_settings), options.count)
 
 
-def _patches(dist_ctx: DistContext, args: Namespace, config: Config, arch_overrides: dict[str, Any]) -> Image.Image:
-    dataset, backbone = open_images(args.data), load_for_eval(args.weights, config, arch_overrides)
-    extractor, size = (
-        FeatureExtractor(dist_ctx, backbone, Resources()),
-        args.image_size or 2 * backbone.preprocessing.image_size,
-    )
-    sources = map(dataset.source, samples.evenly(len(dataset), args.count))
-    decoded = samples.readable(sources, backbone.preprocessing.decoding(config.data.max_pixels), size)
-    images = [feature_maps.fitted(pixels, size, backbone.arch.patch_size) for pixels in decoded]
+def _draw_feature_maps(dist_ctx: DistContext, options: VisualizeOptions) -> Image.Image:
+    dataset = open_images(options.data)
+    backbone = load_for_eval(options.weights, options.config, options.arch_overrides)
+    extractor = FeatureExtractor(dist_ctx, backbone, Resources())
+
+    size = options.image_size or 2 * backbone.preprocessing.image_size
+    decoding = backbone.preprocessing.decoding(options.config.data.max_pixels)
+    indices = samples.evenly_spaced(len(dataset), options.count)
+    decoded = samples.decode_readable(dataset, indices, decoding, size)
+    images = [feature_maps.fit_to_patches(pixels, size, backbone.arch.patch_size) for pixels in decoded]
     if not images:
-        raise UserError(f"None of the images taken from {args.data} can be read.")
-    if args.kind == "pca":
-        return image_grid([list(map(to_image, images)), feature_maps.principal_components(extractor, images)])
-    return image_grid([[to_image(pixels), *feature_maps.attention_maps(extractor, pixels)] for pixels in images])
+        raise UserError(f"None of the images taken from {options.data} can be read.")
+
+    if options.kind == "pca":
+        return image_grid(feature_maps.pca_rows(extractor, images))
+    return image_grid([feature_maps.attention_row(extractor, pixels) for pixels in images])

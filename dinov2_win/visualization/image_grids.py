@@ -1,4 +1,4 @@
-"""Laying pictures out in rows."""
+"""Making pictures from pixels, and laying them out in rows."""
 
 import io
 from collections.abc import Sequence
@@ -6,26 +6,39 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-_GAP = 4
+_GAP = 4  # pixels between pictures
 
 
 def to_image(pixels: np.ndarray) -> Image.Image:
-    """uint8 [H, W, C]. Of several bands, the first three stand for red, green and blue."""
-    return Image.fromarray(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]).convert("RGB")
+    """Make an RGB picture of uint8 pixels [H, W, C]: of the first three channels, or if there are fewer, the first."""
+    shown = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
+    return Image.fromarray(shown).convert("RGB")
+
+
+def enlarge(picture: Image.Image, factor: int) -> Image.Image:
+    """Turn each pixel into a square with sides of `factor`."""
+    return picture.resize((picture.width * factor, picture.height * factor), Image.Resampling.NEAREST)
 
 
 def image_grid(rows: Sequence[Sequence[Image.Image]]) -> Image.Image:
-    """Each column is as wide as its widest picture, and each row as high as its highest."""
-    widths = [max(row[i].width for row in rows if i < len(row)) + _GAP for i in range(max(map(len, rows)))]
-    heights = [max(picture.height for picture in row) + _GAP for row in rows]
-    page = Image.new("RGB", (sum(widths) - _GAP, sum(heights) - _GAP), "white")
-    for r, row in enumerate(rows):
-        for c, picture in enumerate(row):
-            page.paste(picture, (sum(widths[:c]), sum(heights[:r])))
-    return page
+    """Lay out `rows` on white. Each column is as wide as its widest picture, and each row as high as its highest."""
+    column_widths = [0] * max(len(row) for row in rows)
+    for row in rows:
+        for column, picture in enumerate(row):
+            column_widths[column] = max(column_widths[column], picture.width + _GAP)
+    row_heights = [max(picture.height for picture in row) + _GAP for row in rows]
+
+    grid = Image.new("RGB", (sum(column_widths) - _GAP, sum(row_heights) - _GAP), "white")
+    for row_number, row in enumerate(rows):
+        top = sum(row_heights[:row_number])
+        for column, picture in enumerate(row):
+            left = sum(column_widths[:column])
+            grid.paste(picture, (left, top))
+    return grid
 
 
-def encoded(image: Image.Image, kind: str = "PNG") -> bytes:
+def encode(picture: Image.Image, file_format: str) -> bytes:
+    """Return the content of a "PNG" or "JPEG" file."""
     buffer = io.BytesIO()
-    image.save(buffer, kind, quality=90)
+    picture.save(buffer, file_format, quality=90)
     return buffer.getvalue()

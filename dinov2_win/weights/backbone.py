@@ -1,4 +1,4 @@
-"""A backbone at rest: tensors under the released names, and all that is needed to use them."""
+"""A backbone's tensors, under the names that the released models use, and all that is needed to use them."""
 
 import dataclasses
 import hashlib
@@ -22,75 +22,98 @@ Tensors = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class BackboneWeights:
+    """A state dict that describes itself. `build` makes a module of it."""
+
     arch: Architecture
     preprocessing: Preprocessing
     tensors: Tensors
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)  # stored with the file, such as its k-NN score
 
     def build(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> VisionTransformer:
+        """Return the model with these weights, in evaluation mode."""
         model = build_on_meta(self.arch)
-        model.load_state_dict({name: tensor.to(device, dtype) for name, tensor in self.tensors.items()}, assign=True)
+        state_dict = {name: tensor.to(device, dtype) for name, tensor in self.tensors.items()}
+        model.load_state_dict(state_dict, assign=True)
         return model.eval()
 
     def metadata(self) -> dict[str, Any]:
-        return {
+        """Return the description that is stored with the tensors."""
+        metadata = {
             "version": METADATA_VERSION,
             "architecture": dataclasses.asdict(self.arch),
             "preprocessing": dataclasses.asdict(self.preprocessing),
-            **({"notes": self.notes} if self.notes else {}),
         }
+        if self.notes:
+            metadata["notes"] = self.notes
+        return metadata
 
     def digest(self) -> str:
+        """Return a short hash of the tensors' values."""
         digest = hashlib.sha256()
         for name in sorted(self.tensors):
             digest.update(self.tensors[name].contiguous().numpy().data)
         return digest.hexdigest()[:12]
 
     def is_same_model(self, other: "BackboneWeights") -> bool:
-        """Whether both come from the same training, whatever layout and image size each was exported for."""
-        names = [name for name in self.tensors.keys() | other.tensors.keys() if name.endswith(".weight")]
-        shared = self.tensors.keys() & other.tensors.keys()
-        return all(name in shared and self.tensors[name].equal(other.tensors[name]) for name in names)
+        """Return whether both come from the same training, whatever layout and image size each was exported for."""
+        # An export may change tokens and positions, or add biases and LayerScale, but it changes no ".weight".
+        names = {name for name in self.tensors if name.endswith(".weight")}
+        other_names = {name for name in other.tensors if name.endswith(".weight")}
+        return names == other_names and all(self.tensors[name].equal(other.tensors[name]) for name in names)
 
     def with_eval_size(self, image_size: int | None, crop_fraction: float | None = None) -> "BackboneWeights":
-        """The same weights, shown their images otherwise."""
-        size, fraction = image_size or self.preprocessing.image_size, crop_fraction or self.preprocessing.crop_fraction
-        check_patch_multiple("The image size", size, self.arch.patch_size)
-        preprocessing = dataclasses.replace(self.preprocessing, image_size=size, crop_fraction=fraction)
+        """Return the same tensors with another central crop in their preprocessing. None keeps the stored value."""
+        preprocessing = dataclasses.replace(
+            self.preprocessing,
+            image_size=image_size or self.preprocessing.image_size,
+            crop_fraction=crop_fraction or self.preprocessing.crop_fraction,
+        )
+        check_patch_multiple("The image size", preprocessing.image_size, self.arch.patch_size)
         return dataclasses.replace(self, preprocessing=preprocessing)
 
     def resized(self, image_size: int) -> "BackboneWeights":
-        """With the position table for `image_size`, at which it gives the same features as before."""
+        """Interpolate the position embedding for `image_size`. At that size, the features stay the same."""
         grid = image_size // self.arch.patch_size
-        table = resize_positions(self.tensors["pos_embed"], self.arch, grid, grid)
-        return self._with({"pos_embed": table}, image_size=image_size)
+        pos_embed = resize_positions(self.tensors["pos_embed"], self.arch, grid, grid)
+        arch = dataclasses.replace(self.arch, image_size=image_size)
+        return self._derive(arch, {"pos_embed": pos_embed})
 
     def with_channels(self, channels: int) -> "BackboneWeights":
-        """RGB filters adapted to other bands, such that a grey image gives the same tokens as before."""
+        """Adapt the patch embedding to another number of channels, so that a gray image keeps its tokens."""
         if channels == self.arch.in_chans:
             return self
-        filters = self.tensors["patch_embed.proj.weight"]
+        filters = self.tensors["patch_embed.proj.weight"]  # [D, C, patch, patch]
         if channels < self.arch.in_chans:
+            # The new channels share the sum of the old filters.
             filters = filters.sum(1, keepdim=True).expand(-1, channels, -1, -1) / channels
-        else:  # bands take the filters in turn, and share each
-            source = torch.arange(channels) % self.arch.in_chans
-            filters = filters[:, source] / source.bincount()[source].view(-1, 1, 1)
-        return self._with({"patch_embed.proj.weight": filters}, in_chans=channels)
+        else:
+            # The new channels take the old filters in turn, and those that take the same one share it.
+            old_channel = torch.arange(channels) % self.arch.in_chans
+            times_taken = old_channel.bincount()[old_channel]
+            filters = filters[:, old_channel] / times_taken.view(-1, 1, 1)
+        arch = dataclasses.replace(self.arch, in_chans=channels)
+        return self._derive(arch, {"patch_embed.proj.weight": filters})
 
     def with_default_params(self) -> "BackboneWeights":
-        """The same function with LayerScale and every bias present, as other libraries expect."""
+        """Add any missing LayerScale (ones) and biases (zeros), since timm and transformers expect them all."""
         if self.arch.ffn_layer == "identity":
             raise UserError("timm and transformers have no model without feed-forward layers. Use --format hub.")
-        full = self._with({}, layerscale=self.arch.layerscale or 1.0, qkv_bias=True, proj_bias=True, ffn_bias=True)
-        expected = build_on_meta(full.arch).state_dict()
-        absent = expected.keys() - self.tensors.keys()
-        return full._with({name: torch.full(expected[name].shape, float(name.endswith("gamma"))) for name in absent})
+        arch = dataclasses.replace(
+            self.arch, layerscale=self.arch.layerscale or 1.0, qkv_bias=True, proj_bias=True, ffn_bias=True
+        )
+        defaults = {}
+        for name, expected in build_on_meta(arch).state_dict().items():
+            if name not in self.tensors:
+                neutral_value = 1.0 if name.endswith("gamma") else 0.0
+                defaults[name] = torch.full(expected.shape, neutral_value)
+        return self._derive(arch, defaults)
 
-    def _with(self, tensors: Tensors, **changes: Any) -> "BackboneWeights":
-        return BackboneWeights(dataclasses.replace(self.arch, **changes), self.preprocessing, self.tensors | tensors)
+    def _derive(self, arch: Architecture, changed_tensors: Tensors) -> "BackboneWeights":
+        """Return changed weights. They get no notes, since those describe the file that was read."""
+        return BackboneWeights(arch, self.preprocessing, self.tensors | changed_tensors)
 
 
 def build_on_meta(arch: Architecture) -> VisionTransformer:
-    """Names and shapes, without memory."""
+    """Return a model whose parameters have names and shapes, but take no memory."""
     with torch.device("meta"):
         return VisionTransformer(arch)

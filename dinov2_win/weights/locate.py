@@ -1,4 +1,4 @@
-"""From what a user calls some weights to a file or checkpoint on disk. Does not import torch."""
+"""Finding the file or checkpoint that a user means by `--weights`. This module does not import torch."""
 
 import difflib
 import hashlib
@@ -6,6 +6,7 @@ import logging
 import re
 import shutil
 import urllib.request
+from http.client import HTTPResponse
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,29 +19,44 @@ log = logging.getLogger(__name__)
 TEACHER_FILE = "teacher_checkpoint.pth"
 HUB_FILE = "backbone.pth"
 SAFETENSORS_FILE = "model.safetensors"
-# What tensors cannot show. For files that do not say it either, the user may.
+_OLD_HF_FILE = "pytorch_model.bin"
+
+# The fields of an architecture that its tensors cannot show. The user may give them for a file that does not.
 ARCH_OVERRIDE_KEYS = ("num_heads", "interpolate_offset", "interpolate_antialias")
-RELEASED = {
-    f"dinov2_vit{letter}14{suffix}": f"facebook/dinov2-{family}{size}"
-    for letter, size in zip("sblg", ("small", "base", "large", "giant"))
-    for suffix, family in (("", ""), ("_reg", "with-registers-"))
+
+# The Hugging Face repository of each released model, by its name in torch.hub.
+RELEASED_MODELS = {
+    "dinov2_vits14": "facebook/dinov2-small",
+    "dinov2_vits14_reg": "facebook/dinov2-with-registers-small",
+    "dinov2_vitb14": "facebook/dinov2-base",
+    "dinov2_vitb14_reg": "facebook/dinov2-with-registers-base",
+    "dinov2_vitl14": "facebook/dinov2-large",
+    "dinov2_vitl14_reg": "facebook/dinov2-with-registers-large",
+    "dinov2_vitg14": "facebook/dinov2-giant",
+    "dinov2_vitg14_reg": "facebook/dinov2-with-registers-giant",
 }
 
 
 def locate_weights(name: str) -> Path:
-    """A weights file or a checkpoint's folder, downloaded if need be. An existing path wins over a model name."""
+    """Return a weights file or a checkpoint's folder, after downloading it if need be.
+
+    `name` is a URL, a path, a released model or a Hugging Face repository. An existing path wins over the last two.
+    """
     if re.match(r"https?://", name):
         return _download_file(name)
+
     path = files.full_path(name)
     if path.is_file():
         return path.parent if path.name == checkpoints.MANIFEST else path
     if path.is_dir():
-        return _within(path)
-    repository = RELEASED.get(name, name)
-    looks_remote = re.fullmatch(r"[\w-]+/[\w.-]+", repository) and not re.search(r"\.(pth?|bin|safetensors)$", name)
-    if looks_remote and (name in RELEASED or repository in RELEASED.values() or not path.parent.is_dir()):
-        return _within(_download_repository(repository))
-    hint = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, RELEASED, 1))
+        return _locate_in_folder(path)
+
+    repository = RELEASED_MODELS.get(name, name)
+    if repository in RELEASED_MODELS.values() or _looks_like_repository(name):
+        return _locate_in_folder(_download_repository(repository))
+
+    similar = difflib.get_close_matches(name, RELEASED_MODELS, n=1)
+    hint = f" Did you mean {similar[0]}?" if similar else ""
     raise UserError(
         f"There are no weights at {name}.{hint} Give a run folder, a checkpoint, a weights file or a model name "
         "such as dinov2_vits14."
@@ -48,54 +64,78 @@ def locate_weights(name: str) -> Path:
 
 
 def weights_files(folder: Path) -> list[Path]:
-    """The files in `folder` that could each stand for it. A run's teacher comes first."""
-    found = [folder / name for name in (TEACHER_FILE, HUB_FILE, SAFETENSORS_FILE) if (folder / name).is_file()]
-    if not (folder / SAFETENSORS_FILE).is_file() and (folder / "pytorch_model.bin").is_file():  # often its twin
-        found.append(folder / "pytorch_model.bin")
-    return found
+    """List the files in `folder` that could each stand for it. A run's teacher comes first."""
+    # A repository that has both of these holds the same model twice.
+    hf_file = SAFETENSORS_FILE if (folder / SAFETENSORS_FILE).is_file() else _OLD_HF_FILE
+    candidates = [folder / TEACHER_FILE, folder / HUB_FILE, folder / hf_file]
+    return [path for path in candidates if path.is_file()]
 
 
-def _within(folder: Path) -> Path:
+def _locate_in_folder(folder: Path) -> Path:
     if (folder / checkpoints.MANIFEST).is_file():
         return folder
-    if found := weights_files(folder):
-        return found[0]
-    if saved := checkpoints.newest(folder / "checkpoints") or checkpoints.newest(folder):
-        return saved.folder
-    if exports := list(folder.glob(f"eval/*/{TEACHER_FILE}")):  # a run of the original
-        return max(exports, key=lambda path: int(re.sub(r"\D", "", path.parent.name) or 0))
+    if candidates := weights_files(folder):
+        return candidates[0]
+
+    checkpoint = checkpoints.newest(folder / "checkpoints") or checkpoints.newest(folder)
+    if checkpoint:
+        return checkpoint.folder
+
+    # A run of the original keeps its teachers in eval/training_<iteration>/.
+    if teachers := list(folder.glob(f"eval/*/{TEACHER_FILE}")):
+        return max(teachers, key=_iteration_of)
     raise UserError(f"The folder {folder} holds no weights. If it is a run, it has not saved yet.")
 
 
+def _iteration_of(teacher_file: Path) -> int:
+    digits = re.sub(r"\D", "", teacher_file.parent.name)
+    return int(digits) if digits else 0
+
+
+def _looks_like_repository(name: str) -> bool:
+    """Return whether `name` has the form "owner/model", and is not more likely a mistyped path."""
+    if not re.fullmatch(r"[\w-]+/[\w.-]+", name):
+        return False
+    if name.endswith((".pt", ".pth", ".bin", ".safetensors")):
+        return False
+    return not files.full_path(name).parent.is_dir()
+
+
 def _download_repository(repository: str) -> Path:
+    """Return the folder of a Hugging Face repository. One that is already in the cache needs no network."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     try:
-        cached = [try_to_load_from_cache(repository, name) for name in ("config.json", "model.safetensors")]
-        if all(isinstance(path, str) for path in cached):
-            return Path(str(cached[0])).parent
-        return Path(snapshot_download(repository, allow_patterns=["*config.json", "model.safetensors"]))
-    except Exception as error:  # the hub's errors have no common base
+        cached_config = try_to_load_from_cache(repository, "config.json")
+        cached_weights = try_to_load_from_cache(repository, SAFETENSORS_FILE)
+        if isinstance(cached_config, str) and isinstance(cached_weights, str):
+            return Path(cached_config).parent
+        return Path(snapshot_download(repository, allow_patterns=["*config.json", SAFETENSORS_FILE]))
+    except Exception as error:  # The hub's errors have no common base class.
+        first_line = str(error).partition("\n")[0]
         raise UserError(
-            f"{repository} is not a path here, and downloading it from huggingface.co failed: "
-            f"{str(error).partition(chr(10))[0]}\nCheck the name and the connection, or give a downloaded file."
+            f"{repository} is not a path here, and downloading it from huggingface.co failed: {first_line}\n"
+            "Check the name and the connection, or give a downloaded file."
         ) from error
 
 
 def _download_file(url: str) -> Path:
+    """Return the cached copy of `url`, after downloading it if there is none."""
     name = hashlib.sha256(url.encode()).hexdigest()[:16]
     path = files.writable_folder(files.cache_folder() / "weights") / name
-    if not path.exists():
-        log.info("Downloading %s.", url)
-        try:
-            with urllib.request.urlopen(url, timeout=60) as response:
-
-                def copy(file: BinaryIO) -> None:
-                    shutil.copyfileobj(response, file)
-                    if file.tell() != int(response.headers.get("Content-Length", file.tell())):
-                        raise OSError("the download was cut short")
-
-                files.write_atomically(path, copy)
-        except OSError as error:
-            raise UserError(f"Cannot download {url}: {error}.") from error
+    if path.exists():
+        return path
+    log.info("Downloading %s.", url)
+    try:
+        with urllib.request.urlopen(url, timeout=60) as response:
+            files.write_atomically(path, lambda file: _copy_whole_response(response, file))
+    except OSError as error:
+        raise UserError(f"Cannot download {url}: {error}.") from error
     return path
+
+
+def _copy_whole_response(response: HTTPResponse, file: BinaryIO) -> None:
+    shutil.copyfileobj(response, file)
+    expected_bytes = response.headers.get("Content-Length")
+    if expected_bytes is not None and file.tell() != int(expected_bytes):
+        raise OSError("the download was cut short")

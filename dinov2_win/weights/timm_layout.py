@@ -1,4 +1,8 @@
-"""The layout of timm's DINOv2 models. They have no mask token, and with registers no class position."""
+"""Converting to and from the layout of timm's DINOv2 models.
+
+It differs from ours in three ways. There is no mask token. SwiGLU's layers are named like those of an MLP. A model
+with registers has no position embedding for its class token.
+"""
 
 from typing import Any
 
@@ -6,43 +10,67 @@ import torch
 
 from dinov2_win.weights.backbone import BackboneWeights, Tensors
 
+CONFIG_FILE = "config.json"
+
 
 def matches(tensors: Tensors) -> bool:
-    """With an MLP and no registers, only the missing mask token tells timm's from the released layout."""
-    return not any(name in ("mask_token", "register_tokens") or ".w12." in name for name in tensors)
+    """Return whether `tensors` are in this layout, which shows only in the names that it lacks."""
+    if "mask_token" in tensors or "register_tokens" in tensors:
+        return False
+    return not any(".w12." in name for name in tensors)
 
 
-def read_tensors(theirs: Tensors) -> Tensors:
-    tensors = dict(theirs)
-    first, second = (tensors.get(f"blocks.0.mlp.fc{n}.weight") for n in (1, 2))
-    if first is not None and second is not None and len(first) == 2 * second.shape[-1]:
-        tensors = {name.replace(".fc1.", ".w12.").replace(".fc2.", ".w3."): t for name, t in tensors.items()}
-    if (table := tensors.get("pos_embed")) is not None:
-        tensors["mask_token"] = torch.zeros(1, table.shape[-1])
-        if "reg_token" in tensors:
-            tensors["register_tokens"] = tensors.pop("reg_token")
-            tensors["pos_embed"] = torch.cat([torch.zeros_like(table[:, :1]), table], dim=1)
+def import_tensors(timm_tensors: Tensors) -> Tensors:
+    """Convert their tensors to our layout."""
+    tensors = dict(timm_tensors)
+    if _has_swiglu(tensors):
+        tensors = {name.replace(".fc1.", ".w12.").replace(".fc2.", ".w3."): x for name, x in tensors.items()}
+
+    pos_embed = tensors.get("pos_embed")
+    if pos_embed is None:  # This is no backbone, which the reader goes on to report.
+        return tensors
+    tensors["mask_token"] = torch.zeros(1, pos_embed.shape[-1])
+    if "reg_token" in tensors:
+        tensors["register_tokens"] = tensors.pop("reg_token")
+        class_position = torch.zeros_like(pos_embed[:, :1])
+        tensors["pos_embed"] = torch.cat([class_position, pos_embed], dim=1)
     return tensors
 
 
-def read_config(config: dict[str, Any]) -> dict[str, Any]:
-    stated = config.get("model_args", {}) | config.get("pretrained_cfg", {})
-    return {key: stated[key] for key in ("num_heads", "depth", "mean", "std") if key in stated}
+def import_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Return what their JSON file says about the architecture and the normalization."""
+    settings = config.get("model_args", {}) | config.get("pretrained_cfg", {})
+    return {key: settings[key] for key in ("num_heads", "depth", "mean", "std") if key in settings}
 
 
-def write(backbone: BackboneWeights) -> tuple[Tensors, dict[str, dict[str, Any]]]:
-    """Their tensors, and the JSON files by name."""
-    arch, preprocessing = backbone.arch, backbone.preprocessing
-    tensors = {name.replace(".w12.", ".fc1.").replace(".w3.", ".fc2."): t for name, t in backbone.tensors.items()}
+def export_tensors(backbone: BackboneWeights) -> Tensors:
+    """Convert our tensors to their layout."""
+    tensors = {name.replace(".w12.", ".fc1.").replace(".w3.", ".fc2."): x for name, x in backbone.tensors.items()}
     del tensors["mask_token"]
-    if arch.num_register_tokens:
+    if backbone.arch.num_register_tokens:
         tensors["reg_token"] = tensors.pop("register_tokens")
+        # The class token's position is a constant, so it can be added to the token in advance.
         tensors["cls_token"] = tensors["cls_token"] + tensors["pos_embed"][:, :1]
         tensors["pos_embed"] = tensors["pos_embed"][:, 1:]
-    swiglu, registers = arch.ffn_layer == "swiglu", "_reg4" if arch.num_register_tokens else ""
+    return tensors
+
+
+def export_settings(backbone: BackboneWeights) -> dict[str, dict[str, Any]]:
+    """Return the content of their JSON file, by file name."""
+    arch = backbone.arch
+    preprocessing = backbone.preprocessing
+
+    # The model's name chooses only the kind of layers, since `model_args` overrides every size.
+    registers = "_reg4" if arch.num_register_tokens else ""
+    if arch.ffn_layer == "swiglu":
+        model_name = f"vit_giant_patch14{registers}_dinov2"
+        mlp_ratio = (2 * arch.hidden_dim + 0.5) / arch.embed_dim  # timm rounds width * ratio down, hence the 0.5.
+    else:
+        model_name = f"vit_small_patch14{registers}_dinov2"
+        mlp_ratio = 4
+
     config = {
-        # The name chooses the kind of layers, and `model_args` every size.
-        "architecture": f"vit_{'giant' if swiglu else 'small'}_patch14{registers}_dinov2",
+        "architecture": model_name,
         "num_classes": 0,
         "model_args": {
             "img_size": arch.image_size,
@@ -52,8 +80,7 @@ def write(backbone: BackboneWeights) -> tuple[Tensors, dict[str, dict[str, Any]]
             "depth": arch.depth,
             "num_heads": arch.num_heads,
             "reg_tokens": arch.num_register_tokens,
-            # timm truncates width x ratio, so aim just above the whole number.
-            "mlp_ratio": (2 * arch.hidden_dim + 0.5) / arch.embed_dim if swiglu else 4,
+            "mlp_ratio": mlp_ratio,
         },
         "pretrained_cfg": {
             "input_size": [arch.in_chans, arch.image_size, arch.image_size],
@@ -65,4 +92,11 @@ def write(backbone: BackboneWeights) -> tuple[Tensors, dict[str, dict[str, Any]]
             "num_classes": 0,
         },
     }
-    return tensors, {"config.json": config}
+    return {CONFIG_FILE: config}
+
+
+def _has_swiglu(tensors: Tensors) -> bool:
+    """Recognize SwiGLU by its first layer, which has twice as many outputs as its second has inputs."""
+    fc1 = tensors.get("blocks.0.mlp.fc1.weight")
+    fc2 = tensors.get("blocks.0.mlp.fc2.weight")
+    return fc1 is not None and fc2 is not None and len(fc1) == 2 * fc2.shape[-1]

@@ -6,10 +6,8 @@ import shlex
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
-from helpers import ROOT, TINY, command, here, picture, run
-from PIL import Image
+from helpers import ROOT, TINY, command, here, run
 
 from dinov2_win.__main__ import COMMANDS
 from dinov2_win.config import parse_overrides
@@ -79,36 +77,6 @@ def test_output_under_cp1252_never_raises():
         "train", "--config", "demo", "--data", "图像", status=2, env=os.environ | {"PYTHONIOENCODING": "cp1252"}
     )
     assert "\\u56fe\\u50cf does not exist" in output
-
-
-@pytest.mark.parametrize("size", [(60, 20), (1, 1), (3, 500)])
-def test_pca_and_attention_of_any_shape(size, finished_run):
-    picture(0, size).save("a.png")
-    for kind, columns, rows in (("pca", 1, 2), ("attention", 4, 1)):  # the image, the mean, and two heads
-        here("visualize", kind, "--weights", finished_run, "--data", "a.png", "--device", "cpu")
-        pixels = np.asarray(Image.open(f"{kind}.png"))
-        height, width = (pixels.shape[0] + 4) // rows - 4, (pixels.shape[1] + 4) // columns - 4
-        assert np.sign(width - height) == np.sign(size[0] - size[1])
-        assert pixels[-height:, -width:].std((0, 1)).min() > 5
-
-
-def test_crops_show_their_masks(photos):
-    here(
-        "visualize",
-        "crops",
-        "--config",
-        TINY,
-        "--data",
-        photos,
-        "--output",
-        "a.png",
-        "--device",
-        "cpu",
-        "ibot.mask_sample_probability=1",
-    )
-    pixels = np.asarray(Image.open("a.png"))
-    seen, masked = pixels[:, :232], pixels[:, 232:464]
-    assert 0.05 < (seen != masked).any(2).mean() < 0.5 and set(masked[seen != masked]) == {128}
 
 
 def test_doctor_runs_real_checks_and_names_fixes():

@@ -1,3 +1,5 @@
+"""Weights go to and come from the original, timm and transformers, and training continues from them."""
+
 import dataclasses
 import functools
 import http.server
@@ -19,123 +21,172 @@ from dinov2_win.weights.backbone import BackboneWeights, build_on_meta
 from dinov2_win.weights.reading import read_weights
 from dinov2_win.weights.writing import export
 
-PLAIN = Architecture(64, depth=4, num_heads=1, patch_size=14, image_size=56)
+PLAIN = Architecture(embed_dim=64, depth=4, num_heads=1, patch_size=14, image_size=56)
 REGISTERS = dataclasses.replace(PLAIN, num_register_tokens=4, interpolate_offset=0.0, interpolate_antialias=True)
-MODELS = {
+ARCHITECTURES = {
     "mlp": PLAIN,
     "registers": REGISTERS,
     "swiglu": dataclasses.replace(PLAIN, embed_dim=1024, depth=1, num_heads=16, ffn_layer="swiglu"),
-    "odd": Architecture(40, 2, 4, 7, 28, 5, "swiglu", None, qkv_bias=False, ffn_bias=False, num_register_tokens=2),
+    "odd": Architecture(
+        embed_dim=40,
+        depth=2,
+        num_heads=4,
+        patch_size=7,
+        image_size=28,
+        in_chans=5,
+        ffn_layer="swiglu",
+        layerscale=None,
+        qkv_bias=False,
+        ffn_bias=False,
+        num_register_tokens=2,
+    ),
 }
 
 
 def random_backbone(arch):
+    """Return weights in which every tensor has a visible effect on the features."""
     torch.manual_seed(0)
-    tensors = {name: torch.randn(x.shape) / x.shape[-1] ** 0.5 for name, x in build_on_meta(arch).state_dict().items()}
-    tensors = {name: x + ("norm" in name or "gamma" in name) for name, x in tensors.items()}
+    tensors = {}
+    for name, template in build_on_meta(arch).state_dict().items():
+        tensors[name] = torch.randn(template.shape) / template.shape[-1] ** 0.5
+        if "norm" in name or "gamma" in name:
+            tensors[name] += 1
     return BackboneWeights(arch, Preprocessing.usual(arch.image_size, arch.patch_size, arch.in_chans), tensors)
 
 
+def with_prefix(prefix, tensors):
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def in_chunks_of_two_blocks(tensors):
+    """Rename "blocks.3" to "blocks.1.3", as the original does under FSDP."""
+
+    def add_chunk(match):
+        block = int(match[1])
+        return f"blocks.{block // 2}.{block}"
+
+    return {re.sub(r"blocks\.(\d)", add_chunk, name): tensor for name, tensor in tensors.items()}
+
+
+def assert_same_features(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("layout", ["hub", "timm", "hf"])
-@pytest.mark.parametrize("model", MODELS)
-def test_exports_load_strictly_give_our_features_and_read_back(model, layout, tmp_path):
-    backbone = random_backbone(MODELS[model])
+@pytest.mark.parametrize("arch_name", ARCHITECTURES)
+def test_exports_load_strictly_give_our_features_and_read_back(arch_name, layout, tmp_path):
+    backbone = random_backbone(ARCHITECTURES[arch_name])
     export(backbone, "hub", tmp_path)
+
     here("export", "--weights", tmp_path, "--format", layout, "--output-dir", "out", "--image-size", 84)
     example = runpy.run_path("out/example.py")
-    images, theirs = example["images"], example["model"]
+
+    images = example["images"]
     assert images.shape[2:] == (84, 84)
     with torch.no_grad():
         expected = backbone.build()(images)
-        torch.testing.assert_close(example["features"], expected, atol=1e-4, rtol=0)
-        torch.testing.assert_close(dinov2_win.load_backbone("out")(images), expected, atol=1e-4, rtol=0)
-    if layout == "hf":  # timm and we are always strict
-        assert not any(type(theirs).from_pretrained("out", output_loading_info=True)[1].values())
+        assert_same_features(example["features"], expected)
+        assert_same_features(dinov2_win.load_backbone("out")(images), expected)
+    if layout == "hf":  # The other two loaders are always strict.
+        model_class = type(example["model"])
+        _, problems = model_class.from_pretrained("out", output_loading_info=True)
+        assert not any(problems.values())
 
 
-@pytest.mark.parametrize("model", ["mlp", "registers", "swiglu"])
-def test_files_that_timm_and_transformers_saved_themselves(model, tmp_path):
-    backbone = random_backbone(MODELS[model])
-    for layout in ("timm", "hf"):
-        (tmp_path / layout).mkdir()
-        export(backbone, layout, tmp_path / layout)
-        example = runpy.run_path(f"{layout}/example.py")
-        torch.save(example["model"].state_dict(), "theirs.pth")
-        found = dinov2_win.load_backbone("theirs.pth")
-        assert found.arch == backbone.arch
-        torch.testing.assert_close(found(example["images"]), example["features"], atol=1e-4, rtol=0)
+@pytest.mark.parametrize("layout", ["timm", "hf"])
+@pytest.mark.parametrize("arch_name", ["mlp", "registers", "swiglu"])
+def test_state_dicts_that_timm_and_transformers_saved_load(arch_name, layout):
+    backbone = random_backbone(ARCHITECTURES[arch_name])
+    Path("export").mkdir()
+    export(backbone, layout, Path("export").resolve())
+    example = runpy.run_path("export/example.py")
+    torch.save(example["model"].state_dict(), "saved.pth")
+
+    model = dinov2_win.load_backbone("saved.pth")
+
+    assert model.arch == backbone.arch
+    assert_same_features(model(example["images"]), example["features"])
 
 
-def chunked(tensors):
-    return {
-        re.sub(r"blocks\.(\d)", lambda m: f"blocks.{int(m[1]) // 2}.{m[1]}", name): x for name, x in tensors.items()
-    }
-
-
+@pytest.mark.parametrize("kind", ["released model", "teacher", "teacher in chunks", "training checkpoint"])
 @pytest.mark.parametrize("arch", [PLAIN, REGISTERS], ids=["plain", "registers"])
-def test_the_originals_files(arch):
+def test_the_originals_files_load(arch, kind):
     backbone = random_backbone(arch)
-    teacher = {f"backbone.{name}": x for name, x in backbone.tensors.items()} | {"dino_head.mlp.0.bias": torch.ones(1)}
-    both = {f"teacher.{name}": x for name, x in teacher.items()} | {
-        f"student.{name}": -x for name, x in teacher.items()
+    teacher = with_prefix("backbone.", backbone.tensors) | {"dino_head.mlp.0.bias": torch.ones(1)}
+    student = {name: -tensor for name, tensor in teacher.items()}
+    both = with_prefix("teacher.", teacher) | with_prefix("student.", student)
+    contents = {
+        "released model": backbone.tensors,
+        "teacher": {"teacher": teacher},
+        "teacher in chunks": {"teacher": in_chunks_of_two_blocks(teacher)},
+        "training checkpoint": {"model": both, "iteration": 3},
     }
-    for content in (
-        backbone.tensors,
-        {"teacher": teacher},
-        {"teacher": chunked(teacher)},
-        {"model": both, "iteration": 3},
-    ):
-        torch.save(content, "weights.pth")
-        found = read_weights("weights.pth")
-        assert (found.arch, found.digest()) == (arch, backbone.digest())
+    torch.save(contents[kind], "weights.pth")
+
+    loaded = read_weights("weights.pth")
+
+    assert loaded.arch == arch
+    assert loaded.digest() == backbone.digest()
 
 
-def test_a_tensor_unfilled_or_unused_is_named():
+def test_missing_and_unused_tensors_are_named():
     tensors = random_backbone(PLAIN).tensors
     tensors["extra.weight"] = tensors.pop("blocks.2.ls1.gamma")
     torch.save(tensors, "weights.pth")
+
     with pytest.raises(UserError, match=r"(?s)Missing: blocks.2.ls1.gamma.*Unused: extra.weight"):
         read_weights("weights.pth")
 
 
-class RunsCode:
+class MakesAFolderWhenUnpickled:
     def __reduce__(self):
         return os.mkdir, ("ran",)
 
 
-def test_loading_runs_no_code_and_names_other_trouble():
-    torch.save({"teacher": RunsCode()}, "code.pth")
-    Path("text.pth").write_text("not weights")
-    for name, message in {
-        "code.pth": "would run code",
-        "text.pth": "not a weights file",
-        "dinov2_vit14": "Did you mean",
-    }.items():
-        with pytest.raises(UserError, match=message):
-            read_weights(name)
+def test_loading_runs_no_code():
+    torch.save({"teacher": MakesAFolderWhenUnpickled()}, "code.pth")
+
+    with pytest.raises(UserError, match="would run code"):
+        read_weights("code.pth")
     assert not Path("ran").exists()
 
 
-def test_weights_from_a_url(tmp_path):
+def test_a_text_file_is_refused():
+    Path("text.pth").write_text("not weights")
+    with pytest.raises(UserError, match="not a weights file"):
+        read_weights("text.pth")
+
+
+def test_a_mistyped_model_name_gets_a_suggestion():
+    with pytest.raises(UserError, match="Did you mean"):
+        read_weights("dinov2_vit14")
+
+
+def test_weights_from_a_url_are_downloaded_once(tmp_path):
     backbone = random_backbone(PLAIN)
     torch.save(backbone.tensors, "weights.pth")
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.handle_request, daemon=True).start()
-        for _ in range(2):  # the second time from the cache
-            assert read_weights(f"http://127.0.0.1:{server.server_port}/weights.pth").digest() == backbone.digest()
+        threading.Thread(target=server.handle_request, daemon=True).start()  # It answers only one request.
+        url = f"http://127.0.0.1:{server.server_port}/weights.pth"
+        downloaded = read_weights(url)
+        cached = read_weights(url)
+
+    assert downloaded.digest() == backbone.digest()
+    assert cached.digest() == backbone.digest()
 
 
 def test_a_run_its_checkpoint_and_its_teacher_file_are_the_same_weights(finished_run):
-    found = [
-        read_weights(str(finished_run / part)) for part in ("", "checkpoints/step_0000008", "teacher_checkpoint.pth")
-    ]
-    assert len({(backbone.digest(), backbone.arch) for backbone in found}) == 1
-    assert (found[0].arch.num_heads, found[0].preprocessing.image_size, found[0].preprocessing.crop_fraction) == (
-        2,
-        16,
-        1,
-    )
+    from_run = read_weights(str(finished_run))
+    assert from_run.arch.num_heads == 2
+    assert from_run.preprocessing.image_size == 16
+    assert from_run.preprocessing.crop_fraction == 1
+
+    for path in ("checkpoints/step_0000008", "teacher_checkpoint.pth"):
+        from_path = read_weights(str(finished_run / path))
+        assert from_path.digest() == from_run.digest()
+        assert from_path.arch == from_run.arch
 
 
 @pytest.mark.parametrize(
@@ -145,14 +196,16 @@ def test_continuing_takes_the_files_architecture_and_may_freeze_it(option, photo
     backbone = random_backbone(REGISTERS)
     torch.save(backbone.tensors, "start.pth")
     settings = (option, "crops.global_crops_size=28", "crops.local_crops_size=14", "optim.freeze_backbone_epochs=50")
+
+    # In the first half of the run, only the heads learn.
     assert "student.embed_dim=64" in train_here(photos, "run", *settings, "--stop-at", 4)
-    frozen = saved_tensors("run")
+    halfway = saved_tensors("run")
     for name, tensor in backbone.resized(28).tensors.items():
-        assert torch.equal(frozen[f"student.backbone.{name}"], tensor) and torch.equal(
-            frozen[f"teacher.backbone.{name}"], tensor
-        )
-    assert not torch.equal(frozen["student.dino_head.mlp.0.weight"], frozen["teacher.dino_head.mlp.0.weight"])
-    os.remove("start.pth")  # a resume does not need it
+        assert torch.equal(halfway[f"student.backbone.{name}"], tensor)
+        assert torch.equal(halfway[f"teacher.backbone.{name}"], tensor)
+    assert not torch.equal(halfway["student.dino_head.mlp.0.weight"], halfway["teacher.dino_head.mlp.0.weight"])
+
+    os.remove("start.pth")  # A resume does not need it.
     train_here(photos, "run", *settings)
     assert not torch.equal(saved_tensors("run")["student.backbone.norm.weight"], backbone.tensors["norm.weight"])
 
@@ -167,10 +220,16 @@ def test_the_released_small_model_gives_the_features_of_transformers(size):
     from transformers import AutoModel
 
     # transformers resizes positions to a target size, which is an offset of 0. At 518 pixels nothing is resized.
-    ours = read_weights("dinov2_vits14", {} if size == (518, 518) else {"interpolate_offset": 0.0}).build()
+    arch_overrides = {} if size == (518, 518) else {"interpolate_offset": 0.0}
+    model = read_weights("dinov2_vits14", arch_overrides).build()
+    reference = AutoModel.from_pretrained("facebook/dinov2-small")
     images = torch.randn(1, 3, *size, generator=torch.Generator().manual_seed(0))
+
     with torch.no_grad():
-        theirs = AutoModel.from_pretrained("facebook/dinov2-small")(images).last_hidden_state
-        found = torch.cat([ours(images)[:, None], ours.patch_features(images).flatten(1, 2)], dim=1)
-    print(f"largest difference: {(found - theirs).abs().max():.1e}")
-    torch.testing.assert_close(found, theirs, atol=1e-4, rtol=0)
+        expected = reference(images).last_hidden_state
+        class_token = model(images)[:, None]
+        patch_tokens = model.patch_features(images).flatten(1, 2)
+    tokens = torch.cat([class_token, patch_tokens], dim=1)
+
+    print(f"largest difference: {(tokens - expected).abs().max():.1e}")
+    assert_same_features(tokens, expected)

@@ -1,0 +1,102 @@
+"""Working out the architecture and preprocessing of weights that another program saved without a description."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from dinov2_win.data.preprocessing import Preprocessing
+from dinov2_win.errors import UserError
+from dinov2_win.model.architecture import Architecture
+from dinov2_win.weights.backbone import BackboneWeights, Tensors, build_on_meta
+
+_HEAD_DIM = 64  # of every released model
+_STATISTICS = ("mean", "std")
+_NAMES_IN_A_MESSAGE = 12
+
+
+def describe(path: Path, tensors: Tensors, stated: Mapping[str, Any]) -> BackboneWeights:
+    """Describe the `tensors` that were read from `path`.
+
+    `stated` is what the user or a config file said: fields of `Architecture`, and "mean" and "std". It comes first,
+    then what the tensors show, and for the rest the settings of the released models.
+    """
+    arch_fields = {key: value for key, value in stated.items() if key not in _STATISTICS}
+    arch = dataclasses.replace(_infer_architecture(path, tensors), **arch_fields)
+    if arch.embed_dim % _HEAD_DIM and "num_heads" not in stated:
+        raise UserError(f"{path} does not say how many attention heads it has. Add student.num_heads=N.")
+    if arch.embed_dim % arch.num_heads:
+        raise UserError(f"{path} is {arch.embed_dim} wide, which {arch.num_heads} attention heads do not divide.")
+
+    usual = Preprocessing.usual(arch.image_size, arch.patch_size, arch.in_chans)
+    statistics = {key: stated[key] for key in _STATISTICS if key in stated and len(stated[key]) == arch.in_chans}
+    return BackboneWeights(arch, dataclasses.replace(usual, **statistics), tensors)
+
+
+def check_tensors_match_architecture(path: Path, backbone: BackboneWeights) -> None:
+    """Refuse weights that a strict `load_state_dict` would refuse, and name the tensors at fault."""
+    expected = build_on_meta(backbone.arch).state_dict()
+    actual = backbone.tensors
+    shared = expected.keys() & actual.keys()
+    problems = {
+        "Missing": expected.keys() - shared,
+        "Unused": actual.keys() - shared,
+        "Of the wrong shape": {name for name in shared if actual[name].shape != expected[name].shape},
+    }
+    lines = [f"  {problem}: {_list_names(names)}" for problem, names in problems.items() if names]
+    if lines:
+        raise UserError(f"{path} does not fill a DINOv2 backbone exactly.\n" + "\n".join(lines))
+
+
+def _infer_architecture(path: Path, tensors: Tensors) -> Architecture:
+    filters = tensors.get("patch_embed.proj.weight")  # [D, C, patch, patch]
+    pos_embed = tensors.get("pos_embed")  # [1, 1 + grid * grid, D]
+    if filters is None or pos_embed is None or filters.dim() != 4 or pos_embed.dim() != 3:
+        raise UserError(
+            f"{path} is no DINOv2 backbone: it lacks patch_embed.proj.weight or pos_embed. "
+            f"It has: {_list_names(tensors)}."
+        )
+    embed_dim, in_chans, patch_size, _ = filters.shape
+    grid = math.isqrt(pos_embed.shape[1] - 1)
+    block_numbers = {name.split(".")[1] for name in tensors if re.match(r"blocks\.\d+\.", name)}
+    registers = tensors["register_tokens"].numel() // embed_dim if "register_tokens" in tensors else 0
+
+    return Architecture(
+        embed_dim=embed_dim,
+        depth=max(len(block_numbers), 1),
+        num_heads=embed_dim // _HEAD_DIM,
+        patch_size=patch_size,
+        image_size=grid * patch_size,
+        in_chans=in_chans,
+        ffn_layer=_infer_ffn_layer(tensors),
+        layerscale=1.0 if _has_tensor(tensors, r"\.ls\d\.") else None,
+        qkv_bias=_has_tensor(tensors, r"\.qkv\.bias"),
+        proj_bias=_has_tensor(tensors, r"\.attn\.proj\.bias"),
+        ffn_bias=_has_tensor(tensors, r"\.mlp\..*bias"),
+        num_register_tokens=registers,
+        # The released models with registers interpolate their positions differently from those without.
+        interpolate_offset=0.0 if registers else 0.1,
+        interpolate_antialias=registers > 0,
+    )
+
+
+def _infer_ffn_layer(tensors: Tensors) -> str:
+    if _has_tensor(tensors, r"\.mlp\.w\d"):
+        return "swiglu"
+    if _has_tensor(tensors, r"\.mlp\."):
+        return "mlp"
+    return "identity"
+
+
+def _has_tensor(tensors: Tensors, pattern: str) -> bool:
+    return any(re.search(pattern, name) for name in tensors)
+
+
+def _list_names(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    listing = ", ".join(ordered[:_NAMES_IN_A_MESSAGE])
+    if len(ordered) > _NAMES_IN_A_MESSAGE:
+        listing += f" and {len(ordered) - _NAMES_IN_A_MESSAGE} more"
+    return listing
