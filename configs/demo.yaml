@@ -1,13 +1,16 @@
-# A tiny ViT on the bundled Fashion-MNIST images: a few minutes on a CPU, offline.
+# A first run, to see that everything works: a tiny model learns from the bundled Fashion-MNIST pictures of clothes.
+#   dinov2-win train --config demo.yaml
+# It takes a few minutes on a CPU, and downloads nothing.
+# Settings that are not named here keep their defaults. docs/configuration.md explains each one.
 student:
-  embed_dim: 96
+  embed_dim: 96  # A width of 96 and 4 blocks make about half a million parameters.
   depth: 4
   num_heads: 3
   patch_size: 7
-  drop_path_rate: 0.0
+  drop_path_rate: 0.0  # Stochastic depth is off.
   layerscale: 1.0
 teacher:
-  momentum_teacher: 0.95
+  momentum_teacher: 0.95  # The run is short, so the teacher must follow the student more quickly.
   teacher_temp: 0.04
 dino:
   head_n_prototypes: 1024
@@ -20,16 +23,16 @@ optim:
   weight_decay_end: 0.1
 crops:
   global_crops_size: 28
-  global_crops_scale: [0.6, 1.0]
-  local_crops_size: 21
+  global_crops_scale: [0.6, 1.0]  # The share of the image's area that a crop covers.
+  local_crops_size: 21  # Crop sizes must be multiples of the patch size.
   local_crops_scale: [0.2, 0.6]
   local_crops_number: 2
 train:
   dataset_path: FashionMNIST:split=TRAIN
-  batch_size_per_gpu: 32
-  global_batch_size: 64
+  batch_size_per_gpu: 32  # Images that a card takes at a time. Lower this if memory runs out.
+  global_batch_size: 64  # Images in each step, on any number of cards.
   steps: 600
-  centering: sinkhorn_knopp
+  centering: sinkhorn_knopp  # Spreads each batch evenly over the prototypes.
 evaluation:
   dataset_path: FashionMNIST:split=TEST
-  knn_every: 200
+  knn_every: 200  # Steps between scores on those test images.

@@ -1,6 +1,7 @@
-"""The presets of the first release. Never edit these.
+"""The presets as the first release shipped them. Never edit these: the current ones are in configs/.
 
-Its checkpoints do not say which settings came from a preset and which from the user. Comparing with these tells.
+A run keeps the preset that it began with, even if an upgrade changes that preset. The first release's checkpoints do
+not record which settings came from the preset, so resuming one finds that out by comparing with these values.
 """
 
 from typing import Any

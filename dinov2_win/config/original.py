@@ -1,11 +1,12 @@
-"""Keys of the original's YAML files that have another name here, or no use."""
+"""Reading the YAML files of the original DINOv2, some of whose keys have another name here, or no use."""
 
 import re
 from typing import Any
 
-# These never changed a result: the original ignores or overwrites them, or they only renamed tensors.
-_UNUSED = {"train.saveckp_freq", "train.cache_dataset", "optim.lr", "student.block_chunks"}
-_PRECISION_KEY = re.compile(
+# These never change a result: the original ignores or overwrites them, or they only rename tensors.
+_UNUSED_KEYS = {"train.saveckp_freq", "train.cache_dataset", "optim.lr", "student.block_chunks"}
+# The original sets precision and sharding for each network. Here, those of the student's backbone apply to all.
+_PER_NETWORK_KEY = re.compile(
     r"compute_precision\.(grad_scaler|(teacher|student)\.(backbone|dino_head|ibot_head)\."
     r"(sharding_strategy|mixed_precision\.(param|reduce|buffer)_dtype))"
 )
@@ -13,14 +14,16 @@ _STRATEGIES = {"NO_SHARD": "ddp", "SHARD_GRAD_OP": "fsdp", "FULL_SHARD": "fsdp_f
 
 
 def translate(key: str, value: Any) -> tuple[str, Any] | None:
-    """Our key and value for one of the original's, or None where it has no effect."""
+    """Return a key and its value in our terms, or None if they have no effect. Our own keys pass unchanged."""
     if key == "MODEL.WEIGHTS":
         return ("student.pretrained_weights", value) if value else None
     if key == "compute_precision.student.backbone.sharding_strategy":
         return "parallel.strategy", _STRATEGIES.get(str(value), value)
     if key == "compute_precision.student.backbone.mixed_precision.param_dtype":
-        # fp16 is the original's default, not a choice: leave it to `auto`, which knows the card.
+        # fp16 is the original's default rather than a choice, so it is left to `auto`, which knows the card.
         return None if value == "fp16" else ("train.precision", value)
-    if key == "train.output_dir" and value == ".":
+    if key == "train.output_dir" and value == ".":  # The original's default, likewise.
         return None
-    return None if key in _UNUSED or _PRECISION_KEY.fullmatch(key) else (key, value)
+    if key in _UNUSED_KEYS or _PER_NETWORK_KEY.fullmatch(key):
+        return None
+    return key, value

@@ -1,9 +1,11 @@
 """From the bytes that an editor saved to YAML nodes. Scalars stay text, for the schema to convert."""
 
-import codecs
+import locale
 import re
+import sys
 from pathlib import Path
 
+import charset_normalizer
 import yaml
 
 from dinov2_win.errors import UserError
@@ -12,12 +14,27 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 MAX_NODES = 20_000
 
-_QUOTED_VALUE = re.compile(r'(?m)(^[ \t]*|[:,\[][ \t]*)"([^"\n]*\\[^"\n]*)"(?=[ \t]*(?:$|[#,}\]]))')
-_PASTED_SPACES = re.compile(r"(?m)(?:^|(?<=[:,]))[ \xa0]+")  # web pages and e-mail turn spaces into no-break ones
+# What Windows editors and shells write. Left to choose among all encodings, the library guesses wrong on short files.
+_ANSI_CODE_PAGE = locale.getencoding() if sys.platform == "win32" else "cp1252"
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", _ANSI_CODE_PAGE]
+
+_LINE_BREAK = re.compile(r"\r\n?")
+# Web pages and e-mail turn indentation, and the space after a colon or a comma, into no-break spaces.
+_PASTED_SPACES = re.compile(r"(?m)(?:^|(?<=[:,]))[ \xa0]+")
+_QUOTED_WITH_BACKSLASH = re.compile(
+    r"""
+    (?P<lead> ^[ \t]* | [:,\[][ \t]* )  # Where a value may start.
+    "(?P<body> [^"\n]* \\ [^"\n]* )"
+    (?= [ \t]* (?: $ | [\#,}\]] ) )  # Where a value may end.
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
 _DELIBERATE_ESCAPE = re.compile(r"\\\\|\\u[0-9a-fA-F]{4}|\\x[89A-F][0-9A-F]")
+_UNESCAPED_DRIVE = re.compile(r"[A-Za-z]:\\[^\\]")
 
 
 def read_text(path: Path) -> str:
+    """Return a config file's text, whichever of the usual encodings it was saved in."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -25,33 +42,23 @@ def read_text(path: Path) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     if len(raw) > MAX_BYTES:
         raise UserError(f"{path} is larger than {MAX_BYTES // 1024} KiB, so it cannot be a config file.")
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in raw[:2]:
-        encodings = ["utf-16-le" if raw[0] else "utf-16-be"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            return re.sub(r"\r\n?", "\n", raw.decode(encoding))
-        except UnicodeDecodeError:
-            continue
-    raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+
+    # The default threshold refuses text that looks unlike prose, as a config may.
+    decoded = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    if decoded is None:
+        raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    return _LINE_BREAK.sub("\n", str(decoded))
 
 
 def parse(text: str, origin: str) -> yaml.Node | None:
+    """Return the one YAML document in `text`, or None if there is none. Messages name `origin` and the line."""
     text = _PASTED_SPACES.sub(lambda match: " " * len(match[0]), text)
-    text = _QUOTED_VALUE.sub(_keep_backslashes, text)
+    text = _QUOTED_WITH_BACKSLASH.sub(_keep_backslashes, text)
     try:
         _check_size(text, origin)
         documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if not is_null(node)]
     except yaml.MarkedYAMLError as error:
-        marks = [mark for mark in (error.context_mark, error.problem_mark) if mark]
-        lines = " to ".join(dict.fromkeys(str(mark.line + 1) for mark in marks))
-        hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
-        raise UserError(f"{origin}, line {lines}: not valid YAML ({error.problem}).{hint}") from error
+        raise _syntax_error(error, origin) from error
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UserError(f"{origin}, line {line}: YAML allows no control characters.") from error
@@ -61,31 +68,47 @@ def parse(text: str, origin: str) -> yaml.Node | None:
 
 
 def is_null(node: yaml.Node) -> bool:
+    """Return whether a node is `null`, `~` or left empty."""
     return node.tag.endswith(":null")
 
 
+def _syntax_error(error: yaml.MarkedYAMLError, origin: str) -> UserError:
+    line_numbers = {mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark}
+    lines = " to ".join(str(number) for number in sorted(line_numbers))
+    hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+    return UserError(f"{origin}, line {lines}: not valid YAML ({error.problem}).{hint}")
+
+
 def _keep_backslashes(match: re.Match[str]) -> str:
-    r"""Requote "D:\new\train", in which YAML would find a line break and a tab. "D:\\new" stays as it is."""
-    lead, body = match.groups()
-    if "\\" not in _DELIBERATE_ESCAPE.sub("", body) and not re.match(r"[A-Za-z]:\\[^\\]", body):
+    r"""Put "D:\new\train" in single quotes, or YAML would find a line break and a tab. "D:\\new" stays as it is."""
+    body = match["body"]
+    has_bare_backslash = "\\" in _DELIBERATE_ESCAPE.sub("", body)
+    if not has_bare_backslash and not _UNESCAPED_DRIVE.match(body):
         return match[0]
-    return lead + "'" + body.replace("'", "''") + "'"
+    escaped_body = body.replace("'", "''")
+    return f"{match['lead']}'{escaped_body}'"
 
 
 def _check_size(text: str, origin: str) -> None:
-    """Bound depth and size before building anything. An alias counts as all that it stands for."""
+    """Bound the depth and the size before building anything. An alias counts as all the nodes that it stands for."""
     nodes = 0
-    open_collections: list[tuple[str | None, int]] = []
-    anchor_sizes: dict[str | None, int] = {}
+    open_collections: list[tuple[str | None, int]] = []  # The anchor of each, and the count of nodes at its start.
+    nodes_of_anchor: dict[str | None, int] = {}
     for event in yaml.parse(text, yaml.SafeLoader):
-        nodes += anchor_sizes.get(event.anchor, MAX_NODES) if isinstance(event, yaml.AliasEvent) else 1
+        if isinstance(event, yaml.AliasEvent):
+            # An alias inside its own anchor is endless.
+            nodes += nodes_of_anchor.get(event.anchor, MAX_NODES)
+        else:
+            nodes += 1
+
         if isinstance(event, yaml.ScalarEvent):
-            anchor_sizes[event.anchor] = 1
+            nodes_of_anchor[event.anchor] = 1
         elif isinstance(event, yaml.CollectionStartEvent):
             open_collections.append((event.anchor, nodes))
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = open_collections.pop()
-            anchor_sizes[anchor] = nodes - start
+            anchor, nodes_at_start = open_collections.pop()
+            nodes_of_anchor[anchor] = nodes - nodes_at_start
+
         if nodes > MAX_NODES or len(open_collections) > MAX_DEPTH:
             line = event.start_mark.line + 1 if event.start_mark else 1
             raise UserError(

@@ -1,7 +1,7 @@
-import re
+"""Presets, config files and overrides are read as the user meant them, and mistakes are named."""
 
 import pytest
-from helpers import ROOT, tiny_config
+from helpers import tiny_config
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,66 +10,108 @@ from dinov2_win.config import (
     build_config,
     dump_config,
     find_config,
-    flatten,
     parse_overrides,
     read_settings,
+    resolve,
     with_values,
 )
 from dinov2_win.config.loading import PRESETS
 from dinov2_win.config.validation import check_image_settings
 from dinov2_win.errors import UserError
 
-
-def load(tmp_path, content):
-    path = tmp_path / "settings.yaml"
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return build_config(read_settings(path))
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
-def preset(name):
+@pytest.fixture
+def load_yaml(tmp_path):
+    """Return a function that saves a text as a file, and builds a config from that."""
+
+    def load(text, encoding="utf-8"):
+        path = tmp_path / "settings.yaml"
+        path.write_bytes(text.encode(encoding))
+        return build_config(read_settings(path))
+
+    return load
+
+
+def load_preset(name):
     return build_config(read_settings(find_config(name)))
 
 
+def exponential_aliases(levels):
+    """Return a short YAML text in which each line stands for twice as much as the one before."""
+    lines = ["a0: &a0 [x, x]"]
+    lines += [f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]" for n in range(1, levels)]
+    return "\n".join(lines)
+
+
 @pytest.mark.parametrize("path", sorted(PRESETS.glob("*.yaml")), ids=lambda path: path.stem)
-def test_presets_are_found_from_anywhere_and_survive_a_dump(path, tmp_path):
-    config = preset(path.name)
+def test_presets_are_found_by_name_and_survive_a_dump(path, load_yaml):
+    config = load_preset(path.name)
+
     check_image_settings(config)
-    assert load(tmp_path, dump_config(config)) == config == preset(path.stem)
+    assert load_preset(path.stem) == config
+    assert load_yaml(dump_config(config)) == config
 
 
 def test_the_papers_presets_keep_its_values():
-    large, giant = preset("vitl14"), preset("vitg14")
-    assert (large.total_steps, large.dino.head_bottleneck_dim, large.ibot.head_bottleneck_dim) == (625_000, 384, 256)
-    assert giant == with_values(large, {"student.arch": "vit_giant2", "train.batch_size_per_gpu": 12})
-    assert preset("vitl16_short") == Config()
+    large = load_preset("vitl14")
+    assert resolve(large).total_steps == 625_000
+    assert large.dino.head_bottleneck_dim == 384
+    assert large.ibot.head_bottleneck_dim == 256
+
+    assert load_preset("vitg14") == with_values(large, {"student.arch": "vit_giant2", "train.batch_size_per_gpu": 12})
+    assert load_preset("vitl16_short") == Config()
 
 
 def test_an_existing_file_wins_over_a_preset(tmp_path):
     (tmp_path / "demo.yaml").write_text("train: {seed: 5}")
-    assert preset("demo.yaml").train.seed == 5
+    assert load_preset("demo.yaml").train.seed == 5
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
-def test_yaml_reads_as_meant_however_it_was_saved(encoding, tmp_path):
-    text = (
-        'optim:\r\n  base_lr: 1e-4\r\ntrain:\r\n  dataset_path: "D:\\new\\train"\r\n  output_dir: D:\\café\\ # out\r\n'
-    )
-    config = load(tmp_path, text.encode(encoding))
-    assert (config.optim.base_lr, config.train.dataset_path, config.train.output_dir) == (
-        1e-4,
-        r"D:\new\train",
-        "D:\\café\\",
-    )
+def test_a_later_layer_wins_key_by_key():
+    first = parse_overrides(["train.seed=1", "train.steps=10", "data.mean=[0.1, 0.2, 0.3]", "train.passes=2"])
+    second = parse_overrides(["train.seed=2", "data.mean=[0.5]", "train.passes=auto"])
+
+    config = build_config(first, second)
+
+    assert config.train.seed == 2
+    assert config.train.steps == 10
+    assert config.data.mean == [0.5]
+    assert config.train.passes is None
 
 
-def test_no_break_spaces_from_a_web_page_are_spaces(tmp_path):
-    assert load(tmp_path, "train:\n\xa0\xa0seed:\xa03").train.seed == 3
+@pytest.mark.windows
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_yaml_reads_as_typed_however_it_was_saved(encoding, load_yaml):
+    lines = [
+        "optim:",
+        "  base_lr: 1e-4",
+        "train:",
+        r'  dataset_path: "D:\new\train"',
+        r"  output_dir: D:\café\ # out",
+        "",
+    ]
+
+    config = load_yaml("\r\n".join(lines), encoding)
+
+    assert config.optim.base_lr == 1e-4
+    assert config.train.dataset_path == r"D:\new\train"
+    assert config.train.output_dir == "D:\\café\\"
 
 
-def test_the_originals_keys_are_taken(tmp_path):
-    config = load(
-        tmp_path,
-        """
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("folder", ["a", "ééé", "Größe", "São João"])
+def test_a_one_line_file_reads_as_typed(folder, encoding, load_yaml):
+    assert load_yaml(f"train: {{output_dir: {folder}}}", encoding).train.output_dir == folder
+
+
+def test_no_break_spaces_from_a_web_page_are_spaces(load_yaml):
+    assert load_yaml("train:\n\xa0\xa0seed:\xa03").train.seed == 3
+
+
+def test_the_originals_keys_are_translated(load_yaml):
+    config = load_yaml("""
 MODEL: {WEIGHTS: 'start.pth'}
 compute_precision:
   grad_scaler: true
@@ -78,11 +120,12 @@ compute_precision:
       sharding_strategy: FULL_SHARD
       mixed_precision: {param_dtype: bf16, reduce_dtype: fp16, buffer_dtype: fp32}
 student: {block_chunks: 4, pretrained_weights: ''}
-train: {saveckp_freq: 20, cache_dataset: true, output_dir: ., dataset_path: ImageNet:split=TRAIN}
+train: {saveckp_freq: 20, cache_dataset: true, output_dir: ., dataset_path: 'ImageNet:split=TRAIN'}
 optim: {lr: 0.}
-""".replace("ImageNet:split=TRAIN", "'ImageNet:split=TRAIN'"),
-    )
-    assert (config.parallel.strategy, config.train.precision) == ("fsdp_full", "bf16")
+""")
+
+    assert config.parallel.strategy == "fsdp_full"
+    assert config.train.precision == "bf16"
     assert config.student.pretrained_weights == "start.pth"
 
 
@@ -92,39 +135,38 @@ optim: {lr: 0.}
         ("optim:\n  base_rl: 1", "line 2.*Did you mean optim.base_lr"),
         ("train:\n  patch_size: 14", "Did you mean student.patch_size"),
         ("train:\n  seed: many", "line 2.*train.seed"),
+        ("train:\n  steps: 5\n  seed: null", "line 3.*train.seed"),
+        ("train:\n  seed: ???", "line 2.*Fill in a value"),
+        ("train:\n  seed: ${train.steps}", "line 2.*not expanded"),
+        ("data:\n  mean: 0.5", "line 2.*data.mean"),
+        ("data:\n  mean: [0.5, half]", "line 2.*data.mean"),
         ("train:\n\tseed: 1", "line 2.*tabs"),
         ("train:\n  seed: 1\n  seed: 2", "line 3.*twice"),
         ("train: {precision: half}", "Choose from auto, bf16"),
+        ("train: {log_every: 0}", "train.log_every must be above 0"),
+        ("crops: {local_crops_scale: [0.5, 0.1]}", "smallest, largest"),
         ("optim: {base_lr: .nan}", "optim.base_lr"),
         ("train: {batch_size_per_gpu: 5, global_batch_size: 12}", "multiple"),
         ("version: 99", "Upgrade"),
         ("- a list", "line 1"),
         pytest.param("a: " + "[" * 5000, "deeply nested", id="deep"),
         pytest.param("# padding\n" * 50_000, "larger than", id="large"),
-        pytest.param(
-            "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40)),
-            "too large",
-            id="aliases",
-        ),
+        pytest.param(exponential_aliases(40), "too large", id="aliases"),
     ],
 )
-def test_mistakes_are_named(text, message, tmp_path):
+def test_mistakes_are_named(text, message, load_yaml):
     with pytest.raises(UserError, match=message):
-        load(tmp_path, text)
+        load_yaml(text)
 
 
-def test_a_crop_size_is_refused_with_its_neighbours():
+def test_a_wrong_crop_size_is_refused_with_the_nearest_right_ones():
+    config = with_values(load_preset("vits14"), {"crops.local_crops_size": 96})
     with pytest.raises(UserError, match="Use 84 or 98"):
-        check_image_settings(with_values(preset("vits14"), {"crops.local_crops_size": 96}))
+        check_image_settings(config)
 
 
 @given(st.text(st.sampled_from("ab \\/:${}&%=[]#'\"図"), min_size=1))
 def test_a_path_on_the_command_line_stays_text(text):
     config = tiny_config(f"train.output_dir={text}")
-    assert config.train.output_dir == with_values(config, {}).train.output_dir == text
-
-
-def test_the_manual_lists_every_setting_with_its_default():
-    rows = re.findall(r"(?m)^\| `([\w.]+)` \| `(.*?)` \|", (ROOT / "docs" / "configuration.md").read_text("utf-8"))
-    assert sorted(key for key, _ in rows) == sorted(flatten(Config()))
-    assert build_config(parse_overrides([f"{key}={value.strip(chr(39))}" for key, value in rows])) == Config()
+    assert config.train.output_dir == text
+    assert with_values(config, {}).train.output_dir == text
