@@ -28,6 +28,7 @@ class DataUnreachable(RunError):
 
 
 def check_reachable(container: str) -> None:
+    """Raise `DataUnreachable` if a dataset's folder or archive is gone. An empty name means that it has neither."""
     if container and not _is_reachable(container):
         raise DataUnreachable(f"{container} is gone: it was moved or renamed, or its drive is disconnected.", container)
 
@@ -35,11 +36,11 @@ def check_reachable(container: str) -> None:
 def map_patiently(
     workers: WorkerPool, function: Callable[[Job, np.ndarray], Result], jobs: Iterable[Job], seconds: float
 ) -> Iterator[tuple[Job, Result, np.ndarray]]:
-    """Do as `workers.map`, but wait up to `seconds` for data that has gone away, and then repeat the lost jobs."""
+    """Yield what `workers.map` does, but wait up to `seconds` for data that has gone away, and repeat the lost jobs."""
     remaining = iter(jobs)
     unfinished: collections.deque[Job] = collections.deque()
 
-    def feed() -> Iterator[Job]:
+    def unfinished_then_remaining() -> Iterator[Job]:
         yield from list(unfinished)
         for job in remaining:
             unfinished.append(job)
@@ -47,7 +48,7 @@ def map_patiently(
 
     while True:
         try:
-            for item in workers.map(function, feed()):
+            for item in workers.map(function, unfinished_then_remaining()):
                 unfinished.popleft()
                 yield item
         except DataUnreachable as error:
@@ -57,11 +58,14 @@ def map_patiently(
 
 
 def _wait_for(container: str, seconds: float) -> None:
+    """Return once `container` is back. Raise if the time runs out first, or if the user stops the run."""
     if _is_reachable(container):
         return
     log.warning("%s is gone. Waiting up to %g s for it (data.wait_seconds).", container, seconds)
     deadline = waiting.Deadline(seconds)
-    while not (_is_reachable(container) or deadline.passed() or waiting.stop_requested.is_set()):
+    while not _is_reachable(container):
+        if deadline.passed() or waiting.stop_requested.is_set():
+            break
         waiting.heartbeat()
         time.sleep(0.1)
     check_reachable(container)
@@ -69,7 +73,7 @@ def _wait_for(container: str, seconds: float) -> None:
 
 
 def _is_reachable(container: str) -> bool:
-    """An empty folder does not count, since an unmounted drive leaves one behind."""
+    """Return whether a file or folder is there. An empty folder does not count, since an unmounted drive leaves one."""
     if os.path.isfile(container):
         return True
     try:

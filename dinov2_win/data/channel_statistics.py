@@ -1,4 +1,4 @@
-"""Measuring images that are not RGB, for which ImageNet's statistics mean nothing."""
+"""Measuring the channels of images that are not RGB, for which ImageNet's statistics mean nothing."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,40 +8,61 @@ import numpy as np
 from dinov2_win.config.schema import Data
 from dinov2_win.data.corrupt_images import Skipped, too_many
 from dinov2_win.data.dataset import Dataset
-from dinov2_win.data.decoding import Decoding, Source, UnreadableImage, decode, read_channels, thinned, value_limits
+from dinov2_win.data.decoding import Decoding, decode, read_channels, subsample, value_limits
+from dinov2_win.data.source import Source, UnreadableImage
 from dinov2_win.system import waiting
 
-_IMAGES = 64
+_SAMPLED_IMAGES = 64
+_SAMPLED_SIDE = 64
+_MIN_STD = 0.01  # A constant channel must not be divided by zero.
 
 
 def measure_channel_statistics(dataset: Dataset, channels: int, given: Data) -> Data:
-    """`given`, with what it leaves open filled in from a fixed sample of the images."""
+    """Return `given`, with what it leaves open filled in from a fixed sample of the images."""
     if channels == 3:
         return given
+
     value_range = given.value_range
     if value_range is None and channels > 1:
-        # One range for each band and all images keeps both a dim band's contrast and each image's spectrum.
-        decoding = Decoding(channels, None, given.max_pixels)
-        deep = [rows for rows in _sample(dataset, lambda s: read_channels(s, decoding)[0]) if rows.dtype != np.uint8]
-        if deep:
-            value_range = [limit for band in np.concatenate(deep).T for limit in value_limits(band)]
+        value_range = _measure_value_range(dataset, Decoding(channels, max_pixels=given.max_pixels))
+
     decoding = Decoding(channels, value_range, given.max_pixels)
-    pixels = np.concatenate(_sample(dataset, lambda source: decode(source, decoding))) / 255
-    mean, std = pixels.mean(0).round(4).tolist(), pixels.std(0).clip(min=0.01).round(4).tolist()
+    samples = _sample_pixels(dataset, lambda source: decode(source, decoding))
+    pixels = np.concatenate(samples) / 255
+    mean = pixels.mean(axis=0).round(4).tolist()
+    std = pixels.std(axis=0).clip(min=_MIN_STD).round(4).tolist()
     return dataclasses.replace(given, value_range=value_range, mean=given.mean or mean, std=given.std or std)
 
 
-def _sample(dataset: Dataset, read: Callable[[Source], np.ndarray]) -> list[np.ndarray]:
-    """[pixels, bands] from each of some evenly spaced images."""
-    found, skipped = [], Skipped()
-    for index in np.unique(np.linspace(0, len(dataset) - 1, _IMAGES).astype(int)):
+def _measure_value_range(dataset: Dataset, decoding: Decoding) -> list[float] | None:
+    """Return the low and the high value of each channel in turn, or None if all images have 8 bits.
+
+    One range for each channel, shared by all images, keeps both a dim channel's contrast and each image's spectrum.
+    """
+    samples = _sample_pixels(dataset, lambda source: read_channels(source, decoding)[0])
+    deep_samples = [pixels for pixels in samples if pixels.dtype != np.uint8]
+    if not deep_samples:
+        return None
+    value_range: list[float] = []
+    for channel in np.concatenate(deep_samples).T:
+        value_range.extend(value_limits(channel))
+    return value_range
+
+
+def _sample_pixels(dataset: Dataset, read: Callable[[Source], np.ndarray]) -> list[np.ndarray]:
+    """Return some pixels [pixels, C] of each of some evenly spaced images."""
+    samples = []
+    corrupt_images: Skipped = {}
+    indices = np.linspace(0, len(dataset) - 1, _SAMPLED_IMAGES).astype(int)
+    for index in np.unique(indices):
         waiting.heartbeat()
         source = dataset.source(index)
         try:
-            values = thinned(read(source), 64)
-            found.append(values.reshape(-1, values.shape[2]).copy())
+            values = subsample(read(source), _SAMPLED_SIDE)
         except UnreadableImage as error:
-            skipped[source.name] = str(error)
-    if not found:
-        raise too_many(skipped)
-    return found
+            corrupt_images[source.name] = str(error)
+        else:
+            samples.append(values.reshape(-1, values.shape[2]).copy())  # A view would keep the whole image alive.
+    if not samples:
+        raise too_many(corrupt_images)
+    return samples

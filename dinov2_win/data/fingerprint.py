@@ -8,46 +8,57 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dinov2_win.data.decoding import Source, open_file
+from dinov2_win.data.source import Source, open_file
 from dinov2_win.system import waiting
 
 _SAMPLED_IMAGES = 128
-_CHUNK_BYTES = 64 << 10  # read from the start, the middle and the end of each
+_SAMPLED_SIZES = 16
+_CHUNK_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """Runs and probes store this. The first release stored `listing` alone, so its formula must stay as it is."""
+    """A summary of a dataset, which runs and probes store.
 
-    listing: str  # covers the count, every name and a sample of the sizes
-    labels: str
-    contents: dict[str, str]  # a digest for each sampled image, by name
+    The first release stored `listing` alone, so its formula must stay as it is.
+    """
+
+    listing: str  # Covers the number of images, every name and a sample of the file sizes.
+    labels: str  # Covers the classes and each image's label.
+    contents: dict[str, str]  # A digest of each sampled image, by name.
 
     def __str__(self) -> str:
-        return f"{self.listing}, content {digest(repr((self.labels, self.contents)).encode())}"
+        content = repr((self.labels, self.contents)).encode()
+        return f"{self.listing}, content {digest(content)}"
 
     def altered_since(self, earlier: "Fingerprint") -> list[str]:
-        """The names of the images that both have sampled, and whose content differs."""
-        return [name for name, content in self.contents.items() if earlier.contents.get(name, content) != content]
+        """Return the names of the images that both have sampled, and whose content differs."""
+        in_both = [name for name in self.contents if name in earlier.contents]
+        return [name for name in in_both if self.contents[name] != earlier.contents[name]]
 
 
 def digest(data: bytes) -> str:
+    """Return a short hash."""
     return hashlib.sha256(data).hexdigest()[:12]
 
 
 def summarize_listing(names: bytearray, count: int, source_at: Callable[[int], Source]) -> str:
+    """Return the number of images, with a hash of their names and of some evenly spaced file sizes."""
     summary = hashlib.sha256(names)
-    for index in range(0, count, max(1, count // 16)):
+    stride = max(1, count // _SAMPLED_SIZES)
+    for index in range(0, count, stride):
         source = source_at(index)
         with contextlib.suppress(OSError):
-            summary.update(b"%d," % (source.size or os.path.getsize(source.path)))
+            size = source.size or os.path.getsize(source.path)
+            summary.update(f"{size},".encode())
     return f"{count} images ({summary.hexdigest()[:12]})"
 
 
 def sample_contents(count: int, name_at: Callable[[int], str], source_at: Callable[[int], Source]) -> dict[str, str]:
     """Digest evenly spaced images. One that cannot be opened is left out, and is reported when it is decoded."""
     contents = {}
-    for index in np.linspace(0, count - 1, min(count, _SAMPLED_IMAGES)).round().astype(int).tolist():
+    positions = np.linspace(0, count - 1, min(count, _SAMPLED_IMAGES))
+    for index in positions.round().astype(int).tolist():
         waiting.heartbeat()
         with contextlib.suppress(OSError):
             contents[name_at(index)] = digest(_sample_bytes(source_at(index)))
@@ -55,6 +66,7 @@ def sample_contents(count: int, name_at: Callable[[int], str], source_at: Callab
 
 
 def _sample_bytes(source: Source) -> bytes:
+    """Return a chunk from the start, the middle and the end of an image's file."""
     if source.pixels is not None:
         return source.pixels.tobytes()
     chunks = []

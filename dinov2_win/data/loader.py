@@ -1,5 +1,6 @@
 """Training micro-batches, ready on the device. Their content depends on (seed, step, micro-batch) alone."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -9,40 +10,53 @@ from torch import Tensor
 
 from dinov2_win.config import ResolvedConfig
 from dinov2_win.data import multi_crop
-from dinov2_win.data.augment import AugmentParams, augment, normalize
+from dinov2_win.data.augment import normalize
 from dinov2_win.data.availability import map_patiently
 from dinov2_win.data.corrupt_images import Skipped
 from dinov2_win.data.dataset import Dataset
 from dinov2_win.data.multi_crop import CropJob
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.data.sampler import Purpose, Sampler, random_stream
+from dinov2_win.data.views import augment, dinov2_views, draw_params, group_views
 from dinov2_win.data.worker_pool import WorkerPool
 from dinov2_win.system.transfer import upload
 
-_SPARES = 16
+_SPARE_IMAGES = 16  # For each micro-batch, to stand in for corrupt ones.
 
 
 @dataclass
 class MicroBatch:
-    """Rows are crop-major: row c * B + b is crop c of image b."""
+    """The crops and masks of B images. In each tensor of crops, row v * B + b is view v of image b."""
 
-    crops: list[Tensor]  # global [2B, C, S, S], then any local ones [nB, C, s, s]
-    masks: Tensor  # [2B, N] bool
-    masked_patches: Tensor  # [M]: the masked patches, as positions in masks.flatten()
-    drop_path_rng: np.random.Generator  # for stochastic depth
-    corrupt_images: Skipped = field(default_factory=dict)
-
-    @property
-    def global_crops(self) -> Tensor:
-        return self.crops[0]
+    crops: list[Tensor]  # The global crops [2B, C, S, S], and then any local ones [LB, C, s, s].
+    masks: Tensor  # [2B, patches] bool: the patches of the global crops that are hidden from the student
+    masked_patches: Tensor  # [M]: those patches, as positions in masks.flatten()
+    drop_path_rng: np.random.Generator  # The random numbers for the student's stochastic depth.
+    corrupt_images: Skipped = field(default_factory=dict)  # The images that had to be replaced by others.
 
     @classmethod
     def of(cls, crops: list[Tensor], masks: np.ndarray, drop_path_rng: np.random.Generator) -> "MicroBatch":
+        """Make a micro-batch from masks that are on the host, where listing their patches waits for no device."""
         device = crops[0].device
-        return cls(crops, upload(masks, device), upload(np.flatnonzero(masks), device), drop_path_rng)
+        return cls(
+            crops=crops,
+            masks=upload(masks, device),
+            masked_patches=upload(np.flatnonzero(masks), device),
+            drop_path_rng=drop_path_rng,
+        )
+
+    @property
+    def global_crops(self) -> Tensor:
+        """Return the crops that the teacher sees, [2B, C, S, S]."""
+        return self.crops[0]
 
 
 class Loader:
+    """Makes any micro-batch of a run. Use it in a `with` block, which ends its worker processes.
+
+    The workers keep `ahead` micro-batches ready. A step takes all of its own at once, so that should be their number.
+    """
+
     def __init__(
         self,
         dataset: Dataset,
@@ -52,8 +66,11 @@ class Loader:
         workers: int,
         ahead: int = 1,
     ) -> None:
-        """A step takes all its micro-batches at once, so `ahead` should be this rank's number of them."""
-        self._dataset, self._config, self._device, self._dtype = dataset, config, device, dtype
+        self._dataset = dataset
+        self._config = config
+        self._device = device
+        self._dtype = dtype
+        self._view_groups = group_views(dinov2_views(config.crops))
         self._preprocessing = Preprocessing.from_config(config)
         self._sampler = Sampler(len(dataset), config.train.seed)
         self._workers = WorkerPool(workers, multi_crop.buffer_bytes(config), ahead)
@@ -62,33 +79,39 @@ class Loader:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._workers.__exit__()
+        self._workers.close()
 
-    def stream(self, steps: Iterable[int], share: range) -> Iterator[MicroBatch]:
-        """The micro-batches numbered `share` of each of `steps`. A new stream ends the one before."""
-        jobs = (self.job(step, micro_batch) for step in steps for micro_batch in share)
+    def stream(self, steps: Iterable[int], micro_batch_ids: range) -> Iterator[MicroBatch]:
+        """Yield these micro-batches of each of `steps`. Starting a new stream ends the one before."""
+        jobs = (self.job(step, micro_batch) for step in steps for micro_batch in micro_batch_ids)
         results = map_patiently(self._workers, multi_crop.make_micro_batch, jobs, self._config.data.wait_seconds)
-        for job, (masks, skipped), buffer in results:
-            batch = MicroBatch.of(self._augment(job, buffer), masks, job.stream(Purpose.DEPTH))
-            batch.corrupt_images = skipped
+        for job, (masks, corrupt_images), buffer in results:
+            crops = self._augment(job, buffer)
+            batch = MicroBatch.of(crops, masks, drop_path_rng=job.stream(Purpose.DEPTH))
+            batch.corrupt_images = corrupt_images
             yield batch
 
     def job(self, step: int, micro_batch: int) -> CropJob:
-        config, size = self._config, self._config.train.batch_size_per_gpu
-        indices = self._sampler.take(step * config.global_batch + micro_batch * size, size)
+        """Choose the images of one micro-batch, and return the worker's job for them."""
+        config = self._config
+        batch_size = config.train.batch_size_per_gpu
+        indices = self._sampler.take(start=step * config.global_batch + micro_batch * batch_size, count=batch_size)
+
         rng = random_stream(config.train.seed, Purpose.SPARES, step, micro_batch)
-        indices += rng.integers(len(self._dataset), size=_SPARES).tolist()
-        return CropJob(config, step, micro_batch, [self._dataset.source(index) for index in indices])
+        spares = rng.integers(len(self._dataset), size=_SPARE_IMAGES).tolist()
+
+        sources = [self._dataset.source(index) for index in indices + spares]
+        return CropJob(config, step, micro_batch, sources)
 
     def _augment(self, job: CropJob, buffer: np.ndarray) -> list[Tensor]:
-        rng, settings = job.stream(Purpose.COLOR), self._config.crops
-        first, second, local = settings.blur_probabilities
-        # The probabilities of blur and of solarisation, for each global and each local crop.
-        chances = [[(first, 0.0), (second, 0.2)], [(local, 0.0)] * settings.local_crops_number]
-        result = []
-        for array, kinds in zip(multi_crop.crop_arrays(self._config, buffer), chances):
-            if kinds:
-                chosen = AugmentParams.draw(rng, *np.repeat(kinds, array.shape[1], axis=0).T)
-                x = augment(upload(array, self._device).flatten(0, 1), chosen)
-                result.append(normalize(x, self._preprocessing.mean, self._preprocessing.std).to(self._dtype))
-        return result
+        """Move a worker's crops to the device, and augment and normalize them there."""
+        stream = functools.cache(job.stream)  # The local crops go on in each stream where the global ones stopped.
+        arrays = multi_crop.crop_arrays(self._config, buffer)
+        groups = []
+        for views, array in zip(self._view_groups, arrays, strict=True):
+            params = draw_params(views, self._config.train.batch_size_per_gpu, stream)
+            crops = upload(array, self._device).flatten(0, 1)  # [views * B, size, size, C]
+            crops = augment(crops, params)
+            crops = normalize(crops, self._preprocessing.mean, self._preprocessing.std)
+            groups.append(crops.to(self._dtype))
+        return groups

@@ -8,90 +8,137 @@ from PIL import Image
 
 from dinov2_win.config import Config
 from dinov2_win.data.boxes import Box, random_box
-from dinov2_win.data.decoding import Decoding, Source, UnreadableImage, decode
+from dinov2_win.data.decoding import Decoding, decode
+from dinov2_win.data.source import Source, UnreadableImage
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+# The averages of those over the three colors.
+_GRAY_MEAN = 0.449
+_GRAY_STD = 0.226
+
+_STANDARD_SIZE = 224
+_STANDARD_CROP_FRACTION = 0.875  # 224 pixels out of 256.
+_RANDOM_CROP_SCALE = (0.08, 1.0)
+_DECODING_MARGIN = 4  # Decoding a JPEG at this multiple of the final resolution leaves the result as good as unchanged.
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Stored with the weights."""
+    """How to prepare an image for a model. This is stored with the weights, so its field names must stay."""
 
-    image_size: int = 224
-    crop_fraction: float = 0.875
+    image_size: int = _STANDARD_SIZE
+    crop_fraction: float = _STANDARD_CROP_FRACTION  # The share of the short side that the central crop covers.
     mean: Sequence[float] = IMAGENET_MEAN
     std: Sequence[float] = IMAGENET_STD
     value_range: Sequence[float] | None = None
 
     @classmethod
     def usual(cls, trained_size: int, patch: int, channels: int) -> "Preprocessing":
-        """224 pixels out of 256, but a model trained on less sees whole images at its own size."""
-        size, fraction = (trained_size, 1.0) if trained_size < 224 else (224 // patch * patch, 0.875)
+        """Return ImageNet's standard preprocessing. A model trained on smaller crops sees whole images at its size."""
+        if trained_size < _STANDARD_SIZE:
+            image_size = trained_size
+            crop_fraction = 1.0
+        else:
+            image_size = _STANDARD_SIZE // patch * patch
+            crop_fraction = _STANDARD_CROP_FRACTION
         if channels == 3:
-            return cls(size, fraction)
-        return cls(size, fraction, (0.449,) * channels, (0.226,) * channels)  # ImageNet's, over all colours
+            return cls(image_size, crop_fraction)
+        return cls(image_size, crop_fraction, mean=(_GRAY_MEAN,) * channels, std=(_GRAY_STD,) * channels)
 
     @classmethod
     def from_config(cls, config: Config) -> "Preprocessing":
+        """Return what `config` asks for, with the usual values where it says `auto`."""
         usual = cls.usual(config.crops.global_crops_size, config.student.patch_size, config.student.in_chans)
         return cls(
-            config.evaluation.image_size or usual.image_size,
-            config.evaluation.crop_fraction or usual.crop_fraction,
-            config.data.mean or usual.mean,
-            config.data.std or usual.std,
-            config.data.value_range,
+            image_size=config.evaluation.image_size or usual.image_size,
+            crop_fraction=config.evaluation.crop_fraction or usual.crop_fraction,
+            mean=config.data.mean or usual.mean,
+            std=config.data.std or usual.std,
+            value_range=config.data.value_range,
         )
 
     @property
     def resized_size(self) -> int:
-        """The short side before the central crop."""
+        """Return the length of an image's short side before the central crop."""
         return round(self.image_size / self.crop_fraction)
 
     def decoding(self, max_pixels: int = Decoding.max_pixels) -> Decoding:
-        return Decoding(len(self.mean), self.value_range, max_pixels)
+        """Return how to decode images for this model."""
+        return Decoding(channels=len(self.mean), value_range=self.value_range, max_pixels=max_pixels)
 
 
 @dataclass
 class ViewJob:
+    """All that a worker needs to prepare one batch for evaluation."""
+
     sources: list[Source]
     preprocessing: Preprocessing
     max_pixels: int
-    seeds: list[int] | None = None  # with these, random crops and flips instead of the central view
+    seeds: list[int] | None = None  # With a seed for each image, a random crop and flip replace the central crop.
 
     def array(self, buffer: np.ndarray) -> np.ndarray:
-        side, channels = self.preprocessing.image_size, len(self.preprocessing.mean)
-        return buffer.reshape(-1, side, side, channels)[: len(self.sources)]
+        """Return the part of a flat buffer that holds this job's images, as [images, size, size, C]."""
+        size = self.preprocessing.image_size
+        channels = len(self.preprocessing.mean)
+        return buffer.reshape(-1, size, size, channels)[: len(self.sources)]
 
 
 def make_views(job: ViewJob, buffer: np.ndarray) -> dict[int, str]:
-    """Fill `buffer` with [images, side, side, C]. Return why any position stayed black."""
+    """Fill `buffer` with one view of each image. A corrupt image stays black: return the reasons, by position."""
+    size = job.preprocessing.image_size
+    short_side = job.preprocessing.resized_size
+    decoding = job.preprocessing.decoding(job.max_pixels)
+
+    def detail(width: int, height: int) -> float:
+        return _DECODING_MARGIN * short_side / min(width, height)
+
+    views = job.array(buffer)
     failures = {}
-    for position, (source, out) in enumerate(zip(job.sources, job.array(buffer))):
-        rng = np.random.default_rng(job.seeds[position]) if job.seeds else None
+    for position, source in enumerate(job.sources):
         try:
-            out[:] = _view(source, job.preprocessing, job.max_pixels, rng)
+            pixels = decode(source, decoding, detail)
         except UnreadableImage as error:
-            out[:], failures[position] = 0, str(error)
+            views[position] = 0
+            failures[position] = str(error)
+            continue
+        if job.seeds:
+            views[position] = _random_view(pixels, size, np.random.default_rng(job.seeds[position]))
+        else:
+            views[position] = _central_view(pixels, size, short_side)
     return failures
 
 
 def resize(pixels: np.ndarray, size: tuple[int, int], box: Box | None = None) -> np.ndarray:
-    """Pillow's bicubic, for any number of bands. `size` is (width, height)."""
+    """Resize [H, W, C], or its part inside `box`, to `size` (width, height) with Pillow's bicubic interpolation."""
+    # Pillow takes RGB at once, and any other channels one at a time.
     planes = [pixels] if pixels.shape[2] == 3 else list(np.moveaxis(pixels, 2, 0))
-    return np.dstack([np.asarray(Image.fromarray(p).resize(size, Image.Resampling.BICUBIC, box)) for p in planes])
+    resized = [Image.fromarray(plane).resize(size, Image.Resampling.BICUBIC, box) for plane in planes]
+    return np.dstack([np.asarray(plane) for plane in resized])
 
 
-def _view(source: Source, wanted: Preprocessing, max_pixels: int, rng: np.random.Generator | None) -> np.ndarray:
-    side, short = wanted.image_size, wanted.resized_size
-    # Decoding at four times the final resolution leaves the result as good as unchanged.
-    pixels = decode(source, wanted.decoding(max_pixels), lambda *size: 4 * short / min(size))
+def _random_view(pixels: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
     height, width = pixels.shape[:2]
-    if rng is not None:
-        view = resize(pixels, (side, side), random_box(rng, width, height, (0.08, 1.0)))
-        return view[:, ::-1] if rng.random() < 0.5 else view
-    # Resize, then crop, in one step: a very thin image would otherwise become a huge one first.
-    w, h = (int(short * length / min(width, height)) for length in (width, height))
-    left, top = round((w - side) / 2), round((h - side) / 2)
-    box = Box(left * width / w, top * height / h, (left + side) * width / w, (top + side) * height / h)
-    return resize(pixels, (side, side), box)
+    box = random_box(rng, width, height, _RANDOM_CROP_SCALE)
+    view = resize(pixels, (size, size), box)
+    flip = rng.random() < 0.5
+    return view[:, ::-1] if flip else view
+
+
+def _central_view(pixels: np.ndarray, size: int, short_side: int) -> np.ndarray:
+    """Resize the short side to `short_side`, and take the central square of `size`.
+
+    Both happen in one step, since a very thin image would otherwise become a huge one first.
+    """
+    height, width = pixels.shape[:2]
+    resized_width = int(short_side * width / min(width, height))
+    resized_height = int(short_side * height / min(width, height))
+    left = round((resized_width - size) / 2)
+    top = round((resized_height - size) / 2)
+    box_in_original = Box(
+        left=left * width / resized_width,
+        top=top * height / resized_height,
+        right=(left + size) * width / resized_width,
+        bottom=(top + size) * height / resized_height,
+    )
+    return resize(pixels, (size, size), box_in_original)
