@@ -35,7 +35,7 @@ def init_distributed(
 def load_backbone(weights: str | os.PathLike[str]) -> torch.nn.Module:
     """Load a run folder, checkpoint, weights file or model name as a ViT on the CPU, in evaluation mode.
 
-    `model(images)` maps normalised images [B, C, H, W] to class tokens [B, D];
+    `model(images)` maps normalized images [B, C, H, W] to class tokens [B, D];
     `model.patch_features(images)` gives [B, H / patch, W / patch, D].
     """
     from dinov2_win.weights.reading import read_weights

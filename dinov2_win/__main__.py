@@ -5,16 +5,17 @@ import sys
 
 from dinov2_win import __version__
 from dinov2_win.cli import startup
-from dinov2_win.system import os_support
+from dinov2_win.system import console
 
 COMMANDS = ("train", "evaluate", "export", "embed", "visualize", "doctor", "benchmark")
 
 
 def main() -> int:
+    """Run the command that the first argument names, and return its exit code."""
     startup.exit_on_interrupt()
-    os_support.tolerate_any_text()
-    os_support.tolerate_lost_output()
-    name, *arguments = os_support.command_line() or ["--help"]
+    console.tolerate_any_text()
+    console.tolerate_lost_output()
+    name, *arguments = console.command_line() or ["--help"]
     if name in COMMANDS:
         return importlib.import_module(f"dinov2_win.{name}").main(arguments)
     if name == "--version":
@@ -22,7 +23,8 @@ def main() -> int:
     elif name in ("-h", "--help"):
         print("usage: dinov2-win COMMAND [--help]\n")
         for command in COMMANDS:
-            print(f"  {command:10} {importlib.import_module(f'dinov2_win.{command}').__doc__}")
+            summary = importlib.import_module(f"dinov2_win.{command}").__doc__
+            print(f"  {command:10} {summary}")
     else:
         print(f"Error: there is no command '{name}'. Choose from {', '.join(COMMANDS)}.", file=sys.stderr)
         return 2

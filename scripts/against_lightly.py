@@ -47,9 +47,9 @@ def play_theirs(photos: str) -> None:
 
 
 def play_ours(photos: str, activation_checkpointing: bool) -> None:
-    from dinov2_win.system import os_support
+    from dinov2_win.system import processes
 
-    os_support.prepare_for_torch()
+    processes.prepare_for_torch()
     from dinov2_win.config import build_config, find_config, parse_overrides, read_settings
     from dinov2_win.diagnostics.steps import from_files, make_trainer
     from dinov2_win.distributed.context import DistContext
@@ -77,7 +77,7 @@ def peak_gib(pid: int) -> float:
 
 def compare(their_python: str, rounds: int, scratch: Path) -> None:
     from dinov2_win.diagnostics.photos import write_photos
-    from dinov2_win.system import os_support
+    from dinov2_win.system import host_memory
 
     photos = write_photos(scratch / "photos", (500, 375), BATCH * (rounds + 2))
     players: dict[str, subprocess.Popen[str]] = {}
@@ -89,7 +89,7 @@ def compare(their_python: str, rounds: int, scratch: Path) -> None:
             "checkpointing": sys.executable,
         }.items():
             if name == "ours":  # as our launcher does for its ranks; lightly-train has started by now
-                os_support.tune_allocator_of_children()
+                host_memory.tune_allocator_of_children()
             words = [python, __file__, str(photos), "--play", name]
             players[name] = subprocess.Popen(
                 words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, errors="replace"

@@ -1,3 +1,5 @@
+"""The fixtures that all tests share, and the rules for tests that need a GPU."""
+
 import os
 import sys
 from pathlib import Path
@@ -25,6 +27,7 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
+    """Skip the tests whose markers ask for a simulator or a card that is not here."""
     if item.get_closest_marker("dry_run") or item.get_closest_marker("simulator"):
         if sys.platform != "linux":
             pytest.skip("the card simulator needs Linux")
@@ -39,12 +42,14 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def no_findings():
-    """On simulated cards, a finding fails the test during which it was made."""
+    """On simulated cards, fail the test during which the simulator found a fault, such as a race."""
     folder = os.environ.get("CARDSIM_OUT")
 
     def findings():
-        path = folder and Path(folder, "findings")
-        return path.read_text().splitlines() if path and path.exists() else []
+        if not folder:
+            return []
+        path = Path(folder, "findings")
+        return path.read_text().splitlines() if path.exists() else []
 
     earlier = len(findings())
     yield
@@ -53,7 +58,7 @@ def no_findings():
 
 @pytest.fixture(autouse=True)
 def own_folders(tmp_path, monkeypatch):
-    """No test writes to the checkout or to the user's cache."""
+    """Keep every test from writing to the checkout or to the user's cache."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HOME", HF_HOME)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
@@ -61,24 +66,26 @@ def own_folders(tmp_path, monkeypatch):
 
 @pytest.fixture
 def printed(capsys):
-    """A function for what has been logged since its last call."""
+    """Return a function that gives what has been logged since its last call."""
     logs.start_logging()
     return lambda: capsys.readouterr().out
 
 
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
+    """Return a folder of 26 images in three classes."""
     return class_folders(tmp_path_factory.mktemp("photos"), {"red": 9, "green": 9, "blue": 8})
 
 
 @pytest.fixture(scope="session")
 def other_photos(tmp_path_factory):
+    """Return a folder of 12 other images in the same classes."""
     return class_folders(tmp_path_factory.mktemp("other"), {"red": 4, "green": 4, "blue": 4}, seed=1)
 
 
 @pytest.fixture(scope="session")
 def finished_run(photos, other_photos, tmp_path_factory):
-    """Eight undisturbed steps of three micro-batches, on one rank."""
+    """Return the folder of an uninterrupted run on one rank: eight steps of three micro-batches."""
     folder = tmp_path_factory.mktemp("run")
     train_here(photos, folder, "--val-data", other_photos, "train.global_batch_size=12", "evaluation.knn_every=4")
     return folder

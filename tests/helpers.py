@@ -6,6 +6,7 @@ import io
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -18,6 +19,7 @@ from PIL import Image
 
 from dinov2_win.config import build_config, parse_overrides, read_settings, resolve
 from dinov2_win.distributed.placement import Connection, Placement
+from dinov2_win.errors import UserError
 from dinov2_win.launch import launcher, rank
 from dinov2_win.launch.launcher import Launch, launch
 from dinov2_win.system import logs
@@ -27,10 +29,16 @@ TINY = ROOT / "tests" / "fixtures" / "tiny.yaml"
 LOSSES = ("dino_global_crops_loss", "dino_local_crops_loss", "koleo_loss", "ibot_loss")
 
 
-def on_ranks(function, ranks, *arguments, device="cpu", **connection):
-    """Each rank's result of `function(world, *arguments)`."""
-    options = Launch(ranks, connection=Connection(device=device, **{"timeout": 120} | connection))
+def on_ranks(function, ranks, *arguments, device="cpu", timeout=120, **connection):
+    """Call `function(dist_ctx, *arguments)` in new processes, and return each rank's result."""
+    options = Launch(ranks, connection=Connection(device=device, timeout=timeout, **connection))
     return launch(function, *arguments, options=options)
+
+
+def free_port():
+    """Return a port on loopback that nothing listens on."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def tiny_config(*overrides, ranks=1):
@@ -40,6 +48,7 @@ def tiny_config(*overrides, ranks=1):
 
 
 def command_line(name, *arguments):
+    """Return the words that start the command `name`."""
     return [sys.executable, "-m", f"dinov2_win.{name}", *map(str, arguments)]
 
 
@@ -49,17 +58,19 @@ def command(name, *arguments, status=0, **options):
 
 
 def run(words, status=0, **options):
+    """Run a program, check its exit code, and return all that it printed."""
     done = subprocess.run(
         words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=1200, **options
     )
     output = done.stdout.decode(errors="replace")
     assert done.returncode == status, output
-    assert status != 2 or "Traceback" not in output, output
+    if status == UserError.exit_code:
+        assert "Traceback" not in output, output
     return output
 
 
 def here(name, *arguments, status=0):
-    """Like `command` on one rank, but in this process, which saves importing torch again."""
+    """Run a command on one rank in this process, which saves importing torch again. Return what it printed."""
 
     def only_rank(entry, given, options):
         return [rank.run(entry, given, Placement(None), options.connection)]
@@ -70,40 +81,46 @@ def here(name, *arguments, status=0):
         contextlib.redirect_stdout(output),
         contextlib.redirect_stderr(output),
     ):
-        found = importlib.import_module(f"dinov2_win.{name}").main(list(map(str, arguments)))
+        exit_code = importlib.import_module(f"dinov2_win.{name}").main(list(map(str, arguments)))
     logs.start_logging()  # closes the log file
-    assert found == status, output.getvalue()
+    assert exit_code == status, output.getvalue()
     return output.getvalue()
 
 
 def train_here(data, output, *arguments, status=0):
+    """Train the tiny model in this process, and return what was printed."""
     return here("train", *train_arguments(data, output, *arguments), status=status)
 
 
 def saved_tensors(run_folder):
+    """Return the tensors of a run's newest checkpoint, by name."""
     from dinov2_win.weights import checkpoints
 
     return dict(checkpoints.newest(Path(run_folder) / "checkpoints").tensors())
 
 
 def assert_identical(first_run, second_run):
-    first, second = saved_tensors(first_run), saved_tensors(second_run)
+    """Check that two runs logged the same losses and saved the same bits."""
+    first = saved_tensors(first_run)
+    second = saved_tensors(second_run)
     assert first.keys() == second.keys()
     assert [name for name in first if not first[name].equal(second[name])] == []
     np.testing.assert_array_equal(losses(first_run), losses(second_run))
 
 
 def train_arguments(data, output, *arguments):
+    """Return the arguments that train the tiny model on the CPU."""
     return ["--config", TINY, "--data", data, "--output-dir", output, "--device", "cpu", *arguments]
 
 
 def train(data, output, *arguments, **options):
+    """Train the tiny model in a new process, and return what it printed."""
     return command("train", *train_arguments(data, output, *arguments), **options)
 
 
 @contextlib.contextmanager
 def background(words, log, **options):
-    """A process whose output goes to the file `log`, and which is ended afterwards."""
+    """Start a process whose output goes to the file `log`, and end it after the block."""
     with open(log, "wb") as file:
         process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.STDOUT, **options)
     try:
@@ -114,14 +131,19 @@ def background(words, log, **options):
 
 
 def wait_until(condition, seconds=300):
+    """Poll `condition` until it returns something true, and return that."""
     limit = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        result = condition()
+        if result:
+            return result
         assert time.monotonic() < limit, "the condition never came true"
         time.sleep(0.02)
-    return result
 
 
 def gone(processes):
+    """Return whether all of these psutil processes have ended."""
+
     def ended(process):
         try:
             return process.status() == psutil.STATUS_ZOMBIE
@@ -132,22 +154,26 @@ def gone(processes):
 
 
 def metrics(run_folder):
+    """Return the complete lines of a run's metrics so far."""
     path = Path(run_folder) / "training_metrics.json"
     lines = path.read_text().splitlines(keepends=True) if path.exists() else []
     return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
 def losses(run_folder):
-    return np.array([[row[name] for name in LOSSES] for row in metrics(run_folder) if "total_loss" in row])
+    """Return a run's logged losses as an array [steps, len(LOSSES)]."""
+    rows = [row for row in metrics(run_folder) if "total_loss" in row]
+    return np.array([[row[name] for name in LOSSES] for row in rows])
 
 
 def picture(seed, size=(48, 40), tint=(0, 0, 0)):
+    """Return a smooth random image."""
     coarse = np.random.default_rng(seed).integers(0, 128, (5, 6, 3)) + tint
     return Image.fromarray(coarse.astype(np.uint8)).resize(size, Image.Resampling.BICUBIC)
 
 
 def class_folders(root, counts, seed=0):
-    """JPEGs in one folder for each class. The classes differ in colour."""
+    """Write JPEGs in one folder for each class, and return `root`. The classes differ in color."""
     tints = {"red": (127, 0, 0), "green": (0, 127, 0), "blue": (0, 0, 127)}
     for name, count in counts.items():
         (root / name).mkdir(parents=True)

@@ -32,7 +32,7 @@ _EXAMPLE = "For example: --nnodes 2 --node-rank 0 --dist-url 192.168.1.10:29500"
 
 
 class _StoreNnodes(argparse.Action):
-    """Tells `--nnodes 1` from a forgotten `--nnodes`."""
+    """Stores `--nnodes` and notes that it was given, to tell `--nnodes 1` from a forgotten `--nnodes`."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
         namespace.nnodes = value
@@ -40,55 +40,85 @@ class _StoreNnodes(argparse.Action):
 
 
 def add_device_options(parser: Parser) -> None:
-    group = parser.add_argument_group("devices")
-    group.add_argument("--nproc", type=positive, metavar="N", help="ranks on this machine (default: one for each GPU)")
-    group.add_argument("--gpus", metavar="0,2", help="the cards to use, numbered as by nvidia-smi")
-    group.add_argument("--device", choices=("auto", "cuda", "cpu"), default="auto")
+    """Add the flags that choose this machine's devices."""
+    add = parser.add_argument_group("devices").add_argument
+    add("--nproc", type=positive, metavar="N", help="how many processes share the work (default: one for each GPU)")
+    add("--gpus", metavar="0,2", help="which GPUs to use, numbered as by nvidia-smi (default: all)")
+    add(
+        "--device",
+        choices=("auto", "cuda", "cpu"),
+        default="auto",
+        help="cuda is an NVIDIA GPU, cpu the processor (default: auto, a GPU if there is one)",
+    )
+    # A command without the cluster options runs on one machine.
     parser.set_defaults(nnodes=1, node_rank=None, dist_url=None, interface=None, max_restarts=0)
     parser.set_defaults(nnodes_given=False, slurm=False)
 
 
 def add_cluster_options(parser: Parser) -> None:
-    add = parser.add_argument_group("several machines").add_argument
-    add("--nnodes", action=_StoreNnodes, type=positive, default=1, metavar="N", help="the number of machines")
-    add("--node-rank", "--node_rank", type=whole, metavar="I", help="this machine's number, from 0")
-    add("--dist-url", metavar="ADDRESS", help="host:port of machine 0, or a file on a shared drive")
+    """Add the flags for running on several machines, by hand or through Slurm."""
+    add = parser.add_argument_group("several machines", "Run the same command on each machine.").add_argument
+    add("--nnodes", action=_StoreNnodes, type=positive, default=1, metavar="N", help="how many machines take part")
+    add("--node-rank", "--node_rank", type=whole, metavar="I", help="this machine's number, counted from 0")
+    add("--dist-url", metavar="ADDRESS", help="where they meet: host:port of machine 0, or a file on a shared drive")
     add("--interface", metavar="NAME|IP", help="the network adapter (default: the one on the route to machine 0)")
-    add("--max-restarts", type=whole, default=0, metavar="N", help="start again this often after a crash or a hang")
-    add = parser.add_argument_group("Slurm").add_argument
-    add("--slurm", action="store_true", help="submit this command as a job, and return")
-    add("--ngpus", type=whole, metavar="N", help="GPUs on each node (default: 8)")
-    add("--nodes", type=positive, metavar="N", help="the number of nodes (default: 1)")
-    add("--mem", type=_memory_size, metavar="SIZE", help="memory on each node, such as 200G (default: all of it)")
-    add("--timeout", type=positive, metavar="MINUTES", help="after which the job saves and requeues")
-    add("--partition")
+    add("--max-restarts", type=whole, default=0, metavar="N", help="restart up to N times after a crash or a hang")
+
+    add = parser.add_argument_group("Slurm", "For clusters that queue their jobs with Slurm.").add_argument
+    add("--slurm", action="store_true", help="queue this command as a job, instead of running it here")
+    add("--ngpus", type=whole, metavar="N", help="GPUs to ask for on each machine (default: 8)")
+    add("--nodes", type=positive, metavar="N", help="how many machines to ask for (default: 1)")
+    add("--mem", type=_memory_size, metavar="SIZE", help="memory on each machine, such as 200G (default: all of it)")
+    add(
+        "--timeout",
+        type=positive,
+        metavar="MINUTES",
+        help="the job's time limit, at which it saves and queues again (default: 2800)",
+    )
+    add("--partition", metavar="NAME", help="the queue to submit to (default: the cluster's own default)")
     add("--use-volta32", action="store_true", help="ask for 32 GB V100 cards")
-    add("--comment")
-    add("--exclude", metavar="NODES")
+    add("--comment", metavar="TEXT", help="a note that Slurm shows with the job")
+    add("--exclude", metavar="NODES", help="machines that the job must not use, such as node3,node7")
     parser.set_defaults(**_SLURM_DEFAULTS)
 
 
 def launch_options(args: argparse.Namespace, config: Config, most_ranks: int | None = None) -> Launch:
-    """`most_ranks` limits the default number of ranks, not one that the user asked for."""
+    """Check the parsed flags, and turn them into the options of `launch`.
+
+    `most_ranks` limits the default number of ranks, but not a number that the user asked for.
+    """
     _check_cluster_options(args)
     if args.gpus is not None:
-        _choose_cards(args.gpus)
-    parallel = config.parallel
-    connection = Connection(args.device, parallel.backend, args.interface, parallel.timeout, parallel.stream_signals)
+        _choose_gpus(args.gpus)
+    connection = Connection(
+        device=args.device,
+        backend=config.parallel.backend,
+        interface=args.interface,
+        timeout=config.parallel.timeout,
+        stream_signals=config.parallel.stream_signals,
+    )
+
     available = 1 if args.device == "cpu" else max(1, gpus.visible_gpu_count())
     ranks = args.nproc or min(available, most_ranks or available)
     if args.nproc is None and ranks < available:
         log.info("Using %d of the %d cards: a step has no work for more.", ranks, available)
-    if args.nnodes == 1:
-        inherited = None if args.dist_url not in (None, "env://") else inherited_placement(args.dist_url == "env://")
-        return Launch(ranks, max_restarts=args.max_restarts, connection=connection, inherited=inherited)
-    return Launch(ranks, args.nnodes, args.node_rank, parse_address(args.dist_url), args.max_restarts, connection)
+
+    options = Launch(ranks, max_restarts=args.max_restarts, connection=connection)
+    if args.nnodes > 1:
+        options.nodes = args.nnodes
+        options.node = args.node_rank
+        options.address = parse_address(args.dist_url)
+    elif args.dist_url in (None, "env://"):
+        options.inherited = inherited_placement(trust_variables=args.dist_url == "env://")
+    return options
 
 
 def submit(name: str, argv: list[str], args: argparse.Namespace, folder: Path) -> None:
+    """Queue the command `name` with Slurm. The job gets the same arguments, except for `--slurm`."""
     _check_cluster_options(args)
     request = slurm.JobRequest(**{option: getattr(args, option) for option in _SLURM_DEFAULTS})
-    slurm.submit(name, [argument for argument in argv if argument != "--slurm"], request, folder)
+    job_arguments = [argument for argument in argv if argument != "--slurm"]
+    slurm.submit(name, job_arguments, request, folder)
 
 
 def _check_cluster_options(args: argparse.Namespace) -> None:
@@ -132,11 +162,13 @@ def _memory_size(text: str) -> str:
     return text
 
 
-def _choose_cards(text: str) -> None:
-    count, chosen = len(gpus.find_gpus()), text.replace(" ", "").split(",")
-    if not all(re.fullmatch(r"\d+", entry) and int(entry) < count for entry in chosen) or len(set(chosen)) < len(
-        chosen
-    ):
+def _choose_gpus(text: str) -> None:
+    """Hide from the ranks all GPUs but those that `--gpus` names."""
+    count = len(gpus.find_gpus())
+    chosen = text.replace(" ", "").split(",")
+    all_exist = all(entry.isdecimal() and int(entry) < count for entry in chosen)
+    all_distinct = len(set(chosen)) == len(chosen)
+    if not (all_exist and all_distinct):
         raise UserError(
             f"--gpus {text} does not name distinct cards of this machine, which has {count}, counted from 0."
         )

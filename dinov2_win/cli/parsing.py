@@ -10,37 +10,51 @@ from dinov2_win.cli.startup import INTERRUPTED  # first, to guard the imports be
 from dinov2_win.config import Config, build_config, find_config, parse_overrides, read_settings
 from dinov2_win.config.loading import Setting, Settings
 from dinov2_win.errors import RunError, UserError
-from dinov2_win.system import files, interrupts, logs, os_support
+from dinov2_win.system import console, files, interrupts, logs, processes
 from dinov2_win.weights.locate import ARCH_OVERRIDE_KEYS
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser for one command, whose errors are `UserError`s."""
+
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(f"dinov2-win {command}", description=description, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
+        """Raise, where argparse would print the usage and exit."""
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
     def add_settings(self, config_help: str) -> None:
+        """Add `--config` and the `key=value` overrides."""
         self.add_argument("--config", "--config-file", metavar="NAME|PATH", help=config_help)
-        self.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="settings over the config's")
+        self.add_argument(
+            "overrides",
+            nargs="*",
+            default=[],
+            metavar="key=value",
+            help="settings that override the config's, such as train.seed=1",
+        )
         self.add_argument("--opts", nargs="+", default=[], help=argparse.SUPPRESS)
 
     def add_weights(self, required: bool = True) -> None:
-        help_text = "a run folder, a checkpoint, a weights file, or a model name such as dinov2_vits14"
+        """Add `--weights`."""
+        help_text = (
+            "the model to use: a run folder, a checkpoint, a weights file, or a model name such as dinov2_vits14"
+        )
         self.add_argument("--weights", "--pretrained-weights", required=required, help=help_text)
 
 
 def command(function: Callable[[list[str]], int | None]) -> Callable[..., int]:
-    """Make `main(argv) -> exit code` of a function that raises."""
+    """Turn a function that raises into `main(argv)`, which prints the error and returns an exit code."""
 
     @functools.wraps(function)
     def main(argv: Sequence[str] | None = None) -> int:
         logs.start_logging()
-        os_support.prepare_for_torch()
+        processes.prepare_for_torch()
         try:
             with interrupts.raising_keyboard_interrupt():
-                return function(os_support.command_line() if argv is None else list(argv)) or 0
+                arguments = console.command_line() if argv is None else list(argv)
+                return function(arguments) or 0
         except RunError as error:
             print(f"Error: {files.plain(error)}", file=sys.stderr)
             return error.exit_code
@@ -52,34 +66,45 @@ def command(function: Callable[[list[str]], int | None]) -> Callable[..., int]:
 
 
 def positive(text: str) -> int:
+    """Parse an integer of 1 or more."""
     if not (text.isdecimal() and int(text) > 0):
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, not '{text}'")
     return int(text)
 
 
 def whole(text: str) -> int:
-    return 0 if text == "0" else positive(text)
+    """Parse an integer of 0 or more."""
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number, 0 or more, not '{text}'")
+    return int(text)
 
 
 def above_zero(text: str) -> float:
-    if not 0 < (number := float(text)) < float("inf"):
+    """Parse a finite number above 0."""
+    number = float(text)
+    if not 0 < number < float("inf"):
         raise argparse.ArgumentTypeError(f"expected a number above 0, not '{text}'")
     return number
 
 
 def read_layers(args: argparse.Namespace, flags: dict[str, Any] | None = None) -> tuple[Settings, Settings]:
-    """The config file's settings, and the command line's. `flags` are options that stand for keys."""
-    given = {key: Setting(value, "The command line") for key, value in (flags or {}).items() if value is not None}
+    """Return the config file's settings and the command line's. `flags` maps keys to the flags' values."""
+    flags = flags or {}
+    from_flags = {key: Setting(value, "The command line") for key, value in flags.items() if value is not None}
     from_file = read_settings(find_config(args.config)) if args.config else {}
-    return from_file, parse_overrides([*args.overrides, *args.opts]) | given
+    from_overrides = parse_overrides([*args.overrides, *args.opts])
+    return from_file, from_overrides | from_flags
 
 
 def config_and_arch_overrides(
     args: argparse.Namespace, flags: dict[str, Any] | None = None
 ) -> tuple[Config, dict[str, Any]]:
-    """For commands on finished weights. Hints are what the user said of things that a foreign file does not show."""
-    from_file, typed = read_layers(args, flags)
-    config = build_config(from_file, typed)
-    return config, {
-        key: getattr(config.student, key) for key in ARCH_OVERRIDE_KEYS if f"student.{key}" in from_file | typed
-    }
+    """Return the config of a command on finished weights, and what the user set of their architecture.
+
+    Weights from other projects do not show everything about their architecture, so the user may have to say.
+    """
+    from_file, from_command_line = read_layers(args, flags)
+    config = build_config(from_file, from_command_line)
+    given = from_file | from_command_line
+    arch_overrides = {key: getattr(config.student, key) for key in ARCH_OVERRIDE_KEYS if f"student.{key}" in given}
+    return config, arch_overrides

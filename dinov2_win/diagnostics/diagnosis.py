@@ -19,7 +19,7 @@ from dinov2_win.distributed import network
 from dinov2_win.distributed.placement import Connection
 from dinov2_win.errors import RunError
 from dinov2_win.launch.launcher import Launch, launch
-from dinov2_win.system import files, gpus, os_support
+from dinov2_win.system import explanations, files, gpus, host_memory, processes, windows
 
 _GIB = 2**30
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -39,18 +39,18 @@ class Finding(NamedTuple):
 
 
 def machine() -> dict[str, str]:
-    memory, commit = psutil.virtual_memory(), os_support.commit_memory()
+    memory, commit = psutil.virtual_memory(), host_memory.commit_memory()
     paging = commit.limit - memory.total if commit else psutil.swap_memory().total
     found = [f"{card.name} ({card.mebibytes / 1024:.0f} GiB, driver {card.driver})" for card in gpus.find_gpus()]
     packages = ", ".join(f"{name} {_version(name)}" for name in ("torch", "torchvision", "numpy", "pillow"))
     return {
-        "System": f"{platform.platform()}, {os_support.usable_cores()} cores",
+        "System": f"{platform.platform()}, {processes.usable_cores()} cores",
         "Versions": f"dinov2_win {__version__}, Python {platform.python_version()}, {packages}",
         "Cards": ", ".join(found) or "no NVIDIA card or driver",
         "Memory": f"{memory.total / _GIB:.1f} GiB, {memory.available / _GIB:.1f} free",
         "Page file": f"{max(paging, 0) / _GIB:.1f} GiB",
         "Disk": f"{shutil.disk_usage('.').free / _GIB:.0f} GiB free here",
-        "Long paths": "on" if os_support.long_paths_enabled() else "off, which only matters to other programs",
+        "Long paths": "on" if windows.long_paths_enabled() else "off, which only matters to other programs",
     }
 
 
@@ -83,7 +83,7 @@ def _resources() -> Iterator[Finding]:
         yield Finding("The NVIDIA driver does not answer.", trouble)
     if shutil.disk_usage(".").free < 5 * _GIB:
         yield Finding("This disk is nearly full.", "Free some space: a ViT-S run keeps about 3 GiB, a ViT-L run 25.")
-    commit, video = os_support.commit_memory(), sum(card.mebibytes for card in gpus.find_gpus()) << 20
+    commit, video = host_memory.commit_memory(), sum(card.mebibytes for card in gpus.find_gpus()) << 20
     if commit and commit.free < video + 8 * _GIB:
         yield Finding(
             f"Only {commit.free / _GIB:.0f} GiB of commit memory are free, and video memory counts against it.",
@@ -111,7 +111,7 @@ def _variables() -> Iterator[Finding]:
 def _torch(device: str) -> Finding:
     status, output = _python("-c", "import torch; print(torch.__version__, torch.cuda.device_count())")
     if status:
-        fix = os_support.explain_error(output) or f"Run: {gpus.pip_install('--force-reinstall torch torchvision')}"
+        fix = explanations.explain_error(output) or f"Run: {gpus.pip_install('--force-reinstall torch torchvision')}"
         return Finding(f"torch does not import: {_last_line(status, output)}", fix)
     version, count = output.split()[-2:]
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < (2, 11):
@@ -127,7 +127,7 @@ def _torch(device: str) -> Finding:
 
 def _kernel(index: int) -> Finding:
     """A build that has no code for a card still imports and counts that card. Only a kernel shows the lack."""
-    os_support.prepare_for_torch()  # numbers the cards as the ranks will
+    processes.prepare_for_torch()  # numbers the cards as the ranks will
     status, output = _python("-c", _KERNEL_PROBE, str(index))
     if not status:
         return Finding(f"Card {index} ({_last_line(status, output)}) runs a kernel.")
@@ -156,7 +156,7 @@ def _training(device: str) -> Finding:
         for more in (["--stop-at", "1"], []):
             status, output = _python("-m", "dinov2_win.train", *arguments, *more, "evaluation.knn_every=0")
             if status:
-                fix = os_support.explain_error(output) or "See docs/troubleshooting.md."
+                fix = explanations.explain_error(output) or "See docs/troubleshooting.md."
                 return Finding(f"A short run fails: {_last_line(status, output)}", fix)
         if "Resuming at step 1" not in output or not Path(scratch, "checkpoints", "step_0000002").is_dir():
             return Finding("A short run did not resume from its checkpoint.", "Exempt run folders from virus scans.")
@@ -171,7 +171,7 @@ def _python(*arguments: str) -> tuple[int, str]:
 
 
 def _last_line(status: int, output: str) -> str:
-    return (output.strip().splitlines() or [os_support.explain_exit(status)])[-1]
+    return (output.strip().splitlines() or [explanations.explain_exit(status)])[-1]
 
 
 def _tested_backend_on_rank(*arguments: Any) -> Any:

@@ -20,7 +20,7 @@ from dinov2_win.diagnostics.rows import Row, milliseconds
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.model.attention import KERNELS, why_unusable
 from dinov2_win.model.products import linear
-from dinov2_win.system import hardware, os_support
+from dinov2_win.system import hardware, interrupts
 from dinov2_win.training import train_state
 from dinov2_win.training.accelerators import why_no_compile
 from dinov2_win.training.memory import MemoryModel
@@ -147,7 +147,7 @@ def balancing(dist_ctx: DistContext, config: Config, rounds: int) -> list[Row]:
 
 
 def _stay_busy() -> None:
-    os_support.become_child()
+    interrupts.become_child()
     while True:
         pass
 

@@ -7,7 +7,7 @@ import torch
 
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import RunError
-from dinov2_win.system import os_support
+from dinov2_win.system import explanations
 
 
 @contextlib.contextmanager
@@ -20,11 +20,14 @@ def failing_together(dist_ctx: DistContext) -> Iterator[None]:
         failure = error
     except (torch.OutOfMemoryError, MemoryError, OSError) as error:
         failure = as_run_error(error)
-    if dist_ctx.all_reduce(torch.tensor(float(failure is not None))):
-        raise next(error for error in dist_ctx.all_gather_object(failure) if error)
+    failed_ranks = dist_ctx.all_reduce(torch.tensor(1.0 if failure else 0.0))
+    if failed_ranks > 0:
+        failures = dist_ctx.all_gather_object(failure)
+        raise next(error for error in failures if error)
 
 
 def as_run_error(error: Exception) -> RunError:
-    """Keep the message's first sentences, and add our advice if we have any."""
-    summary = ". ".join((str(error) or type(error).__name__).split(". ")[:2]).rstrip(".")
-    return RunError(f"{summary}. {os_support.explain_error(str(error))}".strip())
+    """Return a `RunError` with the first two sentences of `error`, and our advice if we have any."""
+    message = str(error) or type(error).__name__
+    summary = ". ".join(message.split(". ")[:2]).rstrip(".")
+    return RunError(f"{summary}. {explanations.explain_error(str(error))}".strip())

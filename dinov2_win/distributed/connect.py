@@ -24,28 +24,31 @@ from dinov2_win.distributed.placement import (
 )
 from dinov2_win.distributed.stores import Exchange
 from dinov2_win.errors import RunError, UserError
-from dinov2_win.system import hardware, os_support, torch_private, waiting
+from dinov2_win.system import explanations, hardware, torch_private, waiting, windows
 
 log = logging.getLogger(__name__)
 
+BACKENDS = ("nccl", "shm", "gloo")  # in order of preference
 NCCL_TEST_SECONDS = 60  # for its first all-reduce, which also sets up its connections
 
 
 def connect(place: Placement, options: Connection, always_group: bool = False) -> DistContext:
-    if place.nodes == place.count == 1 and not always_group:
-        return DistContext(hardware.choose_device(options.device, 0))
+    """Meet the other ranks, and create the default process group on the first backend that works for all of them.
+
+    A job of one rank gets no process group, unless `always_group` asks for one.
+    """
+    if place.nodes == 1 and place.count == 1 and not always_group:
+        return DistContext(hardware.choose_device(options.device, local_rank=0))
     store, rank, size = rendezvous.rendezvous(place, options.timeout)
     exchange = Exchange(store, rank, size, options.timeout)
-    host = place.address.host if isinstance(place.address, TcpAddress) else None
-    if place.address is None:
-        host = os.environ["MASTER_ADDR"]
-    dist_ctx, shared_cards = _locate(exchange, rank, place.machine, host, options)
+    dist_ctx, gpus_are_shared = _locate(exchange, rank, place.machine, _first_host(place), options)
 
-    reasons = []
-    for name in ("nccl", "shm", "gloo") if options.backend == "auto" else (options.backend,):
+    candidates = BACKENDS if options.backend == "auto" else (options.backend,)
+    reasons: list[str] = []
+    for name in candidates:
         try:
             with exchange.together():
-                _check_available(name, dist_ctx, shared_cards)
+                _check_available(name, dist_ctx, gpus_are_shared)
             with exchange.together():
                 _create_groups(name, dist.PrefixStore(name, store), dist_ctx, options)
                 if name == "nccl":
@@ -54,33 +57,36 @@ def connect(place: Placement, options: Connection, always_group: bool = False) -
                     _self_test(dist_ctx)
         except OSError as error:
             reasons.append(f"{name}: {error}")
-            if dist.is_initialized() and name == "nccl":
-                torch_private.abort_process_groups()
-            elif dist.is_initialized():
-                dist.destroy_process_group()
+            _discard_groups(name)
         else:
-            log.info("Backend: %s%s.", name, f" ({'; '.join(reasons)})" if reasons else "")
+            why_not_others = f" ({'; '.join(reasons)})" if reasons else ""
+            log.info("Backend: %s%s.", name, why_not_others)
             return dist_ctx
-    failure = RunError if options.backend == "auto" else UserError
-    raise failure(f"No backend works. {'; '.join(reasons)}. {os_support.explain_error(' '.join(reasons))}".strip())
+
+    error_type = RunError if options.backend == "auto" else UserError
+    advice = explanations.explain_error(" ".join(reasons))
+    raise error_type(f"No backend works. {'; '.join(reasons)}. {advice}".strip())
 
 
 def join_existing_group(options: Connection) -> DistContext:
     """Work beside the caller's default group, in groups of our own: theirs might hand Gloo a CUDA tensor."""
-    rank, size = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    size = dist.get_world_size()
     host = os.environ.get("MASTER_ADDR")
     dist_ctx, _ = _locate(_GroupExchange(), rank, socket.gethostname(), host, options)
     dist_ctx.backend = "gloo" if options.backend == "gloo" else "shm"
     if size > 1:
-        dist_ctx.host_group = _new_group(dist_ctx.backend, _limit(options))
+        dist_ctx.host_group = _new_group(dist_ctx.backend, _collective_timeout(options))
         dist_ctx.device_group = dist_ctx.host_group
         if dist_ctx.device.type == "cuda" and "nccl" in dist.get_backend():
-            dist_ctx.backend, dist_ctx.device_group = "nccl", dist.group.WORLD
+            dist_ctx.backend = "nccl"
+            dist_ctx.device_group = dist.group.WORLD
     return dist_ctx
 
 
 def init_default_group(rank: int | None, size: int | None, url: str | None, name: str) -> torch.device:
-    if name not in ("auto", "nccl", *process_group.NAMES):
+    """Implement `dinov2_win.init_distributed`, for the backend `name`."""
+    if name not in ("auto", *BACKENDS):
         raise ValueError(f"backend must be auto, nccl, shm or gloo, not {name!r}")
     if dist.is_initialized():
         return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
@@ -99,7 +105,7 @@ def init_default_group(rank: int | None, size: int | None, url: str | None, name
 
 
 def tested_backend(dist_ctx: DistContext) -> str:
-    """The name of the backend, which has just added up a tensor, followed by what slows it down, if anything."""
+    """Test the backend on a sum, and return its name, followed by what slows it down, if anything."""
     _self_test(dist_ctx)
     group = dist_ctx.device_group
     if isinstance(group, process_group.HostProcessGroup) and group.page_lock_failure:
@@ -108,15 +114,19 @@ def tested_backend(dist_ctx: DistContext) -> str:
 
 
 def candidate_groups(dist_ctx: DistContext) -> tuple[dict[str, Any], Any]:
-    """For comparing speeds on one machine: a group for each backend that works here, and one of plain Gloo."""
+    """Return the groups whose speeds to compare: one for each backend that works here, and plain Gloo."""
     groups = {dist_ctx.backend: dist_ctx.device_group}
-    for name in list(process_group.NAMES)[dist_ctx.backend == "gloo" :]:
-        groups[name] = groups.get(name) or _new_group(name)
+    fallbacks = BACKENDS[BACKENDS.index(dist_ctx.backend) + 1 :]
+    for name in fallbacks:
+        groups[name] = _new_group(name)
     store = dist.PrefixStore("plain", torch_private.default_store())
-    return groups, torch_private.create_gloo(store, dist_ctx.rank, dist_ctx.size, timedelta(minutes=5), "127.0.0.1")
+    plain_gloo = torch_private.create_gloo(store, dist_ctx.rank, dist_ctx.size, timedelta(minutes=5), "127.0.0.1")
+    return groups, plain_gloo
 
 
 class _GroupExchange:
+    """Stands in for an `Exchange` where the caller has a process group, and we have no store."""
+
     def share(self, value: object) -> list:
         values = [value] * dist.get_world_size()
         dist.all_gather_object(values, value)
@@ -124,6 +134,13 @@ class _GroupExchange:
 
     def leave(self) -> None:
         """The caller's group outlives us, so no rank has to stay for the others."""
+
+
+def _first_host(place: Placement) -> str | None:
+    """Return the name or address of the first machine, or None if the ranks meet in a file."""
+    if place.address is None:
+        return os.environ["MASTER_ADDR"]
+    return place.address.host if isinstance(place.address, TcpAddress) else None
 
 
 def _export_variables(dist_ctx: DistContext, place: Placement) -> None:
@@ -137,86 +154,114 @@ def _export_variables(dist_ctx: DistContext, place: Placement) -> None:
     if isinstance(place.address, TcpAddress):
         variables |= {"MASTER_ADDR": place.address.host, "MASTER_PORT": place.address.port}
     elif place.address is not None:  # the ranks met in a file
-        variables |= {"MASTER_ADDR": dist_ctx.broadcast_object(process_group.site.address), "MASTER_PORT": DEFAULT_PORT}
+        first_address = dist_ctx.broadcast_object(process_group.host_info.address)
+        variables |= {"MASTER_ADDR": first_address, "MASTER_PORT": DEFAULT_PORT}
     os.environ.update({name: str(value) for name, value in variables.items()})
 
 
 def _locate(
     exchange: Exchange | _GroupExchange, rank: int, machine: str, host: str | None, options: Connection
 ) -> tuple[DistContext, bool]:
-    """Learn who shares this machine and its devices. Also says whether any two ranks share a card."""
+    """Choose this rank's device and network address, and learn who shares its machine and its device.
+
+    Return a context that has no groups yet, and whether any two ranks of the job share a GPU.
+    """
     backends = exchange.share(options.backend)
     if len(set(backends)) > 1:
         exchange.leave()
         asked = ", ".join(f"{name} on rank {backends.index(name)}" for name in dict.fromkeys(backends))
         raise UserError(f"The ranks ask for different backends: {asked}. Give all the same parallel.backend.")
+
     machines = exchange.share(machine)
     local_rank = machines[:rank].count(machine)
     device = hardware.choose_device(options.device, local_rank)
     devices = exchange.share(f"{machine} {hardware.device_identity(device)}")
-    if len(set(exchange.share(device.type))) > 1:
+    device_types = exchange.share(device.type)
+    if len(set(device_types)) > 1:
         exchange.leave()
         raise UserError("Some machines would train on GPUs and some on the CPU. Pass the same --device to all.")
-    shared_cards = device.type == "cuda" and len(set(devices)) < len(devices)
-    if shared_cards:
+    gpus_are_shared = device.type == "cuda" and len(set(devices)) < len(devices)
+    if gpus_are_shared:
         log.warning("There are more ranks than cards, so ranks share a card. That is slower than one rank on each.")
 
     address = "127.0.0.1"
     if len(set(machines)) > 1:
-        address = _choose_address(exchange, machine == machines[0], host, options.interface)
+        address = _choose_address(exchange, on_first=machine == machines[0], host=host, wanted=options.interface)
         log.info("This machine talks to the others from %s.", address)
-    on_stream = not os_support.WINDOWS if options.stream_signals is None else options.stream_signals
-    process_group.site = process_group.HostInfo(machine, address, on_stream)
+    stream_signals = options.stream_signals
+    if stream_signals is None:
+        stream_signals = not windows.WINDOWS
+    process_group.host_info = process_group.HostInfo(machine, address, stream_signals)
     process_group.register()
+
     dist_ctx = DistContext(
-        device, rank, len(machines), local_rank, machines.count(machine), devices.count(devices[rank])
+        device=device,
+        rank=rank,
+        size=len(machines),
+        local_rank=local_rank,
+        local_size=machines.count(machine),
+        device_ranks=devices.count(devices[rank]),
     )
-    return dist_ctx, shared_cards
+    return dist_ctx, gpus_are_shared
 
 
 def _choose_address(exchange: Exchange | _GroupExchange, on_first: bool, host: str | None, wanted: str | None) -> str:
-    """The others take their route to the first machine, and the first machine its route to them."""
+    """Return the address from which this machine talks to the others.
+
+    Unless an adapter is `wanted`, the others take their route to the first machine, and that takes its route to them.
+    """
     wanted = wanted or os.environ.get("GLOO_SOCKET_IFNAME")
     address = network.adapter_address(wanted) if wanted else None
-    offered = exchange.share([address] if address else network.own_addresses())[0]
+    candidates = [address] if address else network.own_addresses()
+    first_machines_candidates = exchange.share(candidates)[0]
     if not on_first:
-        address = address or network.route_to(host or network.nearest(offered))
-    others = [other for other in exchange.share(None if on_first else address) if other]
+        address = address or network.route_to(host or network.nearest(first_machines_candidates))
+    chosen = exchange.share(None if on_first else address)
+    others = [other for other in chosen if other]
     return address or network.route_to(others[0])
 
 
-def _check_available(name: str, dist_ctx: DistContext, shared_cards: bool) -> None:
+def _check_available(name: str, dist_ctx: DistContext, gpus_are_shared: bool) -> None:
     if name == "nccl" and not dist.is_nccl_available():
         raise OSError("not in this torch build")
-    if name == "nccl" and (dist_ctx.device.type != "cuda" or shared_cards):
+    if name == "nccl" and (dist_ctx.device.type != "cuda" or gpus_are_shared):
         raise OSError("needs a card for each rank")
 
 
 def _create_groups(name: str, store: dist.Store, dist_ctx: DistContext, options: Connection) -> None:
     if name == "nccl":
-        names = {str(interface.ip): adapter for adapter, interface in network.adapters().items()}
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", names.get(process_group.site.address, "^lo,docker"))
-    limit = _limit(options)
+        adapter_names = {str(interface.ip): adapter for adapter, interface in network.adapters().items()}
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", adapter_names.get(process_group.host_info.address, "^lo,docker"))
+    limit = _collective_timeout(options)
     dist.init_process_group(
         process_group.NAMES.get(name, name), store=store, rank=dist_ctx.rank, world_size=dist_ctx.size, timeout=limit
     )
     dist_ctx.backend = name
-    dist_ctx.device_group = dist_ctx.host_group = dist.group.WORLD
+    dist_ctx.device_group = dist.group.WORLD
+    dist_ctx.host_group = _new_group("gloo", limit) if name == "nccl" else dist.group.WORLD
+
+
+def _discard_groups(name: str) -> None:
+    """Remove what a failed backend has left. NCCL may still hang in its test, so it is aborted."""
+    if not dist.is_initialized():
+        return
     if name == "nccl":
-        dist_ctx.host_group = _new_group("gloo", limit)
+        torch_private.abort_process_groups()
+    else:
+        dist.destroy_process_group()
 
 
 def _new_group(name: str, limit: timedelta | None = None) -> dist.ProcessGroup:
     return cast(dist.ProcessGroup, dist.new_group(backend=process_group.NAMES[name], timeout=limit))
 
 
-def _limit(options: Connection) -> timedelta:
-    """Beyond the launcher's own limit, as the launcher can say more about a hang."""
+def _collective_timeout(options: Connection) -> timedelta:
+    """Return the collectives' timeout. It is longer than the launcher's, which can say more about a hang."""
     return timedelta(days=7) if options.watched else timedelta(seconds=options.timeout + 15)
 
 
 def _self_test_within(dist_ctx: DistContext, seconds: float) -> None:
-    """On boards whose peer-to-peer copies are broken, NCCL hangs instead of failing. So another thread tries it."""
+    """Run the self-test on another thread: where peer-to-peer copies are broken, NCCL hangs in it."""
     outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     def attempt() -> None:
@@ -238,6 +283,8 @@ def _self_test_within(dist_ctx: DistContext, seconds: float) -> None:
 
 
 def _self_test(dist_ctx: DistContext) -> None:
+    """Raise OSError unless an all-reduce on the device gives 1 + 2 + ... + size."""
     total = dist_ctx.all_reduce(torch.full((5000,), dist_ctx.rank + 1.0, device=dist_ctx.device))
-    if not bool((total == dist_ctx.size * (dist_ctx.size + 1) / 2).all()):
+    expected = dist_ctx.size * (dist_ctx.size + 1) / 2
+    if not (total == expected).all():
         raise OSError("a test sum came out wrong")

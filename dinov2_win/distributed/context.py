@@ -17,6 +17,12 @@ T = TypeVar("T")
 
 @dataclass
 class DistContext:
+    """A rank's device, its place among the other ranks, and the collectives that the project uses.
+
+    A rank is one process of the job, usually with a GPU of its own. `rank` and `size` count over all machines, and
+    `local_rank` and `local_size` over this one.
+    """
+
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     rank: int = 0
     size: int = 1
@@ -29,16 +35,17 @@ class DistContext:
 
     @property
     def is_main(self) -> bool:
+        """Return whether this is rank 0, which writes the job's files."""
         return self.rank == 0
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Sum `tensor` over the ranks in place, and return it."""
         if self.size > 1:
             dist.all_reduce(tensor, group=self._group(tensor))
         return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        """Every rank's `tensor`, as [ranks, ...]."""
+        """Return every rank's `tensor`, stacked as [ranks, ...]."""
         parts = [tensor]
         if self.size > 1:
             parts = [torch.empty_like(tensor) for _ in range(self.size)]
@@ -46,44 +53,47 @@ class DistContext:
         return torch.stack(parts)
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        """From the first rank, in place."""
+        """Overwrite `tensor` with that of rank 0, and return it."""
         if self.size > 1:
             dist.broadcast(tensor, 0, group=self._group(tensor))
         return tensor
 
     def all_gather_object(self, value: T) -> list[T]:
-        """Every rank's `value`."""
+        """Return every rank's `value`, which must be picklable."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.host_group)
         return values
 
     def broadcast_object(self, value: Any) -> Any:
-        """The first rank's `value`."""
+        """Return the `value` of rank 0, which must be picklable."""
         values = [value]
         if self.size > 1:
             dist.broadcast_object_list(values, 0, group=self.host_group)
         return values[0]
 
     def barrier(self) -> None:
+        """Wait until every rank has arrived."""
         self.all_reduce(torch.zeros(1))
 
     def precision(self, wanted: str) -> str:
-        """`wanted`, or for `auto` the best that every rank's device has."""
-        return (
-            hardware.common_precision(self.all_gather_object(hardware.best_precision(self.device)))
-            if wanted == "auto"
-            else wanted
-        )
+        """Return `wanted`, or for `auto` the best precision that every rank's device has."""
+        if wanted != "auto":
+            return wanted
+        best_of_each_rank = self.all_gather_object(hardware.best_precision(self.device))
+        return hardware.common_precision(best_of_each_rank)
 
     def workers(self, wanted: int | None) -> int:
-        """Returns `wanted`, with a warning if memory is short, or for `auto` as many as this machine can afford."""
+        """Return the number of loader workers: `wanted`, or for None as many as this machine can afford."""
         if wanted is None:
             return hardware.worker_count(self.device, self.local_size)
-        if self.local_rank == 0 and (warning := hardware.worker_memory_warning(wanted, self.local_size)):
-            log.warning("%s", warning)
+        if self.local_rank == 0:
+            warning = hardware.worker_memory_warning(wanted, self.local_size)
+            if warning:
+                log.warning("%s", warning)
         return wanted
 
     def _group(self, tensor: Tensor) -> dist.ProcessGroup | None:
+        """Return the group that carries `tensor`, and count the collective as a sign of progress."""
         waiting.heartbeat()
         return self.host_group if tensor.is_cpu else self.device_group

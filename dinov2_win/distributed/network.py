@@ -7,20 +7,23 @@ import psutil
 
 from dinov2_win.errors import UserError
 
+_DISCARD_PORT = 9  # Any port would do for looking up a route.
+
 
 def adapters() -> dict[str, ipaddress.IPv4Interface]:
-    """The adapters that are up, by name, with their IPv4 addresses."""
+    """Return the first IPv4 address of each adapter that is up, by the adapter's name."""
     states = psutil.net_if_stats()
-    return {
-        name: ipaddress.IPv4Interface(f"{entry.address}/{entry.netmask or 24}")
-        for name, entries in psutil.net_if_addrs().items()
-        for entry in reversed(entries)
-        if entry.family == socket.AF_INET and (name not in states or states[name].isup)
-    }
+    interfaces = {}
+    for name, entries in psutil.net_if_addrs().items():
+        is_up = name not in states or states[name].isup
+        ipv4 = [entry for entry in entries if entry.family == socket.AF_INET]
+        if is_up and ipv4:
+            interfaces[name] = ipaddress.IPv4Interface(f"{ipv4[0].address}/{ipv4[0].netmask or 24}")
+    return interfaces
 
 
 def adapter_address(wanted: str) -> str:
-    """The address of the adapter that has this name or address."""
+    """Return the address of the adapter that has this name or address."""
     known = adapters()
     for name, interface in known.items():
         if wanted.lower() in (name.lower(), str(interface.ip)):
@@ -30,14 +33,17 @@ def adapter_address(wanted: str) -> str:
 
 
 def own_addresses() -> list[str]:
-    usable = [i.ip for i in adapters().values() if not (i.ip.is_loopback or i.ip.is_link_local)]
-    return [str(address) for address in usable] or ["127.0.0.1"]
+    """Return the addresses at which other machines might reach this one, or else the loopback address."""
+    addresses = [interface.ip for interface in adapters().values()]
+    usable = [str(address) for address in addresses if not (address.is_loopback or address.is_link_local)]
+    return usable or ["127.0.0.1"]
 
 
 def route_to(host: str) -> str:
-    """Our address on the route to `host`. No packet is sent."""
+    """Return this machine's address on the route to `host`. No packet is sent."""
     try:
-        family, _, _, _, target = min(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM))  # IPv4 first
+        targets = socket.getaddrinfo(host, _DISCARD_PORT, type=socket.SOCK_DGRAM)
+        family, _, _, _, target = min(targets)  # IPv4 sorts first.
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect(target)
             return probe.getsockname()[0]
@@ -46,11 +52,14 @@ def route_to(host: str) -> str:
 
 
 def nearest(candidates: list[str]) -> str:
-    """Of another machine's addresses, one on a network of ours. Virtual adapters have the same address everywhere."""
-    ours = adapters().values()
+    """Return the one of another machine's addresses that this machine is most likely to reach."""
+    interfaces = adapters().values()
 
     def preference(text: str) -> tuple[bool, bool]:
         address = ipaddress.ip_address(text)
-        return all(address != i.ip for i in ours), any(address in i.network for i in ours)
+        # A virtual adapter has the same address on every machine, and leads nowhere.
+        is_foreign = all(address != interface.ip for interface in interfaces)
+        on_our_network = any(address in interface.network for interface in interfaces)
+        return is_foreign, on_our_network
 
     return max(candidates, key=preference)

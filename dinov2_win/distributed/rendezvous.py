@@ -1,4 +1,10 @@
-"""Finding the other ranks, on torch's own stores."""
+"""Finding the other ranks and numbering them, on torch's own stores.
+
+A file store may hold the keys of an earlier run. So the first rank opens a fresh session, which is a prefix for keys.
+Every rank draws a random ticket, and signs in with it at its seat in the current session. Once all seats are taken,
+the first rank publishes the roster of tickets. A rank trusts a session only when the roster shows its own ticket, and
+the ticket's position there is its rank.
+"""
 
 import itertools
 import logging
@@ -15,7 +21,7 @@ import torch.distributed as dist
 from dinov2_win.distributed.placement import Placement, TcpAddress
 from dinov2_win.distributed.stores import peek, put
 from dinov2_win.errors import RunError, UserError
-from dinov2_win.system import os_support, waiting
+from dinov2_win.system import waiting, windows
 
 log = logging.getLogger(__name__)
 
@@ -29,16 +35,16 @@ class _Entry(NamedTuple):
     """What a rank signs in with."""
 
     ticket: str
-    node_ranks: int
-    nodes: int
+    node_ranks: int  # how many ranks its node starts
+    nodes: int  # how many nodes it expects
 
 
 def rendezvous(place: Placement, timeout: float) -> tuple[dist.Store, int, int]:
-    """A store that no earlier run has used, this process's rank, and the number of ranks."""
+    """Meet the other ranks. Return a store that no earlier run has used, this rank, and the number of ranks."""
     if place.address is None:
         store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
         return dist.PrefixStore(f"dinov2_win/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store), rank, size
-    first = place.node == place.index == 0
+    first = place.node == 0 and place.index == 0
     if isinstance(place.address, TcpAddress):
         store = _tcp_store(place.address, first, timeout)
     else:
@@ -51,6 +57,7 @@ def rendezvous(place: Placement, timeout: float) -> tuple[dist.Store, int, int]:
 
 
 def _tcp_store(address: TcpAddress, first: bool, timeout: float) -> dist.Store:
+    """Host the store if this is the `first` rank, and otherwise connect to it."""
     host, port = address
     if not first:
         _await_listener(address, timeout)
@@ -65,7 +72,7 @@ def _tcp_store(address: TcpAddress, first: bool, timeout: float) -> dist.Store:
             timeout=timedelta(seconds=timeout),
             wait_for_workers=False,
             master_listen_fd=listener,
-            use_libuv=not os_support.WINDOWS,  # the Windows build lacks it
+            use_libuv=not windows.WINDOWS,  # the Windows build lacks it
         )
     except (OSError, RuntimeError) as error:
         advice = "Is another run using that port? Choose another in --dist-url." if first else _ADVICE
@@ -73,7 +80,7 @@ def _tcp_store(address: TcpAddress, first: bool, timeout: float) -> dist.Store:
 
 
 def _await_listener(address: TcpAddress, timeout: float) -> None:
-    """Torch would retry in silence."""
+    """Wait until the first rank listens, and tell the user meanwhile. Torch would retry in silence."""
     for announce in _polls(timeout, 0.2):
         try:
             socket.create_connection(address, timeout=1.5).close()
@@ -82,16 +89,17 @@ def _await_listener(address: TcpAddress, timeout: float) -> None:
             raise UserError(f"The name {address.host} is unknown here. Use the machine's IP address.") from error
         except OSError:
             if announce:
-                log.info("Waiting for node 0 at %s:%d.", *address)
+                log.info("Waiting for node 0 at %s:%d.", address.host, address.port)
     raise RunError(f"Node 0 did not answer at {address.host}:{address.port} within {timeout:g} s. {_ADVICE}")
 
 
 def _file_store(path: str, timeout: float) -> dist.Store:
+    """Open a store in the file `path`, or in a file of ours if that is a folder."""
     if not os.path.isdir(os.path.dirname(path) or "."):
         raise UserError(f"The folder of {path} does not exist here. --dist-url needs a drive that all machines share.")
     if os.path.isdir(path):
         path = os.path.join(path, "dinov2_win.rendezvous")
-    if os_support.WINDOWS and not path.isascii():
+    if windows.WINDOWS and not path.isascii():
         raise UserError(f"Torch cannot meet at {path}: on Windows, that path must be ASCII.")
     if os.path.isfile(path):
         with open(path, "rb") as file:
@@ -104,37 +112,44 @@ def _file_store(path: str, timeout: float) -> dist.Store:
 
 
 def _join(store: dist.Store, place: Placement, first: bool, timeout: float) -> tuple[str, int, int]:
-    """A file may hold an earlier run's keys. So the first rank opens a fresh session, and a rank believes a
-    session only when its roster shows the ticket that this rank just drew."""
-    ticket, session, missing = uuid.uuid4().hex, None, list(range(place.nodes))
-    seat, signed_in = f"seats/{place.node}/{place.index}", False
+    """Sign in and wait for the roster. Return the session, this rank, and the number of ranks."""
+    ticket = uuid.uuid4().hex
+    seat = f"seats/{place.node}/{place.index}"
+    session = None
+    signed_in = False
+    missing = list(range(place.nodes))
     if first:
         put(store, "dinov2_win", f"dinov2_win/{ticket}")
     for announce in _polls(timeout, 0.02):
-        if (current := peek(store, "dinov2_win")) != session:
-            session = current
-            signed_in = peek(store, f"{session}/roster") is None
+        current_session = peek(store, "dinov2_win")
+        if current_session != session:
+            session = current_session
+            signed_in = peek(store, f"{session}/roster") is None  # A session that has a roster is an earlier run's.
             if signed_in:
                 put(store, f"{session}/{seat}", _Entry(ticket, place.count, place.nodes))
         if session is None:
             continue
-        if signed_in and peek(store, f"{session}/{seat}")[0] != ticket:
+
+        if signed_in and _Entry._make(peek(store, f"{session}/{seat}")).ticket != ticket:
             raise UserError(
                 f"Another process has joined as number {place.node}. Give each its own --node-rank or rank."
             )
-        if refusal := peek(store, f"{session}/refusal/{ticket}"):
+        refusal = peek(store, f"{session}/refusal/{ticket}")
+        if refusal:
             raise UserError(refusal)
+
         entries = [_entries(store, session, node) for node in range(place.nodes)]
-        missing = [node for node, found in enumerate(entries) if not found]
+        missing = [node for node, node_entries in enumerate(entries) if not node_entries]
         if first:
             _refuse_other_sizes(store, session, entries)
         if first and not missing:
-            put(store, f"{session}/roster", [entry.ticket for found in entries for entry in found])
+            put(store, f"{session}/roster", [entry.ticket for entry in itertools.chain.from_iterable(entries)])
+
         roster = peek(store, f"{session}/roster") or []
         if ticket in roster:
             return session, roster.index(ticket), len(roster)
         if roster:
-            missing = [0]
+            missing = [0]  # The session is stale, so the first rank has yet to open a new one.
         if announce and place.nodes > 1:
             joined = [node for node in range(place.nodes) if node not in missing]
             log.info("Nodes joined: %s. Waiting for: %s.", joined, missing)
@@ -142,35 +157,37 @@ def _join(store: dist.Store, place: Placement, first: bool, timeout: float) -> t
 
 
 def _entries(store: dist.Store, session: str, node: int) -> list[_Entry]:
-    """Those of all of a node's ranks; none until all have signed in."""
+    """Return the entries of a node's ranks, or an empty list until all of them have signed in."""
     leader = peek(store, f"{session}/seats/{node}/0")
-    count = _Entry(*leader).node_ranks if leader else 0
+    count = _Entry._make(leader).node_ranks if leader else 0
     entries = [peek(store, f"{session}/seats/{node}/{index}") for index in range(count)]
-    return [_Entry(*entry) for entry in entries] if all(entries) else []
+    return [_Entry._make(entry) for entry in entries] if all(entries) else []
 
 
 def _refuse_other_sizes(store: dist.Store, session: str, entries: list[list[_Entry]]) -> None:
-    """The first rank has `entries` for as many nodes as it expects. It turns all away if a node expects otherwise."""
-    for node, found in enumerate(entries):
-        if found and found[0].nodes != len(entries):
+    """On the first rank, turn every rank away if some node expects another number of nodes."""
+    for node, node_entries in enumerate(entries):
+        if node_entries and node_entries[0].nodes != len(entries):
             refusal = (
-                f"The job's size is {len(entries)} for number 0 and {found[0].nodes} for number {node}. "
+                f"The job's size is {len(entries)} for number 0 and {node_entries[0].nodes} for number {node}. "
                 "Give all the same --nnodes or world_size."
             )
-            for entry in itertools.chain(*entries):
+            for entry in itertools.chain.from_iterable(entries):
                 put(store, f"{session}/refusal/{entry.ticket}", refusal)
             time.sleep(1)  # a TCP store ends with this process, and the others have yet to read it
             raise UserError(refusal)
 
 
 def _polls(timeout: float, pause: float) -> Iterator[bool]:
-    """Tick until the time is up, saying now and then that the user is due a word."""
-    deadline, due = waiting.Deadline(timeout), 2.0
+    """Yield every `pause` seconds until the time is up. Yield True when the user is due a progress message."""
+    deadline = waiting.Deadline(timeout)
+    next_announcement = 2.0  # seconds
     while not deadline.passed():
         if waiting.stop_requested.is_set():
             raise RunError("Stopped while waiting for the other ranks.")
         waiting.heartbeat()
-        announce = deadline.waited > due
-        due += 15 * announce
+        announce = deadline.waited > next_announcement
+        if announce:
+            next_announcement += 15
         yield announce
         time.sleep(pause)

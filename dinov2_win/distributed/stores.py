@@ -8,27 +8,32 @@ from typing import Any
 
 import torch.distributed as dist
 
-from dinov2_win.distributed.backend.shm_sync import PeerError
+from dinov2_win.errors import PeerError
 from dinov2_win.system.waiting import Deadline
 
 
 def peek(store: dist.Store, key: str) -> Any:
+    """Return the value of `key`, or None if it has none yet. Unlike `store.get`, this never waits."""
     return json.loads(store.get(key)) if store.check([key]) else None
 
 
 def put(store: dist.Store, key: str, value: Any) -> None:
+    """Store `value` as JSON."""
     store.set(key, json.dumps(value))
 
 
 class Exchange:
-    """All members make the same calls in the same order."""
+    """An all-gather of small values through a store. All members must make the same calls in the same order."""
 
     def __init__(self, store: dist.Store, me: int, size: int, timeout: float) -> None:
-        self._store, self._me, self._size, self._timeout = store, me, size, timeout
+        self._store = store
+        self._me = me
+        self._size = size
+        self._timeout = timeout
         self._turn = 0
 
     def share(self, value: Any) -> list[Any]:
-        """Every member's value, which must be JSON."""
+        """Return every member's `value`, which must be serializable as JSON."""
         self._turn += 1
         keys = [f"exchange/{self._turn}/{member}" for member in range(self._size)]
         put(self._store, keys[self._me], value)
@@ -56,5 +61,6 @@ class Exchange:
             yield
         except (OSError, RuntimeError, ValueError, PeerError) as error:
             problem = str(error) or repr(error)
-        if problems := [text for text in self.share(problem) if text]:
+        problems = [text for text in self.share(problem) if text]
+        if problems:
             raise OSError(problems[0])

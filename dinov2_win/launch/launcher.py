@@ -17,12 +17,13 @@ from typing import Any, TypeVar
 from dinov2_win.distributed.placement import Address, Connection, Placement
 from dinov2_win.errors import RunError, UserError
 from dinov2_win.launch import rank
-from dinov2_win.system import files, gpus, interrupts, os_support, waiting
+from dinov2_win.system import console, explanations, files, gpus, host_memory, interrupts, processes, waiting
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_SILENCE_SECONDS = 5  # A rank reports twice a second, so one that is silent for this long is frozen.
 START_ALLOWANCE = 120  # seconds for importing torch, however short the job's own time limit
 
 signals_received: set[int] = set()  # during the latest launch
@@ -30,20 +31,23 @@ signals_received: set[int] = set()  # during the latest launch
 
 @dataclass
 class Launch:
+    """The options of `launch`: how many ranks to start here, and how they join those of other machines."""
+
     ranks: int = 1  # on this machine
-    nodes: int = 1
-    node: int = 0
-    address: Address | None = None
-    max_restarts: int = 0
+    nodes: int = 1  # the number of machines
+    node: int = 0  # this machine's number
+    address: Address | None = None  # where several machines meet
+    max_restarts: int = 0  # after a crash or a hang
     connection: Connection = field(default_factory=Connection)
     inherited: Placement | None = None  # set when torchrun or srun started this process as a rank
 
     @property
     def leads(self) -> bool:
-        """Whether rank 0 is this process or its child."""
+        """Return whether rank 0 is this process or its child."""
         if _inside_group():
             return sys.modules["torch.distributed"].get_rank() == 0
-        return (self.inherited or self).node == 0
+        node = self.inherited.node if self.inherited else self.node
+        return node == 0
 
 
 def launch(entry: Callable[..., T], *arguments: Any, options: Launch, saves_on_interrupt: bool = False) -> list[T]:
@@ -52,12 +56,16 @@ def launch(entry: Callable[..., T], *arguments: Any, options: Launch, saves_on_i
     `entry` is a module-level function. To keep torch out of the launcher, it imports what needs torch in its body.
     With `saves_on_interrupt`, a first interrupt only sets `waiting.stop_requested` in the ranks.
     """
-    with os_support.keep_awake(), _interrupts(saves_on_interrupt):
-        if options.inherited or _inside_group():
-            return [rank.run(entry, arguments, None if _inside_group() else options.inherited, options.connection)]
-        os_support.own_children()
+    with processes.keep_awake(), console.without_quick_edit(), _handling_interrupts(saves_on_interrupt):
+        # If somebody else has started the ranks, this process is one of them.
+        if _inside_group():
+            return [rank.run(entry, arguments, place=None, options=options.connection)]
+        if options.inherited:
+            return [rank.run(entry, arguments, place=options.inherited, options=options.connection)]
+
+        processes.own_children()
         if options.connection.device == "cpu" or not gpus.visible_gpu_count():
-            os_support.tune_allocator_of_children()
+            host_memory.tune_allocator_of_children()
         for attempt in range(1, options.max_restarts + 1):
             try:
                 return _attempt(entry, arguments, options)
@@ -69,12 +77,15 @@ def launch(entry: Callable[..., T], *arguments: Any, options: Launch, saves_on_i
 
 
 def _inside_group() -> bool:
+    """Return whether the caller has created a process group, without importing torch to find out."""
     dist = sys.modules.get("torch.distributed")
     return dist is not None and dist.is_initialized()
 
 
 @contextlib.contextmanager
-def _interrupts(graceful: bool) -> Iterator[None]:
+def _handling_interrupts(graceful: bool) -> Iterator[None]:
+    """Raise KeyboardInterrupt on a signal. If `graceful`, request a stop instead, until a second Ctrl+C."""
+
     def handle(number: int, _frame: object) -> None:
         again = number in signals_received and number == signal.SIGINT
         signals_received.add(number)
@@ -84,16 +95,21 @@ def _interrupts(graceful: bool) -> Iterator[None]:
 
     signals_received.clear()
     waiting.stop_requested.clear()
-    with interrupts.handled_by(handle, os_support.interrupt_signals()):
+    with interrupts.handled_by(handle, interrupts.interrupt_signals()):
         yield
 
 
 class _Child:
-    def __init__(self, pickled: bytes, place: Placement, connection: Connection) -> None:
-        self.name = f"Rank {place.index}" + (f" of node {place.node}" if place.nodes > 1 else "")
-        self.status = rank.Status(0, False, "")
-        self.silence = waiting.Deadline(5)
+    """A rank's process, as the launcher sees it. Creating one starts it."""
+
+    def __init__(self, pickled_job: bytes, place: Placement, connection: Connection) -> None:
+        self.name = f"Rank {place.index}"
+        if place.nodes > 1:
+            self.name += f" of node {place.node}"
+        self.status = rank.Status(heartbeats=0, in_collective=False, stack="")
+        self.silence = waiting.Deadline(_SILENCE_SECONDS)
         self.finished: rank.Finished | None = None
+
         context = multiprocessing.get_context("spawn")
         their_orders, self.orders = context.Pipe(duplex=False)
         self.reports, their_reports = context.Pipe(duplex=False)
@@ -104,7 +120,7 @@ class _Child:
         for pipe in (their_orders, their_reports, their_job):
             pipe.close()
         # A large job blocks until the rank has started. On the main thread, Windows would break that off for Ctrl+C.
-        threading.Thread(target=_send_job, args=(job, pickled), daemon=True).start()
+        threading.Thread(target=_send_job, args=(job, pickled_job), daemon=True).start()
 
     def read(self) -> RunError | None:
         """Take in the pending reports; return the error among them."""
@@ -112,8 +128,10 @@ class _Child:
             while self.reports.poll():
                 message = self.reports.recv()
                 self.silence.reset()
+                if isinstance(message, UserError):
+                    return message
                 if isinstance(message, RunError):
-                    return message if isinstance(message, UserError) else RunError(f"{self.name}: {message}")
+                    return RunError(f"{self.name}: {message}")
                 if isinstance(message, rank.Finished):
                     self.finished = message
                 else:
@@ -121,12 +139,13 @@ class _Child:
         return None
 
 
-def _send_job(pipe: Pipe, pickled: bytes) -> None:
+def _send_job(pipe: Pipe, pickled_job: bytes) -> None:
     with pipe, contextlib.suppress(OSError):  # a rank that has died is reported by `_watch`
-        pipe.send_bytes(pickled)
+        pipe.send_bytes(pickled_job)
 
 
 def _attempt(entry: Callable[..., Any], arguments: tuple[Any, ...], options: Launch) -> list[Any]:
+    """Start the ranks, wait for their results, and end their processes whatever happens."""
     children: list[_Child] = []
     connection = replace(options.connection, watched=options.nodes == 1)
     with files.scratch_folder() as scratch:
@@ -134,7 +153,9 @@ def _attempt(entry: Callable[..., Any], arguments: tuple[Any, ...], options: Lau
         try:
             for index in range(options.ranks):
                 machine = f"{socket.gethostname()}/{options.node}"
-                place = Placement(address, options.node, options.nodes, index, options.ranks, machine)
+                place = Placement(
+                    address, node=options.node, nodes=options.nodes, index=index, count=options.ranks, machine=machine
+                )
                 children.append(_Child(pickle.dumps((entry, arguments)), place, connection))
             _watch(children, options.connection.timeout)
         finally:
@@ -148,32 +169,46 @@ def _attempt(entry: Callable[..., Any], arguments: tuple[Any, ...], options: Lau
 
 
 def _watch(children: list[_Child], timeout: float) -> None:
-    stall, progress, stopping = waiting.Deadline(timeout), 0, False
+    """Return when all ranks have finished. Raise if one fails, or if none makes progress for `timeout` seconds."""
+    stall = waiting.Deadline(timeout)
+    heartbeats_seen = 0
+    stopping = False
     while not all(child.finished for child in children):
-        interrupts.wait([child.reports for child in children], 0.5)
-        errors = [child.read() for child in children]
-        for child in children:  # a death comes first: the others' errors follow from it
-            if child.process.exitcode is not None and not child.finished:
-                if waiting.stop_requested.is_set():
-                    raise KeyboardInterrupt
-                raise RunError(f"{child.name} ended with {os_support.explain_exit(child.process.exitcode)}.")
-        if error := next(filter(None, errors), None):
-            raise error
+        interrupts.wait([child.reports for child in children], timeout=0.5)
+        _raise_if_failed(children)
+
         if waiting.stop_requested.is_set() and not stopping:
             stopping = True
             log.info("Saving, then stopping. Press Ctrl+C again to stop at once.")
             for child in children:
                 with contextlib.suppress(OSError):
                     child.orders.send("stop")
-        if progress != (progress := sum(child.status.heartbeats for child in children)):
+
+        heartbeats = sum(child.status.heartbeats for child in children)
+        if heartbeats != heartbeats_seen:
+            heartbeats_seen = heartbeats
             stall.reset()
-        stall.seconds = timeout if progress else max(timeout, START_ALLOWANCE)
+        stall.seconds = timeout if heartbeats else max(timeout, START_ALLOWANCE)
         frozen = [child for child in children if child.silence.passed()]
         if stall.passed():
             raise RunError(f"No progress for {stall.seconds:g} s (parallel.timeout). {_diagnose(children, frozen)}")
 
 
+def _raise_if_failed(children: list[_Child]) -> None:
+    """Read the ranks' reports, and raise the first failure. A death comes first: the others' errors follow from it."""
+    errors = [child.read() for child in children]
+    for child in children:
+        if child.process.exitcode is not None and not child.finished:
+            if waiting.stop_requested.is_set():
+                raise KeyboardInterrupt
+            raise RunError(f"{child.name} ended with {explanations.explain_exit(child.process.exitcode)}.")
+    for error in errors:
+        if error:
+            raise error
+
+
 def _diagnose(children: list[_Child], frozen: list[_Child]) -> str:
+    """Name the ranks that hang: those that are silent, or else those that the others wait for."""
     stuck = frozen or [child for child in children if not child.status.in_collective]
     if not stuck:
         return (

@@ -7,34 +7,47 @@ import threading
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection as Pipe
+from types import FrameType
 from typing import Any, NamedTuple
 
 from dinov2_win.distributed.placement import Connection, Placement
 from dinov2_win.errors import RunError
-from dinov2_win.system import logs, os_support, waiting
+from dinov2_win.system import console, explanations, interrupts, logs, processes, waiting
+
+# A thread with a frame in one of these packages or modules is waiting for other ranks.
+_COLLECTIVE_PACKAGES = (
+    "dinov2_win.distributed.backend",
+    "dinov2_win.distributed.stores",
+    "torch.distributed.distributed_c10d",
+)
+_FRAMES_SHOWN = 6
 
 
 class Status(NamedTuple):
+    """What a rank tells the launcher twice a second, so that a hang can be traced to the rank that causes it."""
+
     heartbeats: int
     in_collective: bool
-    stack: str
+    stack: str  # the innermost frames of the main thread
 
 
 class Finished(NamedTuple):
+    """A rank's last report, if its function returned."""
+
     result: Any
 
 
 def run(entry: Callable[..., Any], arguments: tuple[Any, ...], place: Placement | None, options: Connection) -> Any:
     """Call `entry` with a `DistContext` and `arguments`. Without `place`, join the existing process group."""
-    os_support.prepare_for_torch()
+    processes.prepare_for_torch()
     import torch.distributed as dist
 
     from dinov2_win.distributed import connect
     from dinov2_win.system import hardware
 
-    logs.start_logging(console=place is None or place.index == 0)
+    logs.start_logging(to_console=place is None or place.index == 0)
     dist_ctx = connect.connect(place, options) if place else connect.join_existing_group(options)
-    logs.start_logging(console=dist_ctx.local_rank == 0)
+    logs.start_logging(to_console=dist_ctx.local_rank == 0)
     hardware.share_cores(dist_ctx.local_size)
     result = entry(dist_ctx, *arguments)
     dist_ctx.barrier()  # nobody leaves while another still needs its half of a collective
@@ -44,11 +57,15 @@ def run(entry: Callable[..., Any], arguments: tuple[Any, ...], place: Placement 
 
 
 def supervised(orders: Pipe, reports: Pipe, job: Pipe, place: Placement, options: Connection) -> None:
-    """The main function of a process that the launcher started. The function and its arguments come through `job`."""
-    os_support.become_child()
-    os_support.tolerate_lost_output()
-    os_support.own_children()
-    os_support.prepare_for_torch()
+    """Run as a rank that the launcher started, and never return.
+
+    The function and its arguments come through `job`, and a request to stop through `orders`. Each `Status` goes to
+    `reports`, and so does the outcome.
+    """
+    interrupts.become_child()
+    console.tolerate_lost_output()
+    processes.own_children()
+    processes.prepare_for_torch()
     faulthandler.enable()
     lock = threading.Lock()
 
@@ -72,21 +89,37 @@ def supervised(orders: Pipe, reports: Pipe, job: Pipe, place: Placement, options
         entry, arguments = job.recv()
         outcome = Finished(run(entry, arguments, place, options))
     except RunError as error:
-        outcome = RunError(*error.args) if error.exit_code == RunError.exit_code else error
+        # The launcher would have to import a subclass to unpickle it, and perhaps torch with it.
+        outcome = RunError(str(error)) if error.exit_code == RunError.exit_code else error
     except BaseException:
         text = traceback.format_exc()
-        outcome = RunError(f"An error was raised:\n{text}{os_support.explain_error(text)}".rstrip())
+        outcome = RunError(f"An error was raised:\n{text}{explanations.explain_error(text)}".rstrip())
     sys.stdout.flush()
     report(outcome)
     contact.join()  # the launcher ends us; leaving first would make the other ranks fail too, and hide the cause
 
 
 def _status() -> Status:
-    stacks = {
-        thread: traceback.StackSummary.extract(traceback.walk_stack(frame), lookup_lines=False)
-        for thread, frame in sys._current_frames().items()
-    }
-    files = {os.path.basename(frame.filename) for stack in stacks.values() for frame in stack}
-    innermost = stacks[threading.main_thread().ident or 0][:6]
-    where = "".join(f"\n  {frame.filename}, line {frame.lineno}, in {frame.name}" for frame in innermost)
-    return Status(waiting.heartbeats(), bool(files & {"scheduling.py", "stores.py", "distributed_c10d.py"}), where)
+    # No variable may keep the frames: with our own among them, that cycle would keep other threads' tensors alive.
+    stacks = {thread: _locations(frame) for thread, frame in sys._current_frames().items()}
+    modules = {location.module for stack in stacks.values() for location in stack}
+    main_stack = stacks[threading.main_thread().ident or 0]
+    return Status(
+        heartbeats=waiting.heartbeats(),
+        in_collective=any(module.startswith(_COLLECTIVE_PACKAGES) for module in modules),
+        stack="".join(f"\n  {location.description}" for location in main_stack[:_FRAMES_SHOWN]),
+    )
+
+
+class _Location(NamedTuple):
+    module: str
+    description: str
+
+
+def _locations(innermost: FrameType) -> list[_Location]:
+    """Return where each frame of a thread's stack stands, from the innermost outward."""
+    locations = []
+    for frame, line in traceback.walk_stack(innermost):
+        module = frame.f_globals.get("__name__") or ""
+        locations.append(_Location(module, f"{frame.f_code.co_filename}, line {line}, in {frame.f_code.co_name}"))
+    return locations

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class JobRequest:
+    """The resources to ask Slurm for. The fields are named after the command line's flags."""
+
     ngpus: int
     nodes: int
     timeout: int  # minutes
@@ -28,6 +30,7 @@ class JobRequest:
 
 
 def submit(command: str, arguments: list[str], request: JobRequest, folder: Path) -> None:
+    """Queue `command` with its `arguments` as a job, whose output goes under `folder`/slurm."""
     try:
         import submitit
     except ImportError as error:
@@ -61,6 +64,8 @@ def submit(command: str, arguments: list[str], request: JobRequest, folder: Path
 
 @dataclass
 class _Task:
+    """What each node of a job runs. Queued jobs hold a pickle of it, so its name and its fields must stay."""
+
     command: str
     arguments: list[str]
 
@@ -69,8 +74,9 @@ class _Task:
 
         job = submitit.JobEnvironment()
         host, port = slurm_address()
-        nodes = ["--nnodes", str(job.num_nodes), "--node-rank", str(job.node), "--dist-url", f"{host}:{port}"]
-        status = importlib.import_module(f"dinov2_win.{self.command}").main([*self.arguments, *nodes])
+        placement = ["--nnodes", str(job.num_nodes), "--node-rank", str(job.node), "--dist-url", f"{host}:{port}"]
+        module = importlib.import_module(f"dinov2_win.{self.command}")
+        status = module.main([*self.arguments, *placement])
         warning = signal.Signals[f"SIG{job.USR_SIG}"]
         if status and warning in launcher.signals_received:
             # The launcher took Slurm's warning, to save first. Now submitit may have it, and requeue the job.
@@ -79,6 +85,7 @@ class _Task:
             raise RunError(f"{self.command} ended with exit code {status}")
 
     def checkpoint(self) -> Any:
+        """Return the job that submitit requeues after preemption or the time limit. It resumes the run."""
         import submitit
 
         resuming = [argument for argument in self.arguments if argument != "--no-resume"]

@@ -6,7 +6,6 @@ import functools
 import itertools
 import logging
 import os
-import re
 import secrets
 import tempfile
 import time
@@ -15,37 +14,46 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from dinov2_win.errors import RunError, UserError
-from dinov2_win.system.os_support import WINDOWS
+from dinov2_win.system.windows import WINDOWS
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # Seconds for which `retry` keeps trying. The more a failure would cost, the longer.
-BRIEFLY, A_WHILE, A_MINUTE = 0.25, 8.0, 60.0
-_PASSING_ERRORS = (errno.EACCES, errno.EBUSY, errno.ENOSPC, errno.ENOTEMPTY)
+BRIEFLY = 0.25
+A_WHILE = 8.0
+A_MINUTE = 60.0
+
+_EXTENDED_PREFIX = "\\\\?\\"  # \\?\
+_EXTENDED_SHARE_PREFIX = "\\\\?\\UNC\\"  # \\?\UNC\
+_SHARE_PREFIX = "\\\\"  # as in \\server\share
+_TRANSIENT_ERRORS = (errno.EACCES, errno.EBUSY, errno.ENOSPC, errno.ENOTEMPTY)
 
 
 def full_path(path: str | os.PathLike[str]) -> Path:
-    r"""An absolute path; on Windows in the \\?\ form, which has no 260-character limit."""
+    r"""Return an absolute path. On Windows it has the \\?\ form, which has no 260-character limit."""
     text = os.path.abspath(os.path.expanduser(path))
-    if WINDOWS and not text.startswith("\\\\?\\"):
-        text = "\\\\?\\UNC" + text[1:] if text.startswith("\\\\") else "\\\\?\\" + text
-    return Path(text)
+    if not WINDOWS or text.startswith(_EXTENDED_PREFIX):
+        return Path(text)
+    if text.startswith(_SHARE_PREFIX):
+        return Path(_EXTENDED_SHARE_PREFIX + text.removeprefix(_SHARE_PREFIX))
+    return Path(_EXTENDED_PREFIX + text)
 
 
 def plain(text: object) -> str:
-    """`text` with its paths as people write them."""
-    return re.sub(r"\\\\\?\\(UNC\\)?", lambda match: "\\\\" if match[1] else "", str(text))
+    """Return `text` with its paths as people write them, without the prefixes that `full_path` adds."""
+    return str(text).replace(_EXTENDED_SHARE_PREFIX, _SHARE_PREFIX).replace(_EXTENDED_PREFIX, "")
 
 
 def retry(action: Callable[[], T], seconds: float = A_WHILE) -> T:
     """Repeat `action` while a file is held open (WinError 5 or 32) or the disk is full, since both often pass."""
-    waited, pause = 0.0, 0.05
+    waited = 0.0
+    pause = 0.05
     while waited < seconds:
         try:
             return action()
         except OSError as error:
-            if error.errno not in _PASSING_ERRORS:
+            if error.errno not in _TRANSIENT_ERRORS:
                 raise
         time.sleep(pause)
         waited += pause
@@ -54,15 +62,20 @@ def retry(action: Callable[[], T], seconds: float = A_WHILE) -> T:
 
 
 def write_atomically(path: Path, content: str | bytes | Callable[[BinaryIO], object], seconds: float = A_WHILE) -> None:
-    """Afterwards `path` holds all of `content`, or else what it held before. Of two writers at once, the later wins."""
+    """Write all of `content` to `path`, or else leave what it held. Of two writers at once, the later wins.
+
+    `content` may be a function that writes to an open file. Failures that may pass are retried for `seconds`.
+    """
     partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
 
     def write() -> None:
         with partial.open("wb") as file:
             if callable(content):
                 _call_writer(content, file)
+            elif isinstance(content, str):
+                file.write(content.encode(errors="backslashreplace"))
             else:
-                file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+                file.write(content)
             file.flush()
             os.fsync(file.fileno())
 
@@ -82,7 +95,8 @@ def append_whole(path: Path, record: bytes) -> None:
         length = file.seek(0, os.SEEK_END)
         try:
             while record:
-                record = record[file.write(record) :]
+                written = file.write(record)
+                record = record[written:]
         except OSError:
             file.truncate(length)
             raise
@@ -117,6 +131,7 @@ def _call_writer(writer: Callable[[BinaryIO], object], file: BinaryIO) -> None:
 
 
 def describe(error: OSError) -> str:
+    """Return the cause of `error` in words, with advice if we have any."""
     advice = {
         errno.ENOSPC: "Free some disk space.",
         errno.EFBIG: "This drive does not take files so large.",
@@ -127,7 +142,7 @@ def describe(error: OSError) -> str:
 
 @contextlib.contextmanager
 def best_effort(what: str) -> Iterator[None]:
-    """For writes and clean-up whose failure is no reason to stop a run."""
+    """Log a failure to do `what` and carry on, for writes and cleanup that are no reason to stop a run."""
     try:
         yield
     except (OSError, RunError) as error:
@@ -135,6 +150,7 @@ def best_effort(what: str) -> Iterator[None]:
 
 
 def writable_folder(path: str | os.PathLike[str]) -> Path:
+    """Create a folder if need be, check that it takes a file, and return its full path."""
     folder = full_path(path)
     probe = folder / f".probe-{os.getpid()}"
     try:
@@ -149,7 +165,7 @@ def writable_folder(path: str | os.PathLike[str]) -> Path:
 
 
 def writable_file(path: str, suffixes: tuple[str, ...]) -> Path:
-    """A quick check, before the work whose result is to go there."""
+    """Check an output file's name and folder before the work begins, and return its full path."""
     file = full_path(path)
     if file.suffix.lower() not in suffixes or file.is_dir():
         raise UserError(f"The output {path} must be a file whose name ends in {' or '.join(suffixes)}.")
@@ -157,7 +173,7 @@ def writable_file(path: str, suffixes: tuple[str, ...]) -> Path:
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    """A temporary folder with an ASCII path: on Windows, torch's file store cannot open others."""
+    """Return a temporary folder with an ASCII path: on Windows, torch's file store cannot open others."""
     parent = tempfile.gettempdir()
     if WINDOWS and not parent.isascii():
         parent = os.environ.get("PUBLIC", parent)
@@ -165,4 +181,5 @@ def scratch_folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def cache_folder() -> Path:
+    """Return the folder for what the project can download or compute again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dinov2_win")

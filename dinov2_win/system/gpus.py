@@ -12,26 +12,37 @@ from dinov2_win.errors import UserError
 
 
 class GPU(NamedTuple):
+    """One card, as nvidia-smi reports it."""
+
     name: str
-    mebibytes: int
-    driver: str
-    capability: float
+    mebibytes: int  # of video memory
+    driver: str  # the driver's version
+    capability: float  # CUDA's compute capability, such as 8.9
 
 
 def find_gpus() -> tuple[GPU, ...]:
-    rows = [line.rsplit(", ", 3) for line in _inventory()[0].splitlines() if line.count(", ") >= 3]
-    return tuple(GPU(name, int(_number(size)), driver, _number(cc)) for name, size, driver, cc in rows)
+    """Return all of this machine's NVIDIA cards, whether or not CUDA_VISIBLE_DEVICES hides them."""
+    answer, _ = _inventory()
+    gpus = []
+    for line in answer.splitlines():
+        if line.count(", ") >= 3:
+            name, mebibytes, driver, capability = line.rsplit(", ", 3)
+            gpus.append(GPU(name, int(_number(mebibytes)), driver, _number(capability)))
+    return tuple(gpus)
 
 
 def driver_trouble() -> str:
-    """A message if there is an NVIDIA driver that does not answer."""
-    problem = _inventory()[1]
-    return problem and f"nvidia-smi fails ({problem}), so no GPU can be used. Update the NVIDIA driver, and restart."
+    """Return a message if there is an NVIDIA driver that does not answer, and otherwise an empty string."""
+    _, complaint = _inventory()
+    if not complaint:
+        return ""
+    return f"nvidia-smi fails ({complaint}), so no GPU can be used. Update the NVIDIA driver, and restart."
 
 
 def free_bytes(uuid: str) -> int | None:
-    """The video memory that no program holds at this moment, or None if the driver does not say."""
-    for line in _ask_driver("uuid,memory.free")[0].splitlines():
+    """Return the video memory that no program holds at this moment, or None if the driver does not say."""
+    answer, _ = _ask_driver("uuid,memory.free")
+    for line in answer.splitlines():
         card, _, mebibytes = line.strip().partition(", ")
         if card.removeprefix("GPU-") == uuid and mebibytes.isdigit():  # torch leaves the prefix out
             return int(mebibytes) << 20
@@ -44,7 +55,7 @@ def _inventory() -> tuple[str, str]:
 
 
 def _ask_driver(fields: str) -> tuple[str, str]:
-    """Returns nvidia-smi's answer, with a line for each card, or else its complaint."""
+    """Return nvidia-smi's answer, with a line for each card, and its complaint. At least one is empty."""
     program = shutil.which("nvidia-smi")
     if program is None:
         return "", ""
@@ -55,8 +66,10 @@ def _ask_driver(fields: str) -> tuple[str, str]:
         )
     except (OSError, subprocess.SubprocessError) as error:
         return "", str(error)
-    complaint = (done.stdout + done.stderr).strip().partition("\n")[0] or f"exit code {done.returncode}"
-    return ("", complaint) if done.returncode else (done.stdout, "")
+    if done.returncode == 0:
+        return done.stdout, ""
+    first_line = (done.stdout + done.stderr).strip().partition("\n")[0]
+    return "", first_line or f"exit code {done.returncode}"
 
 
 def _number(text: str) -> float:
@@ -64,16 +77,21 @@ def _number(text: str) -> float:
 
 
 def visible_gpu_count() -> int:
-    count, chosen = len(find_gpus()), os.environ.get("CUDA_VISIBLE_DEVICES")
-    if chosen is None:
+    """Return how many cards CUDA_VISIBLE_DEVICES leaves to this process."""
+    count = len(find_gpus())
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if setting is None:
         return count
-    return min(count, sum(entry.strip() not in ("", "-1") for entry in chosen.split(",")))
+    chosen = [entry for entry in setting.split(",") if entry.strip() not in ("", "-1")]
+    return min(count, len(chosen))
 
 
 def torch_index(cards: Sequence[GPU]) -> str:
-    """The address of the PyTorch package index whose build runs on all of `cards`."""
+    """Return the address of the PyTorch package index whose build runs on all of `cards`."""
     driver = int(cards[0].driver.partition(".")[0])
-    oldest, newest = min(card.capability for card in cards), max(card.capability for card in cards)
+    # Compute capability 7.5 is the RTX 20 series, and 10 or more is Blackwell, which includes the RTX 50 series.
+    oldest = min(card.capability for card in cards)
+    newest = max(card.capability for card in cards)
     if driver >= 580 and oldest >= 7.5:
         return "https://download.pytorch.org/whl/cu130"
     if newest >= 10 and oldest < 7.5:
@@ -84,12 +102,15 @@ def torch_index(cards: Sequence[GPU]) -> str:
 
 
 def pip_install(arguments: str) -> str:
-    """The command for this very interpreter: the `python` of the user's console may be another."""
+    """Return a pip command for this very interpreter: the `python` of the user's console may be another."""
     return f"{subprocess.list2cmdline([sys.executable])} -m pip install {arguments}"
 
 
 def torch_advice(cards: Sequence[GPU]) -> str:
+    """Return how to install a torch build for `cards`, or why there is none."""
     try:
-        return f"Run: {pip_install(f'--force-reinstall torch torchvision --index-url {torch_index(cards)}')}"
+        index = torch_index(cards)
     except UserError as error:
         return str(error)
+    command = pip_install(f"--force-reinstall torch torchvision --index-url {index}")
+    return f"Run: {command}"

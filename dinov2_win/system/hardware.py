@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from dinov2_win.errors import UserError
-from dinov2_win.system import gpus, os_support
+from dinov2_win.system import gpus, host_memory, processes, windows
 
 log = logging.getLogger(__name__)
 
@@ -17,21 +17,26 @@ GIB = 2**30
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}  # from newer cards to older
 KERNEL_BYTES = GIB // 2  # video memory for the kernels that CUDA loads as they are first used
 
-_WORKER_BYTES = GIB * (2 if os_support.WINDOWS else 1)  # on Windows, importing a CUDA build commits much memory
+_MAX_WORKERS = 8  # for each rank, unless the user asks for more
+_WORKER_BYTES = GIB * (2 if windows.WINDOWS else 1)  # on Windows, importing a CUDA build commits much memory
 
 
 def choose_device(wanted: str, local_rank: int) -> torch.device:
-    if wanted != "cpu" and torch.cuda.is_available():
+    """Select and return this rank's device. A card that torch cannot use is an error, not a reason for the CPU."""
+    if wanted == "cpu":
+        return torch.device("cpu")
+    if torch.cuda.is_available():
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
         return device
-    if wanted != "cpu" and gpus.visible_gpu_count():
-        found = gpus.find_gpus()
+    if gpus.visible_gpu_count():
+        cards = gpus.find_gpus()
         raise UserError(
-            f"This machine has an {found[0].name}, but torch {torch.__version__} cannot use it. "
-            f"{gpus.torch_advice(found)}\nTo use the processor anyway, pass --device cpu."
+            f"This machine has an {cards[0].name}, but torch {torch.__version__} cannot use it. "
+            f"{gpus.torch_advice(cards)}\nTo use the processor anyway, pass --device cpu."
         )
-    if wanted != "cpu" and (trouble := gpus.driver_trouble()):
+    trouble = gpus.driver_trouble()
+    if trouble:
         raise UserError(f"{trouble}\nTo use the processor anyway, pass --device cpu.")
     if wanted == "cuda":
         raise UserError("--device cuda was given, but no NVIDIA card is visible. Run `dinov2-win doctor`.")
@@ -39,47 +44,56 @@ def choose_device(wanted: str, local_rank: int) -> torch.device:
 
 
 def share_cores(ranks: int) -> None:
+    """Divide the cores among this machine's `ranks`, unless the user has set a number of threads."""
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), os_support.usable_cores()) // ranks))
+        cores = min(torch.get_num_threads(), processes.usable_cores())
+        torch.set_num_threads(max(1, cores // ranks))
 
 
 def device_identity(device: torch.device) -> str:
-    """Equal for ranks of one machine that share a device."""
+    """Return a string that is equal for those ranks of a machine that share a device."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu"
 
 
 def device_name(device: torch.device) -> str:
+    """Return the name of the device, to show to the user."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
 
 def best_precision(device: torch.device) -> str:
+    """Return the fastest precision in which `device` trains well."""
     if device.type == "cpu":
         return "fp32"
     capability = torch.cuda.get_device_capability(device)
-    return "bf16" if capability >= (8, 0) else "fp16" if capability >= (7, 0) else "fp32"
+    if capability >= (8, 0):  # Ampere (RTX 30) and newer
+        return "bf16"
+    if capability >= (7, 0):  # Volta and Turing (RTX 20)
+        return "fp16"
+    return "fp32"
 
 
 def common_precision(precisions: list[str]) -> str:
+    """Return the precision of the oldest card, given each card's best."""
     return max(precisions, key=list(DTYPES).index)
 
 
 def allow_tf32(device: torch.device, dtype: torch.dtype) -> None:
-    """In half precision the logits stay fp32, but their products need be no finer than their inputs."""
+    """Allow TF32 for what stays fp32 in mixed precision: products need be no finer than their inputs."""
     if device.type == "cuda" and dtype != torch.float32:
         torch.set_float32_matmul_precision("high")
 
 
 def worker_count(device: torch.device, ranks: int) -> int:
-    """Loader workers for each of a machine's `ranks`, from its cores and half its free memory."""
+    """Return the loader workers for each of a machine's `ranks`, from its cores and half its free memory."""
     if device.type == "cpu":
         return 0  # they would only take cores from the model
-    return max(
-        0, min(8, max(1, os_support.usable_cores() // ranks - 1), free_host_memory() // (2 * ranks * _WORKER_BYTES))
-    )
+    by_cores = max(1, processes.usable_cores() // ranks - 1)  # The rank itself needs a core.
+    by_memory = free_host_memory() // (2 * ranks * _WORKER_BYTES)
+    return max(0, min(_MAX_WORKERS, by_cores, by_memory))
 
 
 def worker_memory_warning(workers: int, ranks: int) -> str | None:
-    """Returns a message if this machine lacks the memory for `workers` loader workers on each of its `ranks`."""
+    """Return a message if this machine lacks the memory for `workers` loader workers on each of its `ranks`."""
     needed = workers * ranks * _WORKER_BYTES
     free = free_host_memory()
     if needed <= free:
@@ -92,23 +106,28 @@ def worker_memory_warning(workers: int, ranks: int) -> str | None:
 
 
 def free_host_memory() -> int:
-    """Bytes that can still be allocated, given RAM, Windows' commit limit and a container's limit."""
+    """Return the bytes that can still be allocated, given RAM, Windows' commit limit and a container's limit."""
     limits = [psutil.virtual_memory().available]
-    if commit := os_support.commit_memory():
+    commit = host_memory.commit_memory()
+    if commit:
         limits.append(commit.free)
     container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and (text := container.read_text().strip()).isdigit():
-        limits.append(int(text))
+    if container.exists():
+        container_limit = container.read_text().strip()
+        if container_limit.isdigit():  # or "max"
+            limits.append(int(container_limit))
     return min(limits)
 
 
 def free_memory(device: torch.device, device_ranks: int, machine_ranks: int) -> int:
-    """One rank's share."""
+    """Return the bytes that one rank may use, if `device_ranks` share its device and `machine_ranks` its machine."""
     if device.type == "cpu":
         return free_host_memory() // device_ranks
     free = max(0, _free_video_memory(device) + torch.cuda.memory_reserved(device) - KERNEL_BYTES)
-    commit = os_support.commit_memory()  # Windows backs the video memory of all cards with it
-    return min(free // device_ranks, commit.free // machine_ranks) if commit else free // device_ranks
+    commit = host_memory.commit_memory()  # Windows backs the video memory of all cards with it
+    if commit:
+        return min(free // device_ranks, commit.free // machine_ranks)
+    return free // device_ranks
 
 
 def _free_video_memory(device: torch.device) -> int:
@@ -119,20 +138,22 @@ def _free_video_memory(device: torch.device) -> int:
 
 
 def commit_advice(budget: int) -> str:
-    """A sentence if it is Windows' commit limit that holds a machine's ranks to `budget` bytes."""
-    commit = os_support.commit_memory()
-    return (
-        " Windows' commit memory is the limit: enlarge the page file." if commit and commit.free < budget + GIB else ""
-    )
+    """Return a sentence to append if it is Windows' commit limit that holds a machine's ranks to `budget` bytes."""
+    commit = host_memory.commit_memory()
+    if commit and commit.free < budget + GIB:
+        return " Windows' commit memory is the limit: enlarge the page file."
+    return ""
 
 
 def cap_allocator(device: torch.device, budget: int) -> None:
     """Fail on running out of video memory. The Windows driver would spill into system memory and crawl."""
     if device.type == "cuda":
-        torch.cuda.set_per_process_memory_fraction(min(1.0, budget / torch.cuda.mem_get_info(device)[1]), device)
+        _, total = torch.cuda.mem_get_info(device)
+        torch.cuda.set_per_process_memory_fraction(min(1.0, budget / total), device)
 
 
 def peak_memory(device: torch.device) -> int:
+    """Return the most bytes that this process has held on `device`."""
     if device.type == "cuda":
         allocated = torch.cuda.max_memory_allocated(device)
         log.debug("Allocator peak: %d bytes, in %d reserved.", allocated, torch.cuda.max_memory_reserved(device))
@@ -145,5 +166,6 @@ def peak_memory(device: torch.device) -> int:
 
 
 def synchronize(device: torch.device) -> None:
+    """Wait until `device` has done all its queued work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)

@@ -11,11 +11,16 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection as Pipe
 from multiprocessing.process import BaseProcess
 from types import FrameType
 
-from dinov2_win.system import os_support
+_PR_SET_PDEATHSIG = 1  # Linux then sends this process a signal when its parent ends.
+
+
+def interrupt_signals() -> list[signal.Signals]:
+    """Return the signals of Ctrl+C, Ctrl+Break, `kill` and Slurm's warning of preemption, where they exist."""
+    return [getattr(signal, name) for name in ("SIGINT", "SIGBREAK", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
 
 
 @contextlib.contextmanager
@@ -24,7 +29,8 @@ def handled_by(handler: Callable[[int, FrameType | None], None], numbers: Sequen
     with contextlib.ExitStack() as undo:
         if threading.current_thread() is threading.main_thread():
             for number in numbers:
-                undo.callback(signal.signal, number, signal.signal(number, handler))
+                previous_handler = signal.signal(number, handler)
+                undo.callback(signal.signal, number, previous_handler)
         yield
 
 
@@ -52,14 +58,14 @@ def raising_keyboard_interrupt() -> Iterator[None]:
 
 
 def start_child(process: BaseProcess) -> None:
-    """Start a process that no interrupt can reach during the imports that come before its `system.become_child`.
+    """Start a process that no interrupt can reach during the imports that come before its `become_child`.
 
     Keep its arguments small: on Windows, Ctrl+C is lost while this waits for the child to read them.
     """
     with contextlib.ExitStack() as undo:
         if sys.platform != "win32":
             multiprocessing.resource_tracker.ensure_running()  # its start, otherwise inside ours, unblocks signals
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, os_support.interrupt_signals())  # children inherit this
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, interrupt_signals())  # children inherit this
             undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         elif signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # a rank passes on what it inherited itself
             kernel = ctypes.WinDLL("kernel32")
@@ -68,7 +74,17 @@ def start_child(process: BaseProcess) -> None:
         process.start()
 
 
-def wait(handles: Sequence[Connection | int], timeout: float | None = None) -> Sequence[object]:
+def become_child() -> None:
+    """Leave interrupts to the parent, and on Linux die with it."""
+    for number in interrupt_signals():
+        signal.signal(number, signal.SIG_IGN)  # also drops one that came while `start_child` blocked it
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, interrupt_signals())
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def wait(handles: Sequence[Pipe | int], timeout: float | None = None) -> Sequence[object]:
     """Return the pipes or sentinels that are ready. Unlike multiprocessing's on Windows, this outlasts Ctrl+C."""
     while True:
         with contextlib.suppress(InterruptedError):

@@ -14,8 +14,12 @@ import weakref
 import numpy as np
 import psutil
 
+_MFD_CLOEXEC = 1  # Programs that this process starts do not inherit the descriptor.
+
 
 class Segment:
+    """Shared memory, as the array `bytes`. Other processes attach by `address`, while its creator holds it."""
+
     def __init__(self, size: int, address: str | None = None) -> None:
         """Create `size` zeroed bytes, or attach to the `address` of another process's segment."""
         if address is None and size > psutil.virtual_memory().available:
@@ -37,8 +41,7 @@ class Segment:
 
 def _create_memory_file() -> int:
     """Call the C library's `memfd_create`. conda builds Python for older systems, so its `os` lacks that function."""
-    close_on_exec = 1  # MFD_CLOEXEC
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"dinov2_win", close_on_exec)
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"dinov2_win", _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), f"cannot create shared memory: {os.strerror(ctypes.get_errno())}")
     return descriptor

@@ -22,6 +22,7 @@ foreach_mul_ = torch._foreach_mul_
 
 @torch.no_grad()
 def foreach_lerp_(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:
+    """Move each tensor the fraction `weight` of the way to its end, in place and in few kernels."""
     torch._foreach_lerp_(tensors, ends, weight)
 
 
@@ -38,15 +39,17 @@ def compile_block(function: Any) -> Any:
 
 
 def forget_forward_order(module: Any) -> None:
-    """FSDP notes every forward pass until a backward pass comes. For a teacher none does, and the notes pile up."""
+    """Clear FSDP's record of forward passes, which only a backward pass would clear. A teacher has none."""
     state = module._get_fsdp_state()
     state._comm_ctx.post_forward_order.clear()
-    for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
-        group._post_forward_indices.clear()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]  # Older releases have one.
+    for group in groups:
+        if group is not None:
+            group._post_forward_indices.clear()
 
 
 def create_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta, address: str) -> Any:
-    """A Gloo group that listens on `address`, not on whatever the host name resolves to."""
+    """Create a Gloo group that listens on `address`, and not on whatever the host name resolves to."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=address)]
@@ -55,11 +58,12 @@ def create_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta, add
 
 
 def default_store() -> dist.Store:
+    """Return the store of the default process group."""
     return dist.distributed_c10d._get_default_store()
 
 
 def premultiplier(op: dist.ReduceOp) -> Any:
-    """The factor of a PREMUL_SUM."""
+    """Return the factor of a PREMUL_SUM."""
     state: Any = op.__getstate__()
     return state[1]
 
@@ -81,11 +85,12 @@ class ForwardedWork(dist.Work):
 
 
 class NamedGroup(dist.ProcessGroup):
-    """What torch expects of a process group besides collectives."""
+    """A base class with what torch expects of a process group besides collectives: names and a CPU backend."""
 
     def __init__(self, rank: int, size: int, backend_name: str, gloo: Any) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
-        self._backend_name, self._name = backend_name, ""
+        self._backend_name = backend_name
+        self._name = ""
         # For the CPU alone. Object collectives, `monitored_barrier` and `async_save` look for such a backend.
         self._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
         self._set_default_backend(dist.ProcessGroup.BackendType.GLOO)

@@ -4,11 +4,13 @@ import threading
 import time
 
 stop_requested = threading.Event()  # the user or the scheduler wants this process to save and leave
-_beats = 0
+_heartbeats = 0
+
+_LONGEST_GAP_SECONDS = 2.0  # A longer gap between two polls means that the computer slept.
 
 
 class Deadline:
-    """Counts only time spent awake. Poll it at least once a second.
+    """A time limit that counts only time spent awake. Poll it at least once a second.
 
     The clock is `perf_counter`, since on Windows before Python 3.13 `monotonic` ticks only every 15.6 ms.
     """
@@ -18,21 +20,24 @@ class Deadline:
         self.reset()
 
     def reset(self) -> None:
+        """Start counting from zero."""
         self.waited = 0.0
         self._polled = time.perf_counter()
 
     def passed(self) -> bool:
+        """Update `waited`, and return whether the time is up."""
         now = time.perf_counter()
-        self.waited += min(now - self._polled, 2.0)
+        self.waited += min(now - self._polled, _LONGEST_GAP_SECONDS)
         self._polled = now
         return self.waited > self.seconds
 
 
 def heartbeat() -> None:
     """Report progress. A job in which no rank does for `parallel.timeout` seconds counts as hung."""
-    global _beats
-    _beats += 1
+    global _heartbeats
+    _heartbeats += 1
 
 
 def heartbeats() -> int:
-    return _beats
+    """Return how often this process has reported progress."""
+    return _heartbeats

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from dinov2_win.data.loader import MicroBatch
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.method.network import Network, Outputs
-from dinov2_win.system.os_support import keep_large_blocks
+from dinov2_win.system.host_memory import keep_large_blocks
 from dinov2_win.system.torch_private import forget_forward_order
 from dinov2_win.training.timing import StepClock
 

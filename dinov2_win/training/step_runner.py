@@ -12,8 +12,7 @@ from dinov2_win.data.corrupt_images import CorruptImageReport
 from dinov2_win.data.dataset import Dataset
 from dinov2_win.data.loader import Loader, MicroBatch
 from dinov2_win.distributed.agreement import as_run_error, failing_together
-from dinov2_win.distributed.backend.shm_sync import PeerError
-from dinov2_win.errors import RunError
+from dinov2_win.errors import PeerError, RunError
 from dinov2_win.system import waiting
 from dinov2_win.training.load_balancer import LoadBalancer
 from dinov2_win.training.timing import Times

@@ -9,9 +9,8 @@ from typing import Any
 from dinov2_win.data.corrupt_images import CorruptImageReport
 from dinov2_win.data.specs import open_dataset
 from dinov2_win.distributed.agreement import failing_together
-from dinov2_win.distributed.backend.shm_sync import PeerError
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.errors import RunError
+from dinov2_win.errors import PeerError, RunError
 from dinov2_win.evaluation.features import FeatureExtractor, Resources
 from dinov2_win.evaluation.setup import inference_dtype
 from dinov2_win.system import files, hardware, logs, waiting

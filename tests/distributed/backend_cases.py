@@ -1,6 +1,7 @@
 """Calls that other people's scripts make. Each takes a process group and a device."""
 
 import contextlib
+import math
 from datetime import timedelta
 from unittest import mock
 
@@ -14,19 +15,21 @@ from dinov2_win.system import torch_private
 
 
 def plain_gloo():
-    """The oracle: torch's Gloo and nothing else, on loopback."""
+    """Return the group to compare with: torch's own Gloo, on loopback."""
     dist.Backend.register_backend("plain", lambda *args: torch_private.create_gloo(*args, "127.0.0.1"), devices=["cpu"])
     return dist.new_group(backend="plain", timeout=timedelta(seconds=120))
 
 
 def ramp(group, device, *shape):
-    return (torch.arange(float(torch.Size(shape).numel())) + 100 * group.rank()).view(shape).to(device)
+    """Return 0, 1, 2, ... plus 100 times the rank, so that every element shows where it came from."""
+    counting = torch.arange(math.prod(shape), dtype=torch.float32)
+    return (counting + 100 * group.rank()).view(shape).to(device)
 
 
 @contextlib.contextmanager
 def others_held_back(group):
-    """The other ranks enter the block only once the first has left it."""
-    if group.rank():
+    """Let the other ranks enter the block only once the first has left it."""
+    if group.rank() != 0:
         dist.recv(torch.zeros(1), group_src=0, group=group)
     yield
     if group.rank() == 0:
@@ -35,6 +38,7 @@ def others_held_back(group):
 
 
 def power_sgd_steps(group, device, error_feedback=True, **ddp_options):
+    """Return DDP's gradients under the PowerSGD hook, which starts collectives from callbacks."""
     torch.manual_seed(0)
     network = nn.Sequential(nn.Linear(24, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 16)).to(device)
     model = nn.parallel.DistributedDataParallel(network, process_group=group, **ddp_options)
@@ -80,7 +84,8 @@ def sparse_gradients(group, device):
 
 
 def receiving(group, device):
-    before, after = (group.rank() - 1) % group.size(), (group.rank() + 1) % group.size()
+    before = (group.rank() - 1) % group.size()
+    after = (group.rank() + 1) % group.size()
     received, from_anyone = torch.zeros(2, 3, device=device)
     receipt = dist.irecv(received, group_src=before, group=group)
     completed_early = receipt.is_completed()
@@ -94,7 +99,8 @@ def receiving(group, device):
 
 
 def waiting_with_a_limit(group, device):
-    x, timed_out = ramp(group, device, 3), False
+    x = ramp(group, device, 3)
+    timed_out = False
     with others_held_back(group):
         work = dist.all_reduce(x, group=group, async_op=True)
         if group.rank() == 0:
@@ -108,7 +114,8 @@ def waiting_with_a_limit(group, device):
 
 def all_to_all_between_shapes(group, device):
     rows = 2 * group.size()
-    flat, table = torch.zeros(2 * rows, device=device), torch.zeros(rows, 2, device=device)
+    flat = torch.zeros(2 * rows, device=device)
+    table = torch.zeros(rows, 2, device=device)
     dist.all_to_all_single(flat, ramp(group, device, rows, 2), group=group)
     dist.all_to_all_single(table, ramp(group, device, 2 * rows), group=group)
     return [flat, table]
@@ -118,16 +125,19 @@ def one_strided_element(group, device):
     def column():
         return ramp(group, device, 1, 5)[:, 2]  # contiguous, with a stride of 5
 
-    summed, announced, scattered = column(), column(), column()
-    parts, collected = ([column() for _ in range(group.size())] for _ in range(2))
+    summed = column()
+    broadcast = column()
+    scattered = column()
+    parts = [column() for _ in range(group.size())]
+    collected = [column() for _ in range(group.size())]
     dist.all_reduce(summed, group=group)
-    dist.broadcast(announced, group_src=1, group=group)
+    dist.broadcast(broadcast, group_src=1, group=group)
     dist.all_gather(parts, column(), group)
     dist.gather(column(), collected if group.rank() == 0 else None, group_dst=0, group=group)
     dist.scatter(scattered, parts if group.rank() == 0 else None, group_src=0, group=group)
     gathered = torch.zeros(group.size(), device=device)
     dist.all_gather_into_tensor(gathered, column(), group)
-    return [summed, announced, scattered, gathered, *parts, *collected]
+    return [summed, broadcast, scattered, gathered, *parts, *collected]
 
 
 AS_ON_GLOO = [
@@ -142,14 +152,15 @@ AS_ON_GLOO = [
 
 
 def outcome(case, group, device):
-    """What `case` returns, as plain lists and numbers."""
+    """Return what `case` returns, as plain lists and numbers."""
     return [value.tolist() if torch.is_tensor(value) else value for value in case(group, device)]
 
 
 def mismatches(group, device):
-    """The error that this rank gets from each call in which the last rank differs from the others."""
+    """Return the error that this rank gets from each call in which the last rank differs from the others."""
     size = group.size()
     odd = group.rank() == size - 1
+    extra = 1 if odd else 0
 
     def ones(count, dtype=torch.float32):
         return torch.ones(count, dtype=dtype, device=device)
@@ -160,24 +171,27 @@ def mismatches(group, device):
     def all_reduce(x, op=dist.ReduceOp.SUM):
         dist.all_reduce(x, op, group)
 
+    roots_parts = parts(4) if group.rank() == 0 else None
     calls = {
-        "size": lambda: all_reduce(ones(4 + odd)),
+        "size": lambda: all_reduce(ones(4 + extra)),
         "empty": lambda: all_reduce(ones(0 if odd else 4)),
         "dtype": lambda: all_reduce(ones(4, torch.int32 if odd else torch.float32)),
         "operation": lambda: all_reduce(ones(4), dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM),
         "collective": lambda: dist.broadcast(ones(4), group_src=0, group=group) if odd else all_reduce(ones(4)),
         "barrier": lambda: dist.barrier(group) if odd else all_reduce(ones(1)),
         "reduce": lambda: dist.reduce(ones(4), group_dst=0, group=group) if odd else all_reduce(ones(4)),
-        "root": lambda: dist.broadcast(ones(4), group_src=int(odd), group=group),
-        "asynchronous": lambda: dist.all_reduce(ones(4 + odd), group=group, async_op=True).wait(),
-        "all_gather": lambda: dist.all_gather(parts(4 + odd), ones(4 + odd), group),
-        "own part": lambda: dist.all_gather(parts(4), ones(4 - odd), group),
-        "all_gather_into_tensor": lambda: dist.all_gather_into_tensor(ones(4 * size), ones(4 + odd), group),
-        "reduce_scatter": lambda: dist.reduce_scatter(ones(4 + odd), parts(4 + odd), group=group),
-        "reduce_scatter_tensor": lambda: dist.reduce_scatter_tensor(ones(4 + odd), ones((4 + odd) * size), group=group),
-        "all_to_all": lambda: dist.all_to_all_single(ones(size), ones(size * (1 + odd)), group=group),
-        "gather": lambda: dist.gather(ones(4 + odd), None if group.rank() else parts(4), group_dst=0, group=group),
-        "scatter": lambda: dist.scatter(ones(4 + odd), None if group.rank() else parts(4), group_src=0, group=group),
+        "root": lambda: dist.broadcast(ones(4), group_src=1 if odd else 0, group=group),
+        "asynchronous": lambda: dist.all_reduce(ones(4 + extra), group=group, async_op=True).wait(),
+        "all_gather": lambda: dist.all_gather(parts(4 + extra), ones(4 + extra), group),
+        "own part": lambda: dist.all_gather(parts(4), ones(4 - extra), group),
+        "all_gather_into_tensor": lambda: dist.all_gather_into_tensor(ones(4 * size), ones(4 + extra), group),
+        "reduce_scatter": lambda: dist.reduce_scatter(ones(4 + extra), parts(4 + extra), group=group),
+        "reduce_scatter_tensor": lambda: dist.reduce_scatter_tensor(
+            ones(4 + extra), ones((4 + extra) * size), group=group
+        ),
+        "all_to_all": lambda: dist.all_to_all_single(ones(size), ones(size * (1 + extra)), group=group),
+        "gather": lambda: dist.gather(ones(4 + extra), roots_parts, group_dst=0, group=group),
+        "scatter": lambda: dist.scatter(ones(4 + extra), roots_parts, group_src=0, group=group),
     }
     errors = dict.fromkeys(calls)
     for name, call in calls.items():
@@ -185,6 +199,8 @@ def mismatches(group, device):
             call()
         except MismatchError as error:
             errors[name] = str(error)
-    all_reduce(total := ones(4))
+
+    total = ones(4)
+    all_reduce(total)
     assert total.tolist() == [size] * 4, "the group must stay usable"
     return errors

@@ -1,3 +1,8 @@
+"""The backend's collectives, on every transport, against known answers and against plain Gloo.
+
+Starting ranks takes seconds, so one launch runs many checks and returns its findings, which the tests then share.
+"""
+
 import dataclasses
 import functools
 import os
@@ -14,8 +19,8 @@ from torch import nn
 
 from dinov2_win.distributed import connect
 from dinov2_win.distributed.backend import process_group, shm
-from dinov2_win.distributed.backend.shm_sync import HostSignals, PeerError, StreamSignals
-from dinov2_win.errors import RunError
+from dinov2_win.distributed.backend.shm_sync import READ, WRITTEN, HostSignals, StreamSignals
+from dinov2_win.errors import PeerError, RunError
 from dinov2_win.system import waiting
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.uint8)
@@ -23,16 +28,17 @@ NEED_THE_SIMULATOR = ("unpinned", "unpinned description", "host waits")
 
 
 def values(rank, shape, dtype=torch.float32, device="cpu"):
-    """Small integers, whose sums are exact in every dtype."""
+    """Return this rank's small random integers, whose sums are exact in every dtype."""
     return torch.randint(1, 5, shape, generator=torch.Generator().manual_seed(rank)).to(device, dtype)
 
 
 def check_reductions(group, device):
-    rank, size = group.rank(), group.size()
-    several_slots = shm.SLOT_BYTES[device.type] * (shm.DEPTH + 1) // 4 + 7
-    for shape, dtype in [((), torch.float32), ((0,), torch.float32), ((several_slots,), torch.float32)] + [
-        ((4099,), dtype) for dtype in DTYPES
-    ]:
+    rank = group.rank()
+    size = group.size()
+    more_than_the_ring = shm.SLOT_BYTES[device.type] * (shm.DEPTH + 1) // torch.float32.itemsize + 7
+    cases = [(shape, torch.float32) for shape in [(), (0,), (more_than_the_ring,)]]
+    cases += [((4099,), dtype) for dtype in DTYPES]
+    for shape, dtype in cases:
         everyone = torch.stack([values(r, shape, dtype, device) for r in range(size)])
         x = everyone[rank].clone()
         dist.all_reduce(x, group=group)
@@ -50,7 +56,8 @@ def check_reductions(group, device):
         strided = everyone[rank].clone().T
         dist.all_reduce(strided, op, group)
         torch.testing.assert_close(strided.T, expected)
-        out, source = torch.empty(6, device=device), everyone[rank].clone()
+        out = torch.empty(6, device=device)
+        source = everyone[rank].clone()
         dist.reduce_scatter_tensor(out, source, op, group)
         torch.testing.assert_close(out, expected[rank])
         assert torch.equal(source, everyone[rank])
@@ -70,7 +77,8 @@ def check_reductions(group, device):
 
 
 def check_movement(group, device):
-    rank, size = group.rank(), group.size()
+    rank = group.rank()
+    size = group.size()
     for shape in [(), (3, 2), (shm.SLOT_BYTES[device.type] // 2 + 1,)]:
         everyone = torch.stack([values(r, shape, torch.bfloat16, device) for r in range(size)])
         for out in (torch.empty_like(everyone), torch.empty_like(everyone).flatten()):
@@ -93,7 +101,8 @@ def check_movement(group, device):
     assert torch.equal(out, table[rank])
     gathered = torch.zeros_like(table)
     dist.gather(table[rank], list(gathered) if rank == 1 else None, group_dst=1, group=group)
-    assert rank != 1 or torch.equal(gathered, table)
+    if rank == 1:
+        assert torch.equal(gathered, table)
 
     receipt = dist.irecv(out, group_src=(rank - 1) % size, group=group)
     dist.send(table[rank], group_dst=(rank + 1) % size, group=group)
@@ -108,10 +117,12 @@ def check_movement(group, device):
 
 
 def check_async(group, device):
-    x, y = (torch.ones(50_000, device=device) for _ in range(2))
+    x = torch.ones(50_000, device=device)
+    y = torch.ones(50_000, device=device)
     with backend_cases.others_held_back(group):
         works = [dist.all_reduce(x, group=group, async_op=True) for _ in range(2)]
-        assert group.rank() or not works[0].is_completed()
+        if group.rank() == 0:
+            assert not works[0].is_completed()
     dist.all_reduce(y, group=group)
     assert works[0].wait()
     assert torch.equal(works[1].get_future().wait()[0], y * group.size())
@@ -132,7 +143,8 @@ def sharded_network(group, device):
 
 def check_training(group, device):
     inputs = torch.stack([values(r, (4, 7), device=device) for r in range(group.size())])
-    single, sharded = network(device), sharded_network(group, device)
+    single = network(device)
+    sharded = sharded_network(group, device)
     replicated = nn.parallel.DistributedDataParallel(network(device), process_group=group)
     for _ in range(2):
         single(inputs).square().mean().backward()
@@ -158,13 +170,14 @@ def exercise(group, device):
     for check in (check_reductions, check_movement, check_async, check_training):
         check(group, device)
         waiting.heartbeat()  # the launcher's time limit is for each check, not for all together
-    found = {case.__name__: backend_cases.outcome(case, group, device) for case in backend_cases.AS_ON_GLOO}
-    found["mismatches"] = backend_cases.mismatches(group, device)
-    found["buckets"] = backend_cases.power_sgd_in_buckets(group, device).tolist()
-    return found
+    findings = {case.__name__: backend_cases.outcome(case, group, device) for case in backend_cases.AS_ON_GLOO}
+    findings["mismatches"] = backend_cases.mismatches(group, device)
+    findings["buckets"] = backend_cases.power_sgd_in_buckets(group, device).tolist()
+    return findings
 
 
 def oracle():
+    """Return the outcome of each case on plain Gloo."""
     group = backend_cases.plain_gloo()
     return {case.__name__: backend_cases.outcome(case, group, "cpu") for case in backend_cases.AS_ON_GLOO}
 
@@ -174,25 +187,26 @@ def signals_of(group):
 
 
 def on_two_ranks(dist_ctx, folder):
-    """The default group has host signals. Each other way to move data gets a group in the same processes."""
-    found = {"plain": oracle(), "shm": exercise(dist.group.WORLD, dist_ctx.device)}
-    found["description"] = connect.tested_backend(dist_ctx)
+    """Exercise the default group, which has host signals, and a new group for each other transport."""
+    findings = {"plain": oracle(), "shm": exercise(dist.group.WORLD, dist_ctx.device)}
+    findings["description"] = connect.tested_backend(dist_ctx)
     shm.SLOT_BYTES["cuda"] = 1 << 20  # the default group has shown that full-size slots work
-    found["gloo"] = exercise(dist.new_group(backend=process_group.NAMES["gloo"]), dist_ctx.device)
+    findings["gloo"] = exercise(dist.new_group(backend=process_group.NAMES["gloo"]), dist_ctx.device)
     if dist_ctx.device.type == "cuda":
         assert signals_of(dist.group.WORLD) is HostSignals
-        process_group.site.stream_signals = True
-        found["stream signals"] = exercise(group := dist.new_group(), dist_ctx.device)
+        process_group.host_info.stream_signals = True
+        group = dist.new_group()
+        findings["stream signals"] = exercise(group, dist_ctx.device)
         assert signals_of(group) is StreamSignals
     if "CARDSIM_CARDS" in os.environ and dist_ctx.device.type == "cuda":
-        found |= without_page_locking(dist_ctx)
-        found["host waits"] = host_waits(group, dist_ctx.device)
+        findings |= without_page_locking(dist_ctx)
+        findings["host waits"] = host_waits(group, dist_ctx.device)
     check_async_save(dist_ctx.device, folder)
-    return found
+    return findings
 
 
 def without_page_locking(dist_ctx):
-    """It fails on the last rank alone, and with stream signals asked for."""
+    """Exercise a group that asks for stream signals, and in which page-locking fails on the last rank alone."""
     unpinned = dataclasses.replace(dist_ctx, device_group=dist.new_group())
     failure = {"CARDSIM_FAIL_HOST_REGISTER": "1"} if dist_ctx.rank == dist_ctx.size - 1 else {}
     with mock.patch.dict(os.environ, failure), mock.patch.object(shm.log, "warning") as warning:
@@ -203,9 +217,11 @@ def without_page_locking(dist_ctx):
 
 
 def host_waits(group, device):
+    """Return how often three collectives make the host wait for the simulated card."""
     import cardsim
 
-    x, gathered = torch.ones(8, device=device), torch.empty(8 * group.size(), device=device)
+    x = torch.ones(8, device=device)
+    gathered = torch.empty(8 * group.size(), device=device)
     torch.cuda.synchronize()
     before = cardsim.counters().host_waits
     dist.all_reduce(x, group=group)
@@ -215,19 +231,21 @@ def host_waits(group, device):
 
 
 def on_three_ranks(dist_ctx):
+    """Exercise the default group, a subgroup, and a group that spans two pretended machines."""
     shm.SLOT_BYTES["cuda"] = 1 << 20
-    found = {"plain": oracle(), "shm": exercise(dist.group.WORLD, dist_ctx.device)}
-    if (pair := dist.new_group([0, 2])) != dist.GroupMember.NON_GROUP_MEMBER:
+    findings = {"plain": oracle(), "shm": exercise(dist.group.WORLD, dist_ctx.device)}
+    pair = dist.new_group([0, 2])
+    if pair != dist.GroupMember.NON_GROUP_MEMBER:
         check_reductions(pair, dist_ctx.device)
         check_movement(pair, dist_ctx.device)
-    process_group.site.machine = f"machine {dist_ctx.rank % 2}"  # unequal and interleaved
-    found["two levels"] = exercise(dist.new_group(), dist_ctx.device)
-    return found
+    process_group.host_info.machine = f"machine {dist_ctx.rank % 2}"  # unequal and interleaved
+    findings["two levels"] = exercise(dist.new_group(), dist_ctx.device)
+    return findings
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    """A function for each rank's findings. All tests with the same device and number of ranks share one launch."""
+    """Return a function for each rank's findings. Tests with the same device and ranks share one launch."""
 
     @functools.cache
     def launched(device, ranks):
@@ -239,14 +257,15 @@ def results(tmp_path_factory):
         except RunError as error:
             return error  # kept, or every test would launch again
 
-    def found(device, ranks, key):
-        if isinstance(outcome := launched(device, ranks), RunError):
+    def findings(device, ranks, key):
+        outcome = launched(device, ranks)
+        if isinstance(outcome, RunError):
             raise outcome
         if key in NEED_THE_SIMULATOR and "CARDSIM_CARDS" not in os.environ:
             pytest.skip("needs simulated cards")
         return [rank[key] for rank in outcome]
 
-    return found
+    return findings
 
 
 every_transport = pytest.mark.parametrize(
@@ -264,16 +283,18 @@ every_transport = pytest.mark.parametrize(
 
 
 @every_transport
-def test_collectives_ddp_and_fsdp_work_and_the_rest_is_as_on_plain_gloo(results, device, ranks, transport):
-    for ours, plain in zip(results(device, ranks, transport), results(device, ranks, "plain"), strict=True):
-        for case, expected in plain.items():
-            for value, wanted in zip(ours[case], expected, strict=True):
-                np.testing.assert_allclose(value, wanted, rtol=1e-4, atol=1e-4, err_msg=case)
+def test_results_match_known_answers_and_plain_gloo(results, device, ranks, transport):
+    actual_by_rank = results(device, ranks, transport)
+    expected_by_rank = results(device, ranks, "plain")
+    for actual, expected in zip(actual_by_rank, expected_by_rank, strict=True):
+        for case in expected:
+            for value, expected_value in zip(actual[case], expected[case], strict=True):
+                np.testing.assert_allclose(value, expected_value, rtol=1e-4, atol=1e-4, err_msg=case)
 
 
 @every_transport
 def test_mismatched_calls_raise_on_every_rank(results, device, ranks, transport):
-    first, *others = (found["mismatches"] for found in results(device, ranks, transport))
+    first, *others = (rank["mismatches"] for rank in results(device, ranks, transport))
     assert [name for name, error in first.items() if not error] == []
     assert others == [first] * (ranks - 1)
     assert f"ranks [{ranks - 1}] called all_reduce (SUM) of 5 x torch.float32" in first["size"]
@@ -282,7 +303,7 @@ def test_mismatched_calls_raise_on_every_rank(results, device, ranks, transport)
 
 @every_transport
 def test_callbacks_of_several_buckets_keep_the_ranks_in_step(results, device, ranks, transport):
-    first, *others = (found["buckets"] for found in results(device, ranks, transport))
+    first, *others = (rank["buckets"] for rank in results(device, ranks, transport))
     assert others == [first] * (ranks - 1)
 
 
@@ -297,7 +318,7 @@ def test_with_stream_signals_the_host_never_waits_for_the_card(results):
     assert results("cuda", 2, "host waits") == [0, 0]
 
 
-def late_and_dead_peers(dist_ctx):
+def time_out_then_wrap_counters(dist_ctx):
     impatient = dist.new_group(timeout=timedelta(seconds=3))
     if dist_ctx.rank == 0:
         with pytest.raises(PeerError, match="Rank 1 did not join a collective within 3 s"):
@@ -307,21 +328,22 @@ def late_and_dead_peers(dist_ctx):
 
     transport = dist.group.WORLD._transports["cpu"]
     transport._round = 2**32 - 3  # counters are about to wrap
-    for kind in range(2):
+    for kind in (WRITTEN, READ):
         transport._signals.post(kind, transport._round)
     dist.group.WORLD.monitored_barrier(timedelta(seconds=60))
     return [dist_ctx.all_reduce(torch.tensor(float(turn))).item() for turn in range(8)]
 
 
 def test_a_late_peer_is_named_and_counters_wrap():
-    assert on_ranks(late_and_dead_peers, 2) == [[2.0 * turn for turn in range(8)]] * 2
+    assert on_ranks(time_out_then_wrap_counters, 2) == [[2.0 * turn for turn in range(8)]] * 2
 
 
 def survivor(rank, url, results):
+    """Report the backend. Then rank 1 leaves, and rank 0 reports the error of its next collective."""
     import dinov2_win
 
     if rank == 1 and url.endswith("short"):
-        shm.SLOT_BYTES["cpu"] = 1 << 45
+        shm.SLOT_BYTES["cpu"] = 1 << 45  # more than any machine has
     dinov2_win.init_distributed(rank, 2, url=url)
     results.put(dist.get_backend())
     dist.barrier()

@@ -2,12 +2,12 @@
 
 import concurrent.futures
 import os
-import socket
 import threading
 
 import pytest
 import torch
 import torch.distributed as dist
+from helpers import free_port
 
 import dinov2_win
 from dinov2_win import evaluate, train
@@ -29,13 +29,9 @@ def no_stop_requested():
     waiting.stop_requested.clear()
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 def launch_options(words):
-    return launching.launch_options(train.build_parser().parse_args(f"--device cpu {words}".split()), build_config())
+    args = train.build_parser().parse_args(f"--device cpu {words}".split())
+    return launching.launch_options(args, build_config())
 
 
 @pytest.mark.parametrize(
@@ -56,7 +52,7 @@ def launch_options(words):
         ("--node-rank 0 --dist-url 127.0.0.1:29500", "--dist-url needs --nnodes"),
         ("--node-rank 1 --dist-url 127.0.0.1:29500", "--node-rank needs --nnodes"),
         ("--nnodes 2 --node-rank 2 --dist-url 127.0.0.1:29500", "2 is too high for --nnodes 2"),
-        ("--nnodes 2 --node-rank -1 --dist-url 127.0.0.1:29500", "--node-rank.* expected a whole number"),
+        ("--nnodes 2 --node-rank -1 --dist-url 127.0.0.1:29500", "--node-rank.* expected a whole number, 0 or more"),
         ("--nnodes 2 --node-rank 1", "needs the same --dist-url"),
     ],
 )
@@ -96,22 +92,33 @@ def test_a_rank_outside_the_job_is_refused(rank, size, tmp_path, monkeypatch):
 
 
 def errors_of(*calls):
+    """Run the functions side by side, as nodes would, and return what each raised."""
     with concurrent.futures.ThreadPoolExecutor(len(calls)) as pool:
-        return [attempt.exception() for attempt in [pool.submit(*call) for call in calls]]
+        attempts = [pool.submit(call) for call in calls]
+        return [attempt.exception() for attempt in attempts]
 
 
 @pytest.mark.windows
 def test_nodes_with_different_backends_are_all_refused():
     address = TcpAddress("127.0.0.1", free_port())
-    options = [Connection("cpu", name, timeout=60) for name in ("auto", "gloo")]
-    for error in errors_of(*[(connect.connect, Placement(address, node, 2), options[node]) for node in range(2)]):
-        assert isinstance(error, UserError) and "different backends: auto on rank 0, gloo on rank 1" in str(error)
+
+    def join(node, backend):
+        connect.connect(Placement(address, node=node, nodes=2), Connection("cpu", backend, timeout=60))
+
+    for error in errors_of(lambda: join(0, "auto"), lambda: join(1, "gloo")):
+        assert isinstance(error, UserError)
+        assert "different backends: auto on rank 0, gloo on rank 1" in str(error)
 
 
 def test_nodes_that_expect_different_sizes_are_all_refused():
     address = TcpAddress("127.0.0.1", free_port())
-    for error in errors_of(*[(rendezvous.rendezvous, Placement(address, *place), 60) for place in [(0, 3), (1, 2)]]):
-        assert isinstance(error, UserError) and "3 for number 0 and 2 for number 1" in str(error)
+
+    def join(node, nodes):
+        rendezvous.rendezvous(Placement(address, node=node, nodes=nodes), timeout=60)
+
+    for error in errors_of(lambda: join(0, nodes=3), lambda: join(1, nodes=2)):
+        assert isinstance(error, UserError)
+        assert "3 for number 0 and 2 for number 1" in str(error)
 
 
 def test_one_of_two_nodes_with_the_same_number_is_refused():
@@ -139,6 +146,11 @@ class HangingGroup(process_group.HostProcessGroup):
 
 
 def script(rank, port, folder):
+    check_torchrun_variables(rank, port, folder)
+    check_fallback_from_hanging_nccl(rank, folder)
+
+
+def check_torchrun_variables(rank, port, folder):
     for url, expected_port in [(f"127.0.0.1:{port}", port), (folder, 29500)]:
         for name in VARIABLES:
             os.environ[name] = "stale"
@@ -148,6 +160,8 @@ def script(rank, port, folder):
         dist.barrier()
         dist.destroy_process_group()
 
+
+def check_fallback_from_hanging_nccl(rank, folder):
     dist.Backend.register_backend("hanging", lambda *args: HangingGroup("hanging", *args), devices=["cpu", "cuda"])
     process_group.NAMES["nccl"] = "hanging"
     connect._check_available = lambda *_: None
@@ -155,8 +169,11 @@ def script(rank, port, folder):
     connect.NCCL_TEST_SECONDS = 1
     logs.start_logging()
     device = dinov2_win.init_distributed(rank, 2, url=os.path.join(folder, "again"))
-    assert HangingGroup.aborted.is_set() and dist.get_backend() == process_group.NAMES["shm"]
-    dist.all_reduce(total := torch.ones(1, device=device))
+    assert HangingGroup.aborted.is_set()
+    assert dist.get_backend() == process_group.NAMES["shm"]
+
+    total = torch.ones(1, device=device)
+    dist.all_reduce(total)
     assert total.item() == 2
     dist.destroy_process_group()
 

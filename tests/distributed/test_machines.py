@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +12,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 import torch.multiprocessing
-from helpers import background, command_line, losses, metrics, run, train_arguments, train_here, wait_until
+from helpers import background, command_line, free_port, losses, metrics, run, train_arguments, train_here, wait_until
 
 from dinov2_win import train
 from dinov2_win.weights.checkpoints import newest
@@ -23,13 +22,9 @@ needs_namespaces = pytest.mark.skipif(not (shutil.which("ip") and os.geteuid() =
 
 
 def node(number, url, data, *arguments, folder="node"):
+    """Return the command line of one of two nodes."""
     where = ("--nnodes", 2, "--node-rank", number, "--dist-url", url)
     return command_line("train", *train_arguments(data, f"{folder}{number}", *where, *arguments))
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def text(name):
@@ -41,10 +36,9 @@ def test_unequal_nodes_wait_for_each_other_and_match_one_process(photos, finishe
     with background(node(0, url, photos, BATCH), "output") as first:
         wait_until(lambda: "Nodes joined: [0]. Waiting for: [1]" in text("output"))
         family = psutil.Process(first.pid).children(recursive=True)
-        assert {found.laddr.ip for member in family for found in member.net_connections()} <= {
-            "127.0.0.1",
-            "::ffff:127.0.0.1",
-        }
+        addresses = {connection.laddr.ip for member in family for connection in member.net_connections()}
+        assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1"}
+
         run(node(1, url, shutil.copytree(photos, "copy"), BATCH, "--nproc", 2, "--interface", "127.0.0.1"))
         assert first.wait(120) == 0
     np.testing.assert_allclose(losses("node0"), losses(finished_run), atol=2e-5)
@@ -57,17 +51,20 @@ def test_nodes_that_differ_are_refused(photos, other_photos, tmp_path):
         output = run(node(1, url, other_photos, "optim.base_lr=0.5"), status=2)
         assert first.wait(120) == 2
     for said in (output, text("output")):
-        assert "--data: 26 images" in said and "optim.base_lr: 0.02 on rank 0, 0.5 on rank 1" in said
+        assert "--data: 26 images" in said
+        assert "optim.base_lr: 0.02 on rank 0, 0.5 on rank 1" in said
 
 
 def test_a_node_alone_gives_up_with_advice(photos):
     output = run(node(1, f"127.0.0.1:{free_port()}", photos, "parallel.timeout=3"), status=1)
-    assert "Waiting for node 0" in output and "firewall" in output
+    assert "Waiting for node 0" in output
+    assert "firewall" in output
 
 
 def inside_a_group(rank, url, arguments):
     dist.init_process_group("gloo", url, rank=rank, world_size=2)
-    assert train.main(arguments) == 0 and dist.is_initialized()
+    assert train.main(arguments) == 0
+    assert dist.is_initialized()
     dist.destroy_process_group()
 
 
@@ -81,7 +78,8 @@ class Hosts:
     """Two network namespaces, joined by one link."""
 
     def __init__(self, stack):
-        self.stack, self.names = stack, [f"dinov2-{os.getpid()}-{number}" for number in range(2)]
+        self.stack = stack
+        self.names = [f"dinov2-{os.getpid()}-{number}" for number in range(2)]
         for name in self.names:
             run(["ip", "netns", "add", name])
             stack.callback(run, ["ip", "netns", "delete", name])
@@ -94,14 +92,13 @@ class Hosts:
         run(["ip", "-n", self.names[number], *words.split()])
 
     def start(self, photos, *arguments, folder="node"):
-        lines = [
-            node(n, "10.77.0.1:29500", photos, "--nproc", 2, "train.global_batch_size=16", *arguments, folder=folder)
-            for n in range(2)
-        ]
-        return [
-            self.stack.enter_context(background(["ip", "netns", "exec", name, *line], f"output{n}"))
-            for n, (name, line) in enumerate(zip(self.names, lines))
-        ]
+        """Start a node of two ranks on each host, and return their processes."""
+        arguments = ("--nproc", 2, "train.global_batch_size=16", *arguments)
+        processes = []
+        for number, name in enumerate(self.names):
+            words = ["ip", "netns", "exec", name, *node(number, "10.77.0.1:29500", photos, *arguments, folder=folder)]
+            processes.append(self.stack.enter_context(background(words, f"output{number}")))
+        return processes
 
     def bytes_on_the_link(self):
         counters = [f"/sys/class/net/wire/statistics/{way}_bytes" for way in ("rx", "tx")]
@@ -128,13 +125,16 @@ def test_two_hosts_survive_a_kill_and_a_cut_link(hosts, photos):
     first, second = hosts.start(photos, *settings)
     wait_until(lambda: len(metrics("node0")) > 5)
     second.kill()
-    assert first.wait(30) == 1 and "Lost contact" in text("output0")
+    assert first.wait(30) == 1
+    assert "Lost contact" in text("output0")
 
     both = hosts.start(photos, *settings)
     wait_until(lambda: len(metrics("node0")) > 15)
     hosts.ip(1, "link set wire down")
     assert [process.wait(90) for process in both] == [1, 1]
-    assert all("network link" in text(f"output{n}") and "Traceback" not in text(f"output{n}") for n in range(2))
+    for output in (text("output0"), text("output1")):
+        assert "network link" in output
+        assert "Traceback" not in output
 
     hosts.ip(1, "link set wire up")
     assert [process.wait(300) for process in hosts.start(photos, *settings)] == [0, 0]
@@ -146,7 +146,7 @@ def test_two_hosts_survive_a_kill_and_a_cut_link(hosts, photos):
 @pytest.mark.slow
 @needs_namespaces
 def test_a_gradient_crosses_the_link_once_for_each_machine(hosts, photos):
-    found = {}
+    crossings = {}
     for backend in ("shm", "gloo"):
         before = hosts.bytes_on_the_link()
         settings = (
@@ -159,9 +159,10 @@ def test_a_gradient_crosses_the_link_once_for_each_machine(hosts, photos):
         )
         assert [process.wait(300) for process in hosts.start(photos, *settings, folder=backend)] == [0, 0]
         gradient = sum(tensor.nbytes for _, tensor in newest(Path(f"{backend}0/checkpoints")).tensors("student"))
-        found[backend] = (hosts.bytes_on_the_link() - before) / 40 / gradient
-    print(f"Gradients on the link in each step, both ways together: {found}")
-    assert found["shm"] < 2.1 and found["gloo"] > 1.4 * found["shm"]
+        crossings[backend] = (hosts.bytes_on_the_link() - before) / 40 / gradient
+    print(f"Gradients on the link in each step, both ways together: {crossings}")
+    assert crossings["shm"] < 2.1
+    assert crossings["gloo"] > 1.4 * crossings["shm"]
 
 
 @pytest.mark.slow

@@ -59,6 +59,7 @@ else:
 
 
 def buffered(**variables):
+    """Return our environment with `variables` added, and with Python's output buffered as usual."""
     return {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"} | variables
 
 
@@ -108,7 +109,8 @@ sys.exit(main())
 @pytest.mark.parametrize(("parent", "starting"), [("launcher", "rank"), ("launcher", "worker"), ("rank", "worker")])
 def test_ranks_and_workers_ignore_ctrl_c_while_they_start(parent, starting):
     Path("program.py").write_text(SLOW_CHILDREN)
-    Path(f"{'worker' if starting == 'rank' else 'rank'} may go on").touch()
+    other_role = "worker" if starting == "rank" else "rank"
+    Path(f"{other_role} may go on").touch()
     with background([sys.executable, "program.py", parent], "output", **OWN_CONSOLE) as process:
         wait_until(lambda: Path(f"{starting} is starting").exists() or process.poll() is not None)
         press_ctrl_c(process)
@@ -125,7 +127,7 @@ def test_a_worker_that_dies_while_it_starts_is_reported():
 
 
 def without_a_reader(words, stream):
-    """The exit code when nobody reads `stream`, and what went to the other stream."""
+    """Return the exit code when nobody reads `stream`, and what went to the other stream."""
     reader, writer = os.pipe()
     os.close(reader)
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, stream: writer}

@@ -48,8 +48,9 @@ PartitionName=all Nodes=ALL Default=YES
 
 @pytest.fixture
 def slurm(tmp_path_factory, monkeypatch):
-    """A function that runs a command on the cluster's login node."""
-    folder, namespace = tmp_path_factory.mktemp("slurm"), f"dinov2-slurm-{os.getpid()}"
+    """Start a cluster, and yield a function that runs a command on its login node."""
+    folder = tmp_path_factory.mktemp("slurm")
+    namespace = f"dinov2-slurm-{os.getpid()}"
     (folder / "slurm.conf").write_text(SETTINGS.format(folder=folder, host=socket.gethostname().partition(".")[0]))
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # unlike v2, it leaves the system's groups alone
     (folder / "key").write_bytes(os.urandom(64))
@@ -72,20 +73,27 @@ def slurm(tmp_path_factory, monkeypatch):
 
 
 def test_a_submitted_run_saves_requeues_and_finishes(slurm, photos, other_photos):
-    job, settings = ("--slurm", "--ngpus", 0, "--timeout", 20), ("--steps", 300)
-    assert "Submitted job 1" in slurm(
-        *command_line("train", *train_arguments(photos, "run", *settings, *job, "--no-resume"))
-    )
+    job = ("--slurm", "--ngpus", 0, "--timeout", 20)
+    settings = ("--steps", 300)
+
+    def is_requeued():
+        state = slurm("scontrol", "show", "job", 1)
+        return "Restarts=1" in state and "PENDING" in state
+
+    words = command_line("train", *train_arguments(photos, "run", *settings, *job, "--no-resume"))
+    assert "Submitted job 1" in slurm(*words)
     assert "MinMemoryNode=0 " in slurm("scontrol", "show", "job", 1)  # all of it, and not the cluster's default
     wait_until(lambda: len(metrics("run")) > 10)
     slurm("scancel", "--signal=USR2", 1)  # the warning that comes before pre-emption or the time limit
-    wait_until(lambda: "Restarts=1" in (state := slurm("scontrol", "show", "job", 1)) and "PENDING" in state, 120)
+    wait_until(is_requeued, 120)
+
     slurm("scontrol", "update", "JobId=1", "StartTime=now")
     wait_until(lambda: "COMPLETED" in slurm("scontrol", "show", "job", 1))
     log = Path("run/logs/log.txt").read_text()
-    assert "Paused at step" in log and "Resuming at step" in log
-    train_here(photos, "undisturbed", *settings)
-    assert_identical("run", "undisturbed")
+    assert "Paused at step" in log
+    assert "Resuming at step" in log
+    train_here(photos, "uninterrupted", *settings)
+    assert_identical("run", "uninterrupted")
 
     data = ("--train-data", photos, "--val-data", other_photos, "--output-dir", "out")
     slurm(*command_line("evaluate", "knn", "--weights", "run", *data, *job, "--mem", "4G"))

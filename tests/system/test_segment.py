@@ -23,3 +23,11 @@ def test_a_deadline_is_finer_than_the_coarse_clock_of_windows(monkeypatch):
     deadline = Deadline(2e-4)
     time.sleep(2e-3)
     assert deadline.passed()
+
+
+def test_time_asleep_does_not_count_against_a_deadline(monkeypatch):
+    deadline = Deadline(10)
+    woken = time.perf_counter() + 8 * 3600
+    monkeypatch.setattr(time, "perf_counter", lambda: woken)
+    assert not deadline.passed()
+    assert deadline.waited >= 1  # so it did read that clock

@@ -13,7 +13,7 @@ from dinov2_win.data import loader
 from dinov2_win.diagnostics import steps
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
-from dinov2_win.system import gpus, hardware, os_support
+from dinov2_win.system import gpus, hardware, host_memory
 from dinov2_win.training import parallelize, planner, trial
 from dinov2_win.training.load_balancer import LoadBalancer, split
 from dinov2_win.training.memory import MemoryModel
@@ -125,14 +125,14 @@ def test_video_memory_that_other_programs_hold_is_not_free(monkeypatch, answer, 
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (11 * hardware.GIB, 12 * hardware.GIB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
     monkeypatch.setattr(hardware, "device_identity", lambda _: "bb")
-    monkeypatch.setattr(os_support, "commit_memory", lambda: None)
+    monkeypatch.setattr(host_memory, "commit_memory", lambda: None)
     monkeypatch.setattr(gpus, "_ask_driver", lambda _: (answer, ""))
     assert hardware.free_memory(torch.device("cuda"), 1, 1) == free_gib * hardware.GIB
 
 
 def test_workers_beyond_the_commit_memory_get_a_warning(monkeypatch, printed):
     monkeypatch.setattr(
-        os_support, "commit_memory", lambda: os_support.Commit(limit=16 * hardware.GIB, free=3 * hardware.GIB)
+        host_memory, "commit_memory", lambda: host_memory.Commit(limit=16 * hardware.GIB, free=3 * hardware.GIB)
     )
     dist_ctx = DistContext(size=2, local_size=2)
     assert dist_ctx.workers(0) == dist_ctx.workers(None) == 0

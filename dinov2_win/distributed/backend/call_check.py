@@ -18,14 +18,16 @@ class MismatchError(RuntimeError):
 
 
 class CallChecker:
+    """Compares the calls of a group's `size` ranks, over a `host` transport that carries CPU tensors."""
+
     def __init__(self, host: Transport, size: int) -> None:
-        """`host` carries CPU tensors between all `size` ranks of the group."""
         self._host = host
         self._size = size
 
     def check_call(self, description: str) -> None:
         """Raise on every rank unless all give the same `description`."""
         checksum = zlib.crc32(description.encode())
+        # One reduction finds both extremes, since max(-x) = -min(x).
         extremes = torch.tensor([checksum, -checksum], device="cpu")
         self._host.all_reduce(extremes, "MAX")
         highest, negated_lowest = extremes.tolist()
@@ -45,10 +47,13 @@ class CallChecker:
             )
 
     def _list_calls(self, description: str) -> str:
+        """Gather every rank's description, and say which ranks made which call."""
         padded = description.encode()[:_DESCRIPTION_BYTES].ljust(_DESCRIPTION_BYTES)
+        rows = self._all_gather(torch.tensor(list(padded), device="cpu"))
         ranks_by_call: dict[str, list[int]] = {}
-        for rank, row in enumerate(self._all_gather(torch.tensor(list(padded), device="cpu")).tolist()):
-            ranks_by_call.setdefault(bytes(row).decode().rstrip(), []).append(rank)
+        for rank, row in enumerate(rows.tolist()):
+            call = bytes(row).decode().rstrip()
+            ranks_by_call.setdefault(call, []).append(rank)
         return "; ".join(f"ranks {ranks} called {call}" for call, ranks in ranks_by_call.items())
 
     def _all_gather(self, row: torch.Tensor) -> torch.Tensor:

@@ -11,18 +11,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_HIGH_PRIORITY = -1  # of a CUDA stream
+
 blocked_seconds = 0.0  # how long this process has stood in synchronous collectives
 
 
 class Work(dist.Work):
-    """Unlike torch's own wrapper of a future, this raises a failed collective's error."""
+    """The handle of a collective. Unlike torch's own wrapper of a future, it raises a failed collective's error."""
 
     def __init__(self, future: torch.futures.Future) -> None:
         super().__init__()
         self.future = future
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """As in torch, a `timeout` of zero is none. The collective goes on after one, and can be awaited again."""
+        """Wait for the collective. As in torch, a `timeout` of zero means no limit.
+
+        The collective goes on after a timeout, and can be waited for again.
+        """
         if timeout and not self.future.done():
             finished = threading.Event()
             self.future.add_done_callback(lambda _: finished.set())
@@ -32,68 +37,87 @@ class Work(dist.Work):
         return True
 
     def is_completed(self) -> bool:
+        """Return whether the collective has failed or finished. On CUDA, its copies may still be queued."""
         return self.future.done()
 
     def result(self) -> list[Tensor]:
+        """Wait for the collective, and return its output tensors."""
         return self.future.wait()
 
     def get_future(self) -> torch.futures.Future:
+        """Return a future of the output tensors."""
         # DDP reads the future from C++, which sees an error only if a callback raised it.
         return self.future.then(lambda finished: finished.wait())
 
 
 class Scheduler:
+    """Runs one group's collectives one at a time: asynchronous ones on a worker thread, others on the caller's."""
+
     def __init__(self) -> None:
-        self._local = threading.local()
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "collectives", setattr, (self._local, "worker", True))
-        self._latest: concurrent.futures.Future[None] | None = None
+        self._thread_state = threading.local()
+        self._worker = concurrent.futures.ThreadPoolExecutor(
+            max_workers=1,
+            thread_name_prefix="collectives",
+            initializer=setattr,  # A method of ours would keep this scheduler, and so its thread, alive forever.
+            initargs=(self._thread_state, "is_worker", True),
+        )
+        self._last_queued: concurrent.futures.Future[None] | None = None
         self._stream: torch.cuda.Stream | None = None
 
     def submit(self, action: Callable[[], None], outputs: list[Tensor], inputs: list[Tensor], overlap: bool) -> Work:
+        """Run `action`, which reads `inputs` and writes `outputs`, in its turn. With `overlap`, return at once."""
         global blocked_seconds
         device = (outputs or inputs)[0].device
-        future: torch.futures.Future = torch.futures.Future(devices=[device] if device.type == "cuda" else None)
-        ready = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+        on_gpu = device.type == "cuda"
+        future: torch.futures.Future = torch.futures.Future(devices=[device] if on_gpu else None)
+        inputs_ready = torch.cuda.current_stream(device).record_event() if on_gpu else None
+        borrowed = inputs + outputs if overlap else []
 
         def run() -> None:
             try:
-                with self._after(ready, device, inputs + outputs if overlap else []):
+                with self._on_own_stream(device, inputs_ready, borrowed):
                     with torch.inference_mode():
                         action()
-                    future.set_result(outputs)  # on CUDA, whoever waits for it waits for our stream
+                    future.set_result(outputs)  # On CUDA, whoever waits for the future waits for our stream.
             except Exception as error:
                 future.set_exception(error)
 
-        if getattr(self._local, "worker", False):
+        if getattr(self._thread_state, "is_worker", False):
             # The caller is an earlier collective's callback, and may wait for this one, so this one cannot queue.
             # Running it ahead of the queue also gives every rank the same order, however their timing differs.
             run()
-            return Work(future)
-        if overlap:
-            self._latest = self._thread.submit(run)
-            return Work(future)
-        start = time.perf_counter()
-        if self._latest:
-            self._latest.result()
-        run()
-        future.wait()
-        blocked_seconds += time.perf_counter() - start
+        elif overlap:
+            self._last_queued = self._worker.submit(run)
+        else:
+            start = time.perf_counter()
+            if self._last_queued:
+                self._last_queued.result()
+            run()
+            future.wait()
+            blocked_seconds += time.perf_counter() - start
         return Work(future)
 
     def close(self) -> None:
-        self._thread.shutdown()
+        """Finish the queued collectives, and end the worker thread."""
+        self._worker.shutdown()
 
     @contextlib.contextmanager
-    def _after(self, ready: torch.cuda.Event | None, device: torch.device, borrowed: list[Tensor]) -> Iterator[None]:
-        """Move to the group's own stream, behind the kernels that produce the input."""
-        if ready is None:
+    def _on_own_stream(
+        self, device: torch.device, inputs_ready: torch.cuda.Event | None, borrowed: list[Tensor]
+    ) -> Iterator[None]:
+        """Move to the group's own CUDA stream, behind the kernels that produce the inputs.
+
+        The caller may free the `borrowed` tensors early, so the allocator is told that this stream uses them.
+        """
+        if inputs_ready is None:
             yield
             return
         torch.cuda.set_device(device)
-        self._stream = self._stream or torch.cuda.Stream(device, priority=-1)
-        self._stream.wait_event(ready)
+        if self._stream is None:
+            self._stream = torch.cuda.Stream(device, priority=_HIGH_PRIORITY)
+        self._stream.wait_event(inputs_ready)
         for tensor in borrowed:
-            if not tensor.is_sparse:  # those are copied to the host, and so are done with, before the action returns
+            if not tensor.is_sparse:  # A sparse one has been copied to the host by the time the action returns.
                 tensor.record_stream(self._stream)
         with torch.cuda.stream(self._stream):
             yield

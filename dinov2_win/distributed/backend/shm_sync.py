@@ -1,84 +1,116 @@
-"""How the ranks that share a segment tell each other that a slot is ready: 32-bit counters in that segment."""
+"""How the ranks that share a segment tell each other that a slot is ready: by 32-bit counters in that segment.
+
+A member posts a round's number to a counter of its own, and its peers wait until that counter has reached the number.
+`HostSignals` does both on the CPU, and always works. `StreamSignals` queues both on the CUDA stream, between the
+copies. `shm.py` describes the protocol that uses them.
+"""
 
 import contextlib
 import ctypes
+import math
 import sys
 import time
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 import torch
 
-from dinov2_win.errors import RunError
+from dinov2_win.errors import PeerError
 from dinov2_win.system.waiting import Deadline
 
-WRITTEN, READ, PROBE = range(3)  # each rank has a counter of each kind
-_STRIDE = 16  # counters lie a cache line apart
-_MASK = 0xFFFFFFFF
+# Each member has a counter of each kind.
+WRITTEN = 0  # the last round whose slot it has filled
+READ = 1  # the last round in which it has finished with its peers' slots
+PROBE = 2  # for the self-test of stream signals
+_KINDS = 3
+
+_COUNTER_BYTES = 4
+_COUNTER_MASK = 0xFFFFFFFF
+_COUNTER_STRIDE = 16  # Counters lie a cache line apart, so that their writers do not contend.
+_PAGE_BYTES = 4096
+
+_SPIN_SECONDS = 2e-4  # A peer that is in the same collective answers within this time.
+_LONG_WAIT_SECONDS = 1.0  # After this, the peer may be dead.
+
+_CUDA_HOST_REGISTER_PORTABLE = 1
+_CUDA_HOST_REGISTER_MAPPED = 2
 
 
-class PeerError(RunError):
-    """Another rank is gone or late. The cause lies there."""
+class Member(NamedTuple):
+    """A process that uses the segment."""
+
+    rank: int
+    pid: int
 
 
-def counter_bytes(ranks: int) -> int:
-    return -(-3 * ranks * _STRIDE * 4 // 4096) * 4096
+def counter_bytes(members: int) -> int:
+    """Return the size of all counters, rounded up so that the slots behind them start on a page boundary."""
+    needed = _KINDS * members * _COUNTER_STRIDE * _COUNTER_BYTES
+    return math.ceil(needed / _PAGE_BYTES) * _PAGE_BYTES
 
 
 class HostSignals:
-    """The host posts and awaits the counters, after draining the device's stream."""
+    """Counters that the host posts and waits for. `me` is this process's index into `members`."""
 
     def __init__(
-        self, memory: np.ndarray, me: int, members: Sequence[tuple[int, int]], device: torch.device, timeout: float
+        self, memory: np.ndarray, me: int, members: Sequence[Member], device: torch.device, timeout: float
     ) -> None:
-        """`members` holds the rank and the process id of each user of the segment; `me` indexes it."""
         self.counters = memory.data.cast("I")
-        self.me, self.members, self.device, self.timeout = me, members, device, timeout
+        self.me = me
+        self.members = members
+        self.device = device
+        self.timeout = timeout
 
     def index(self, kind: int, member: int) -> int:
-        return (kind * len(self.members) + member) * _STRIDE
+        """Return where in `counters` a member's counter of this kind lies."""
+        return (kind * len(self.members) + member) * _COUNTER_STRIDE
 
     def post(self, kind: int, value: int) -> None:
+        """Set this member's counter, once the copies that it has queued on the GPU are done."""
         if self.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
-        self.counters[self.index(kind, self.me)] = value & _MASK
+        self.counters[self.index(kind, self.me)] = value & _COUNTER_MASK
 
     def wait(self, kind: int, member: int, value: int) -> None:
+        """Block until the counter of `member` has reached `value`. Raise `PeerError` if it is late or dead."""
         index = self.index(kind, member)
-
-        def behind() -> bool:  # cyclic, as the driver compares, so that counters may wrap
-            return (self.counters[index] - value) & _MASK > _MASK // 2
-
-        if not behind():
+        if self._has_reached(index, value):
             return
         rank, pid = self.members[member]
         deadline = Deadline(self.timeout)
-        while behind():
+        while not self._has_reached(index, value):
             if deadline.passed():
                 raise PeerError(f"Rank {rank} did not join a collective within {self.timeout:g} s.")
-            if deadline.waited > 1 and not _alive(pid) and behind():
+            peer_has_ended = deadline.waited > _LONG_WAIT_SECONDS and not _is_alive(pid)
+            if peer_has_ended and not self._has_reached(index, value):  # It may have posted just before it left.
                 raise PeerError(f"Rank {rank} (process {pid}) has ended.")
-            # A peer in the same collective is microseconds away. One that still computes needs the core more.
-            time.sleep(0 if deadline.waited < 2e-4 else min(deadline.waited / 8, 1e-3 if deadline.waited < 1 else 0.01))
+            time.sleep(_backoff_seconds(deadline.waited))
+
+    def _has_reached(self, index: int, value: int) -> bool:
+        """Compare modulo 2**32, as the CUDA driver does, so that counters may wrap."""
+        lead = (self.counters[index] - value) & _COUNTER_MASK
+        return lead <= _COUNTER_MASK // 2
 
 
 class StreamSignals:
-    """The GPU itself posts and awaits the counters, so the host never blocks."""
+    """Counters that the GPU itself posts and waits for, in stream order, so that the host never blocks."""
 
     def __init__(self, host: HostSignals, address: int) -> None:
         self.host = host
         self.driver = load_driver()
         pointer = ctypes.c_uint64()
         _check(self.driver.cuMemHostGetDevicePointer_v2(ctypes.byref(pointer), ctypes.c_void_p(address), 0))
-        self.base = pointer.value
+        self.device_address = pointer.value
 
     def post(self, kind: int, value: int) -> None:
+        """Queue a write of this member's counter, behind the copies on the current stream."""
         self._enqueue(self.driver.cuStreamWriteValue32_v2, self.host.index(kind, self.host.me), value)
 
     def wait(self, kind: int, member: int, value: int) -> None:
+        """Hold back the current stream until the counter of `member` has reached `value`."""
         self._enqueue(self.driver.cuStreamWaitValue32_v2, self.host.index(kind, member), value)
 
     def works(self, seconds: float = 1.5) -> bool:
@@ -96,24 +128,39 @@ class StreamSignals:
             time.sleep(1e-3)
         return True
 
-    def _enqueue(self, call: Any, index: int, value: int) -> None:
+    def _enqueue(self, driver_call: Any, index: int, value: int) -> None:
         stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
-        _check(call(stream, ctypes.c_uint64(self.base + 4 * index), ctypes.c_uint32(value & _MASK), 0))
+        address = ctypes.c_uint64(self.device_address + _COUNTER_BYTES * index)
+        flags = 0  # A wait is then for "greater or equal", and a write comes after a memory barrier.
+        _check(driver_call(stream, address, ctypes.c_uint32(value & _COUNTER_MASK), flags))
 
 
 def load_driver() -> Any:
+    """Load the CUDA driver, whose stream memory operations torch does not expose."""
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 def page_lock(memory: np.ndarray, owner: object) -> None:
     """Let the current device copy straight to and from `memory`, for as long as `owner` lives."""
-    torch.zeros(1, device="cuda")  # creates the context
+    torch.zeros(1, device="cuda")  # This creates the CUDA context.
     runtime = torch.cuda.cudart()
-    if status := int(runtime.cudaHostRegister(memory.ctypes.data, memory.nbytes, 3)):  # portable and mapped
-        with contextlib.suppress(RuntimeError):  # CUDA reports the failure again at the next kernel: let it be this one
+    flags = _CUDA_HOST_REGISTER_PORTABLE | _CUDA_HOST_REGISTER_MAPPED
+    status = int(runtime.cudaHostRegister(memory.ctypes.data, memory.nbytes, flags))
+    if status:
+        # CUDA reports the failure again at the next kernel. Let that be this one, and not the caller's.
+        with contextlib.suppress(RuntimeError):
             torch.ones(1, device="cuda")
     _check(status)
-    weakref.finalize(owner, lambda: runtime.cudaHostUnregister(memory.ctypes.data)).atexit = False
+    unregister = weakref.finalize(owner, lambda: runtime.cudaHostUnregister(memory.ctypes.data))
+    unregister.atexit = False
+
+
+def _backoff_seconds(waited: float) -> float:
+    """Return how long to sleep between polls: not at all at first, then longer, to leave the core to a busy peer."""
+    if waited < _SPIN_SECONDS:
+        return 0
+    longest = 1e-3 if waited < _LONG_WAIT_SECONDS else 1e-2
+    return min(waited / 8, longest)
 
 
 def _check(status: int) -> None:
@@ -121,7 +168,7 @@ def _check(status: int) -> None:
         raise OSError(f"the CUDA driver answered with error {status}")
 
 
-def _alive(pid: int) -> bool:
+def _is_alive(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

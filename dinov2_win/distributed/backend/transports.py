@@ -1,6 +1,6 @@
-"""The four collectives from which the backend builds the rest, over Gloo and over two levels.
+"""Transports, which move the data: their interface, and its implementations over Gloo and over two levels.
 
-Tensors are contiguous: `x` [n], or [ranks, n] where there is a part for each rank.
+The implementation over shared memory is in `shm.py`.
 """
 
 import contextlib
@@ -15,11 +15,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dinov2_win.distributed.backend.peer_monitor import PeerMonitor
-from dinov2_win.distributed.backend.shm_sync import PeerError
 from dinov2_win.distributed.stores import Exchange
+from dinov2_win.errors import PeerError
 from dinov2_win.system.torch_private import create_gloo
 
-_GRACE_SECONDS = 10  # a rank may have done its part and left
+_GRACE_SECONDS = 10  # How long a collective may outlast a peer, which may have done its part and left.
+_LEADER = 0  # among the ranks of a machine
 
 OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "SUM": torch.add,
@@ -33,18 +34,31 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
 
 
 class Transport(Protocol):
-    def all_reduce(self, x: Tensor, op: str) -> None: ...
-    def all_gather(self, out: Tensor, x: Tensor) -> None: ...
-    def reduce_scatter(self, out: Tensor, x: Tensor, op: str) -> None: ...
-    def broadcast(self, x: Tensor, root: int) -> None: ...
+    """The four collectives from which the backend builds the rest. Tensors are contiguous; `op` is in `OPERATIONS`."""
+
+    def all_reduce(self, x: Tensor, op: str) -> None:
+        """Reduce `x` [n] over the ranks, in place."""
+
+    def all_gather(self, out: Tensor, x: Tensor) -> None:
+        """Fill `out` [ranks, n] with every rank's `x` [n]."""
+
+    def reduce_scatter(self, out: Tensor, x: Tensor, op: str) -> None:
+        """Reduce this rank's row of every rank's `x` [ranks, n] into `out` [n]."""
+
+    def broadcast(self, x: Tensor, root: int) -> None:
+        """Overwrite `x` [n] with that of rank `root`."""
 
 
 class Gloo:
-    """Sockets. Every tensor is staged through the CPU, since Gloo crashes on CUDA tensors."""
+    """A `Transport` over sockets. Every tensor is staged through the CPU, since Gloo crashes on CUDA tensors.
+
+    What is only moved travels as bytes, so that Gloo need not know its dtype.
+    """
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta, address: str) -> None:
         self.group = create_gloo(dist.PrefixStore("gloo", store), rank, size, timeout, address)
-        self._peer_monitor = PeerMonitor(Exchange(store, rank, size, timeout.total_seconds()), rank, size, address)
+        exchange = Exchange(store, rank, size, timeout.total_seconds())
+        self._peer_monitor = PeerMonitor(exchange, rank, size, address)
 
     def all_reduce(self, x: Tensor, op: str) -> None:
         options = dist.AllreduceOptions()
@@ -55,11 +69,13 @@ class Gloo:
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
         staged = _host_buffer(out)
-        self._finish(self.group.allgather([list(staged.view(torch.uint8))], [x.cpu().view(torch.uint8)]))
+        rows = list(staged.view(torch.uint8))
+        self._finish(self.group.allgather([rows], [x.cpu().view(torch.uint8)]))
         out.copy_(staged)
 
     def reduce_scatter(self, out: Tensor, x: Tensor, op: str) -> None:
-        out.copy_(self.reduce_parts(x.flatten(), [len(out)] * len(x), op))
+        counts = [len(out)] * len(x)
+        out.copy_(self.reduce_parts(x.flatten(), counts, op))
 
     def broadcast(self, x: Tensor, root: int) -> None:
         options = dist.BroadcastOptions()
@@ -71,34 +87,39 @@ class Gloo:
     def all_to_all(self, out: Tensor, x: Tensor, receive: list[int], send: list[int]) -> None:
         """Send each rank its count of elements from `x`, and receive into `out` likewise."""
         staged = _host_buffer(out)
-        receive, send = ([count * x.element_size() for count in counts] for counts in (receive, send))
-        arguments = (staged.view(torch.uint8), x.cpu().view(torch.uint8), receive, send, dist.AllToAllOptions())
-        self._finish(self.group.alltoall_base(*arguments))
+        receive_bytes = [count * x.element_size() for count in receive]
+        send_bytes = [count * x.element_size() for count in send]
+        work = self.group.alltoall_base(
+            staged.view(torch.uint8), x.cpu().view(torch.uint8), receive_bytes, send_bytes, dist.AllToAllOptions()
+        )
+        self._finish(work)
         out.copy_(staged)
 
     def reduce_parts(self, x: Tensor, counts: list[int], op: str) -> Tensor:
-        """This rank's part of `x`, reduced over all ranks, on the CPU. Parts may differ in length."""
-        mine = counts[self.group.rank()]
-        received = torch.empty(len(counts), mine, dtype=x.dtype)
-        self.all_to_all(received.view(-1), x, [mine] * len(counts), counts)
+        """Return this rank's part of `x`, reduced over all ranks, on the CPU. `counts` has each part's length."""
+        own_count = counts[self.group.rank()]
+        received = torch.empty(len(counts), own_count, dtype=x.dtype)
+        self.all_to_all(received.view(-1), x, receive=[own_count] * len(counts), send=counts)
         return functools.reduce(OPERATIONS[op], received)
 
     def _finish(self, work: dist.Work) -> None:
-        since_cut = 0
+        """Wait for `work` a second at a time, and give up if a peer has been gone for too long."""
+        seconds_without_peer = 0
         while not work.is_completed():
-            with contextlib.suppress(RuntimeError):  # not done yet, or a failure that `finish` reports
+            with contextlib.suppress(RuntimeError):  # It is not done yet, or it failed, which `finish` reports.
                 work.wait(timedelta(seconds=1))
-            since_cut += not work.is_completed() and self._peer_monitor.cut()
-            if since_cut > _GRACE_SECONDS:
+            if not work.is_completed() and self._peer_monitor.peer_has_ended():
+                seconds_without_peer += 1
+            if seconds_without_peer > _GRACE_SECONDS:
                 raise _lost_contact("its process has ended")
         finish(work)
 
 
 class NullTransport:
-    """The transport of a machine's only rank."""
+    """The `Transport` of a rank that is alone on its machine."""
 
     def all_reduce(self, x: Tensor, op: str) -> None:
-        """Nothing to combine."""
+        """Leave `x` as it is."""
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
         out[0].copy_(x)
@@ -107,57 +128,76 @@ class NullTransport:
         out.copy_(x[0])
 
     def broadcast(self, x: Tensor, root: int) -> None:
-        """Nobody to tell."""
+        """Leave `x` as it is."""
 
 
 class TwoLevel:
-    """`local` inside each machine and `network` between their first ranks: data crosses once for each machine."""
+    """A `Transport` over several machines, on which data crosses the network once for each machine.
+
+    `machines` lists the ranks of each. `local` connects the ranks of this machine. `network` connects the leaders,
+    which are the first rank of each machine, and is None on all other ranks.
+    """
 
     def __init__(self, rank: int, machines: list[list[int]], local: Transport, network: Gloo | None) -> None:
-        self.rank, self.machines, self.local, self.network = rank, machines, local, network
-        self.here = next(ranks for ranks in machines if rank in ranks)
+        self.rank = rank
+        self.machines = machines
+        self.local = local
+        self.network = network
+        self.local_ranks = machines[self._machine_of(rank)]
 
     def all_reduce(self, x: Tensor, op: str) -> None:
+        """Reduce inside each machine, then between the leaders, which hand the result out."""
         self.local.all_reduce(x, op)
         if self.network:
             self.network.all_reduce(x, op)
-        self.local.broadcast(x, 0)
+        self.local.broadcast(x, root=_LEADER)
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
-        ours = x.new_empty(len(self.here), len(x))
-        self.local.all_gather(ours, x)
+        """Gather inside each machine, then broadcast each machine's rows in turn."""
+        local_rows = x.new_empty(len(self.local_ranks), len(x))
+        self.local.all_gather(local_rows, x)
         for machine, ranks in enumerate(self.machines):
-            block = ours if ranks is self.here else x.new_empty(len(ranks), len(x))
+            is_local = ranks is self.local_ranks
+            rows = local_rows if is_local else x.new_empty(len(ranks), len(x))
             if self.network:
-                self.network.broadcast(block.view(-1), machine)
-            if ranks is not self.here:
-                self.local.broadcast(block.view(-1), 0)
-            for rank, row in zip(ranks, block):
+                self.network.broadcast(rows.view(-1), root=machine)
+            if not is_local:
+                self.local.broadcast(rows.view(-1), root=_LEADER)
+            for rank, row in zip(ranks, rows):
                 out[rank].copy_(row)
 
     def reduce_scatter(self, out: Tensor, x: Tensor, op: str) -> None:
-        by_machine = torch.cat([x[rank] for ranks in self.machines for rank in ranks])
-        self.local.all_reduce(by_machine, op)
-        ours = x.new_empty(len(self.here) * len(out))
+        """Reduce inside each machine, then send each leader only the rows of its own machine."""
+        rows_by_machine = torch.cat([x[rank] for ranks in self.machines for rank in ranks])
+        self.local.all_reduce(rows_by_machine, op)
+        local_rows = x.new_empty(len(self.local_ranks), len(out))
         if self.network:
-            ours.copy_(self.network.reduce_parts(by_machine, [len(ranks) * len(out) for ranks in self.machines], op))
-        self.local.broadcast(ours, 0)
-        out.copy_(ours.view(len(self.here), -1)[self.here.index(self.rank)])
+            counts = [len(ranks) * len(out) for ranks in self.machines]
+            local_rows.view(-1).copy_(self.network.reduce_parts(rows_by_machine, counts, op))
+        self.local.broadcast(local_rows.view(-1), root=_LEADER)
+        out.copy_(local_rows[self.local_ranks.index(self.rank)])
 
     def broadcast(self, x: Tensor, root: int) -> None:
-        if root in self.here:
-            self.local.broadcast(x, self.here.index(root))
+        """Broadcast inside the root's machine, then between the leaders, then inside the other machines."""
+        if root in self.local_ranks:
+            self.local.broadcast(x, root=self.local_ranks.index(root))
         if self.network:
-            self.network.broadcast(x, next(i for i, ranks in enumerate(self.machines) if root in ranks))
-        if root not in self.here:
-            self.local.broadcast(x, 0)
+            self.network.broadcast(x, root=self._machine_of(root))
+        if root not in self.local_ranks:
+            self.local.broadcast(x, root=_LEADER)
+
+    def _machine_of(self, rank: int) -> int:
+        return next(machine for machine, ranks in enumerate(self.machines) if rank in ranks)
 
 
 def finish(work: dist.Work) -> None:
+    """Wait for Gloo's `work`, and turn its failure into a `PeerError`."""
     try:
         work.wait()
     except RuntimeError as error:
-        raise _lost_contact(re.sub(r"^\[.*?\] ", "", str(error)).split(". ")[0]) from error
+        message = re.sub(r"^\[.*?\] ", "", str(error))  # Gloo starts with a place in its source code.
+        first_sentence = message.split(". ")[0]
+        raise _lost_contact(first_sentence) from error
 
 
 def _lost_contact(reason: str) -> PeerError:
