@@ -1,33 +1,37 @@
 """Train a DINOv2 backbone on a folder of images. Running the same command again resumes."""
 
 import argparse
-import contextlib
+import dataclasses
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dinov2_win.cli import launching
 from dinov2_win.cli.parsing import INTERRUPTED, Parser, command, positive, read_layers
 from dinov2_win.config import Config, build_config, resolve, with_values
-from dinov2_win.config.loading import preset_name
+from dinov2_win.config.loading import Settings, preset_name
 from dinov2_win.config.validation import check_image_settings
 from dinov2_win.data.specs import locate, parse_spec
 from dinov2_win.errors import UserError
-from dinov2_win.launch.launcher import launch
+from dinov2_win.launch.launcher import Launch, launch
 from dinov2_win.system import files
 from dinov2_win.training.request import TrainRequest
 from dinov2_win.training.run_folder import CHECKPOINTS, claimed
 from dinov2_win.weights.checkpoints import saved_folders
 from dinov2_win.weights.locate import locate_weights
 
+if TYPE_CHECKING:
+    from dinov2_win.distributed.context import DistContext
+
 
 def build_parser() -> Parser:
+    """Declare the command's flags. Second spellings are those of the original DINOv2."""
     parser = Parser("train", __doc__)
     parser.add_settings("a preset or a YAML file (default: finetune with --init, vits14 with --data)")
     add = parser.add_argument
     add("--data", "--train-dataset", metavar="DIR|SPEC", help="the images; without them, a short trial is run")
-    add("--val-data", "--val-dataset", metavar="DIR|SPEC", help="class folders, for a k-NN score")
-    add("--output-dir", "--output_dir", metavar="DIR", help="default: runs/<config>-<data folder>")
+    add("--val-data", "--val-dataset", metavar="DIR|SPEC", help="a folder for each class, to score the model by")
+    add("--output-dir", "--output_dir", metavar="DIR", help="the run's folder (default: runs/<config>-<data folder>)")
     add("--init", "--pretrained-weights", metavar="WEIGHTS", help="continue from these, such as dinov2_vits14")
     add("--steps", type=positive, metavar="N", help="the run's length; every warm-up scales with it")
     add("--stop-at", type=positive, metavar="STEP", help="pause there with a checkpoint, leaving the schedules alone")
@@ -42,39 +46,73 @@ def build_parser() -> Parser:
 
 @command
 def main(argv: list[str]) -> int:
+    """Run the command, and return its exit code."""
     args = build_parser().parse_intermixed_args(argv)
-    request = _request(args)
+    args.config = args.config or _default_preset(args)
+    request = _build_request(args)
     config = request.config
-    most_ranks = max(1, resolve(config).micro_batches // args.nnodes) if config.train.global_batch_size else None
-    options = launching.launch_options(args, config, most_ranks)
+    options = launching.launch_options(args, config, _most_ranks(config, args.nnodes))
+
     if not parse_spec(config.train.dataset_path).has_images:
         if args.data is not None or args.slurm:
             raise UserError("The dataset names no folder. Give --data FOLDER.")
-        if config.student.pretrained_weights:
-            locate_weights(config.student.pretrained_weights)
-        launch(_run_on_rank, request, options=options)
+        trial(request, options)
         return 0
 
-    for spec in filter(None, (config.train.dataset_path, config.evaluation.dataset_path)):
-        locate(spec)
-    folder = files.writable_folder(config.train.output_dir or _default_folder(args, config))
+    locate(config.train.dataset_path)
+    if config.evaluation.dataset_path:
+        locate(config.evaluation.dataset_path)
+    folder = files.writable_folder(config.train.output_dir or _default_folder(args.config, config))
     if args.slurm:
         launching.submit("train", argv, args, folder)
         return 0
-    request.config = with_values(config, {"train.output_dir": files.plain(folder)})
+    was_not_interrupted = train(request, folder, options, resume=not args.no_resume)
+    return 0 if was_not_interrupted else INTERRUPTED
+
+
+def train(request: TrainRequest, folder: Path, options: Launch, resume: bool = True) -> bool:
+    """Start or resume the run in `folder`, and wait for it. Return False if it was interrupted before its end."""
+    config = with_values(request.config, {"train.output_dir": files.plain(folder)})
+    request = dataclasses.replace(request, config=config)
+    if not options.leads:  # the run's files are on another machine, or belong to another process
+        return all(launch(_train_on_rank, request, options=options, saves_on_interrupt=True))
+
     init = config.student.pretrained_weights
-    if options.leads and (args.no_resume or not saved_folders(folder / CHECKPOINTS)):
-        if init:
-            locate_weights(init)  # a long download would look like a hung rank
-        elif args.eval_only:
-            raise UserError(f"--eval-only needs a checkpoint to export, or --init, and {folder} offers none.")
-    with claimed(folder, not args.no_resume, init) if options.leads else contextlib.nullcontext():
-        reached = launch(_train_on_rank, request, options=options, saves_on_interrupt=True)
-    return 0 if all(reached) else INTERRUPTED
+    is_new_run = not resume or not saved_folders(folder / CHECKPOINTS)
+    if is_new_run and init:
+        locate_weights(init)  # a long download inside a rank would look like a hang
+    elif is_new_run and request.eval_only:
+        raise UserError(f"--eval-only needs a checkpoint to export, or --init, and {folder} offers none.")
+    with claimed(folder, resume, init):
+        return all(launch(_train_on_rank, request, options=options, saves_on_interrupt=True))
 
 
-def _request(args: argparse.Namespace) -> TrainRequest:
-    args.config = args.config or ("finetune" if args.init else "vits14" if args.data else None)
+def trial(request: TrainRequest, options: Launch) -> None:
+    """Take a few steps on the bundled images, and report their speed and memory."""
+    if request.config.student.pretrained_weights:
+        locate_weights(request.config.student.pretrained_weights)
+    launch(_trial_on_rank, request, options=options)
+
+
+def _train_on_rank(dist_ctx: "DistContext", request: TrainRequest) -> bool:
+    from dinov2_win.training import trainer  # only the ranks import torch
+
+    return trainer.train(dist_ctx, request)
+
+
+def _trial_on_rank(dist_ctx: "DistContext", request: TrainRequest) -> None:
+    from dinov2_win.training.trial import run_trial
+
+    run_trial(dist_ctx, request)
+
+
+def _default_preset(args: argparse.Namespace) -> str | None:
+    if args.init:
+        return "finetune"
+    return "vits14" if args.data else None
+
+
+def _build_request(args: argparse.Namespace) -> TrainRequest:
     flags = {
         "train.dataset_path": args.data,
         "evaluation.dataset_path": args.val_data,
@@ -82,42 +120,47 @@ def _request(args: argparse.Namespace) -> TrainRequest:
         "student.pretrained_weights": args.init,
         "train.steps": args.steps,
     }
-    from_file, cli_keys = read_layers(args, flags)
-    if cli_keys.keys() & {
-        "optim.epochs",
-        "train.OFFICIAL_EPOCH_LENGTH",
-        "train.passes",
-    }:  # another way to say the length
-        from_file = {key: value for key, value in from_file.items() if key not in ("train.steps", "train.passes")}
-    own_data = (
-        "train.dataset_path" in cli_keys
-        and parse_spec(str(cli_keys["train.dataset_path"].value)).kind != "FashionMNIST"
-    )
-    if own_data and str(from_file.get("evaluation.dataset_path", [""])[0]).startswith("FashionMNIST:"):
-        del from_file["evaluation.dataset_path"]  # the demo's clothes say nothing about other images
-    config = build_config(from_file, cli_keys)
-    if not config.student.pretrained_weights:
+    from_file, from_cli = read_layers(args, flags)
+    superseded = _superseded_keys(from_file, from_cli)
+    config = build_config({key: value for key, value in from_file.items() if key not in superseded}, from_cli)
+    if not config.student.pretrained_weights:  # which would have a say in the patch size and the channels
         check_image_settings(config)
-    preset = preset_name(args.config) if args.config else ""
-    return TrainRequest(config, frozenset(cli_keys), args.stop_at, args.eval_only, preset, args.accept_changed_data)
+    return TrainRequest(
+        config,
+        cli_keys=frozenset(from_cli),
+        preset=preset_name(args.config) if args.config else "",
+        stop_at=args.stop_at,
+        eval_only=args.eval_only,
+        accept_changed_data=args.accept_changed_data,
+    )
 
 
-def _default_folder(args: argparse.Namespace, config: Config) -> Path:
-    spec = parse_spec(config.train.dataset_path)
-    data = files.full_path(spec.root).name if spec.root else "fashion_mnist"
-    return Path("runs", f"{Path(args.config or 'default').stem}-{data}")
+def _superseded_keys(from_file: Settings, from_cli: Settings) -> set[str]:
+    """Return the config file's keys that the command line overrules without naming them."""
+    superseded = set()
+    if from_cli.keys() & {"optim.epochs", "train.OFFICIAL_EPOCH_LENGTH", "train.passes"}:  # other ways to give a length
+        superseded |= {"train.steps", "train.passes"}
+
+    # The demo's validation images are clothes, which say nothing about other data.
+    data = from_cli.get("train.dataset_path")
+    val_data = from_file.get("evaluation.dataset_path")
+    has_own_data = data is not None and parse_spec(str(data.value)).kind != "FashionMNIST"
+    if has_own_data and val_data is not None and str(val_data.value).startswith("FashionMNIST:"):
+        superseded.add("evaluation.dataset_path")
+    return superseded
 
 
-def _run_on_rank(*arguments: Any) -> Any:
-    from dinov2_win.training.trial import run
+def _most_ranks(config: Config, nodes: int) -> int | None:
+    """Return how many ranks on each machine a step has work for. Without a fixed global batch there is no limit."""
+    if config.train.global_batch_size is None:
+        return None
+    return max(1, resolve(config).micro_batches // nodes)
 
-    return run(*arguments)
 
-
-def _train_on_rank(*arguments: Any) -> Any:
-    from dinov2_win.training.trainer import train
-
-    return train(*arguments)
+def _default_folder(config_name: str | None, config: Config) -> Path:
+    root = parse_spec(config.train.dataset_path).root
+    data_name = files.full_path(root).name if root else "fashion_mnist"
+    return Path("runs", f"{Path(config_name or 'default').stem}-{data_name}")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from dinov2_win.config import build_config, find_config, read_settings, resolve
 from dinov2_win.config.loading import PRESETS
 from dinov2_win.system.hardware import DTYPES, GIB, KERNEL_BYTES
 from dinov2_win.training.memory import MemoryModel
-from dinov2_win.training.planner import Layout, LayoutSearch
+from dinov2_win.training.planner import MemoryStrategy, StrategySearch
 
 CARDSIM = Path(__file__).resolve().parent.parent / "tests" / "cardsim" / "cardsim"
 CONTEXT_BYTES = 300 << 20  # what the CUDA context takes of a simulated card
@@ -39,7 +39,7 @@ class DryRunFailed(Exception):
     pass
 
 
-def layouts(case: Case, card_sizes: list[int]) -> dict[Layout | None, list[int]]:
+def layouts(case: Case, card_sizes: list[int]) -> dict[MemoryStrategy | None, list[int]]:
     """Returns the sizes in GiB, smallest first, at which the planner chooses each layout. None is a refusal."""
     config = build_config(read_settings(find_config(case.preset)))
     config = resolve(config, ranks=case.cards)
@@ -47,11 +47,11 @@ def layouts(case: Case, card_sizes: list[int]) -> dict[Layout | None, list[int]]
     sizes = defaultdict(list)
     for gib in sorted(card_sizes):
         budget = gib * GIB - CONTEXT_BYTES - KERNEL_BYTES
-        sizes[LayoutSearch(config, case.cards, memory, budget).fastest()].append(gib)
+        sizes[StrategySearch(config, case.cards, memory, budget).fastest()].append(gib)
     return sizes
 
 
-def dry_run(case: Case, gib: int, layout: Layout) -> tuple[int, int]:
+def dry_run(case: Case, gib: int, layout: MemoryStrategy) -> tuple[int, int]:
     """Returns the run's own estimate and its largest rank's peak, in bytes. The run must choose `layout` itself."""
     card = f"card:{gib}:{CAPABILITIES[case.precision]}:100000:1000000"  # so fast that the host never waits for it
     simulator = [str(CARDSIM), "--dry", "--link", "10000", "--cards", ",".join([card] * case.cards)]
@@ -81,7 +81,7 @@ def dry_run(case: Case, gib: int, layout: Layout) -> tuple[int, int]:
     return int(estimates[0]), max(map(int, peaks))
 
 
-def check(case: Case, layout: Layout | None, sizes: list[int]) -> bool:
+def check(case: Case, layout: MemoryStrategy | None, sizes: list[int]) -> bool:
     """Prints one row of the table, and returns whether it passed."""
     cells = [*case, ", ".join(map(str, sizes))]
     if layout is None:

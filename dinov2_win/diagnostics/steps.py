@@ -18,8 +18,8 @@ from dinov2_win.data.specs import BUNDLED_TRAIN, open_dataset
 from dinov2_win.diagnostics.rounds import interleaved
 from dinov2_win.diagnostics.rows import Row, milliseconds
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.model.attention import KERNELS, why_unusable
-from dinov2_win.model.products import linear
+from dinov2_win.fast_paths.attention import KERNELS, why_unusable
+from dinov2_win.fast_paths.cpu_tuning import onednn_linear
 from dinov2_win.system import hardware, interrupts
 from dinov2_win.training import train_state
 from dinov2_win.training.accelerators import why_no_compile
@@ -42,7 +42,7 @@ def make_trainer(dist_ctx: DistContext, config: Config, rounds: int = 1, **choic
 def on_resident_batch(trainer: TrainStep, photos: Path) -> Callable[[], object]:
     with Loader(open_dataset(str(photos)), trainer.config, trainer.dist_ctx.device, trainer.plan.dtype, 0) as loader:
         batches = list(loader.stream([0], range(trainer.dist_ctx.rank, trainer.dist_ctx.rank + 1)))
-    return lambda: (trainer.step(batches), trainer.clock.read())
+    return lambda: (trainer(batches), trainer.clock.read())
 
 
 def from_files(trainer: TrainStep, data: str) -> StepRunner:
@@ -67,7 +67,7 @@ def variants(dist_ctx: DistContext, config: Config, photos: Path, rounds: int) -
     side = 8192 if dist_ctx.device.type == "cuda" else 3072
     matrix = torch.randn(side, side, device=dist_ctx.device, dtype=plain.plan.dtype)
     with from_files(plain, str(photos)) as stepper:
-        candidates |= {"sdpa, from JPEG files": stepper.step, "product": lambda: linear(matrix, matrix)}
+        candidates |= {"sdpa, from JPEG files": stepper.step, "product": lambda: onednn_linear(matrix, matrix)}
         medians = interleaved(dist_ctx, candidates, rounds)
     rate, work = 2 * side**3 / medians.pop("product"), _count_flops(candidates["sdpa"])
     return [

@@ -1,66 +1,76 @@
-"""The cross-entropy of DINO and iBOT, and the KoLeo regulariser, in fp32."""
+"""The three losses of DINOv2, in fp32. H(p, s) = -sum_k p_k log softmax(s / 0.1)_k is the cross-entropy."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dinov2_win.method.cross_entropy import chunked_cross_entropy
+from dinov2_win.method.targets import TeacherProbs
 from dinov2_win.model.head import FactoredLogits
 
 STUDENT_TEMPERATURE = 0.1
-CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 26}  # how many exist at once
 
 
-def row_chunks(projection: FactoredLogits) -> Iterator[slice]:
-    bottleneck, prototypes = projection
-    step = max(1, CHUNK_LOGITS[bottleneck.device.type] // len(prototypes))
-    return (slice(start, start + step) for start in range(0, len(bottleneck), step))
+class DINOLoss(NamedTuple):
+    """The DINO loss, and for the log the two parts that add up to it, which carry no gradient."""
+
+    total: Tensor
+    global_crops: Tensor
+    local_crops: Tensor
 
 
-def cross_entropy(
-    student: FactoredLogits, targets: Callable[[slice], Tensor], weights: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The weighted sum over rows, and its terms, which carry no gradient. `targets` gives distributions [rows, K]."""
-    return _CrossEntropy.apply(*student, targets, weights)
+def dino_loss(student: FactoredLogits, teacher_probs: Tensor) -> DINOLoss:
+    """Return the mean of H(teacher(g), student(v)) over global crops g and all other crops v (Caron et al., 2021).
+
+    `student` has (2 + L) * B rows: global crop 0, global crop 1, then L local crops. `teacher_probs` is [2B, K].
+    """
+    probs_0, probs_1 = teacher_probs.chunk(2)
+    B = len(probs_0)
+    L = len(student.bottleneck) // B - 2
+
+    # Each global crop learns the other's target. A local crop learns both: since H is linear in its target, that is
+    # one pair with the mean target, counted twice.
+    targets = torch.cat([probs_1, probs_0, (probs_0 + probs_1) / 2])  # [3B, K]
+    row = torch.arange((2 + L) * B, device=targets.device)
+    is_local = row >= 2 * B
+    target_of_row = torch.where(is_local, 2 * B + row % B, row)
+    num_pairs = (2 + 2 * L) * B
+    weights = torch.where(is_local, 2 / num_pairs, 1 / num_pairs)
+
+    total, terms = chunked_cross_entropy(
+        student, lambda rows: targets[target_of_row[rows]], weights, STUDENT_TEMPERATURE
+    )
+    return DINOLoss(total, global_crops=terms[: 2 * B].sum(), local_crops=terms[2 * B :].sum())
 
 
-class _CrossEntropy(torch.autograd.Function):
-    """Takes the gradient during the forward pass, a few rows at a time, so that no logits are kept."""
+def ibot_loss(student: FactoredLogits, teacher_probs: TeacherProbs, masks: Tensor, masked_patches: Tensor) -> Tensor:
+    """Return the mean over global crops of the mean H(teacher, student) over their masked patches (Zhou et al., 2022).
 
-    @staticmethod
-    def forward(
-        ctx: Any, bottleneck: Tensor, prototypes: Tensor, targets: Callable[[slice], Tensor], weights: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        sharpened, factors = bottleneck / STUDENT_TEMPERATURE, weights[:, None] / STUDENT_TEMPERATURE
-        terms, code_grads, prototype_grads = map(torch.zeros_like, (weights, bottleneck, prototypes))
-        for rows in row_chunks(FactoredLogits(bottleneck, prototypes)):
-            wanted = targets(rows)
-            predicted = F.linear(sharpened[rows], prototypes).log_softmax(1)
-            terms[rows] = -weights[rows] * torch.linalg.vecdot(wanted, predicted)
-            error = predicted.exp_().sub_(wanted)
-            code_grads[rows] = error @ prototypes * factors[rows]
-            prototype_grads.addmm_(error.T, bottleneck[rows] * factors[rows])
-            del wanted, predicted, error  # before the next rows' take their place
-        ctx.save_for_backward(code_grads, prototype_grads)
-        ctx.mark_non_differentiable(terms)
-        return terms.sum(), terms
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        code_grads, prototype_grads = ctx.saved_tensors
-        return code_grads * grad, prototype_grads.mul_(grad), None, None
+    Both networks have a row for each of `masked_patches`, which are the true positions in `masks.flatten()`.
+    A crop without masked patches adds 0, but counts in the mean.
+    """
+    num_crops, patches_per_crop = masks.shape
+    crop_of_row = masked_patches // patches_per_crop
+    weights = 1 / (num_crops * masks.sum(1)[crop_of_row])
+    total, _ = chunked_cross_entropy(student, teacher_probs.compute, weights, STUDENT_TEMPERATURE)
+    return total
 
 
-def koleo(features: Tensor) -> Tensor:
-    """Minus the mean log distance from each of `features` [B, D] to its nearest neighbour, on the unit sphere."""
+def koleo_loss(features: Tensor) -> Tensor:
+    """Return -mean_i log min_j |u_i - u_j|, for `features` [B, D] scaled to unit length (Sablayrolles et al., 2019).
+
+    Minimizing it spreads the images of a micro-batch evenly over the sphere.
+    """
     if len(features) < 2:
         return features.new_zeros((), dtype=torch.float32)
     unit = F.normalize(features.float(), dim=1, eps=1e-8)
     with torch.no_grad():
-        nearest = (unit @ unit.T).fill_diagonal_(-2).argmax(1)
+        cosines = (unit @ unit.T).fill_diagonal_(-2)  # below any cosine, so that no image is its own neighbor
+        nearest = cosines.argmax(1)
     gaps = unit - unit.index_select(0, nearest)
     # Exact duplicates have no direction to part in. Their gradient would be about 1e7, which overflows fp16.
     gaps = torch.where(gaps.any(1, keepdim=True), gaps, 0)
-    return -((gaps + 1e-8).norm(dim=1) + 1e-8).log().mean()
+    distances = (gaps + 1e-8).norm(dim=1)
+    return -(distances + 1e-8).log().mean()

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Architecture:
-    """Field names are those of the config's `student` section."""
+    """The shape of a vision transformer. Weights files store these fields, under these names."""
 
     embed_dim: int
     depth: int
     num_heads: int
     patch_size: int
-    image_size: int  # the side, in pixels, that the position table covers
+    image_size: int  # the side, in pixels, that the position embedding covers
     in_chans: int = 3
-    ffn_layer: str = "mlp"
-    layerscale: float | None = 1.0  # the initial value; None for no LayerScale
+    ffn_layer: str = "mlp"  # or "swiglu", or "identity"
+    layerscale: float | None = 1.0  # the initial value, or None for no LayerScale
     qkv_bias: bool = True
     proj_bias: bool = True
     ffn_bias: bool = True
@@ -24,10 +24,14 @@ class Architecture:
 
     @property
     def grid(self) -> int:
+        """The number of patches along each side of the position embedding."""
         return self.image_size // self.patch_size
 
     @property
     def hidden_dim(self) -> int:
-        if self.ffn_layer == "swiglu":
-            return (8 * self.embed_dim // 3 + 7) // 8 * 8
-        return 4 * self.embed_dim
+        """The width of the feed-forward layer, after its activation."""
+        if self.ffn_layer != "swiglu":
+            return 4 * self.embed_dim
+        # SwiGLU has three matrices instead of two, so it gets two thirds of the width, rounded up to a multiple of 8.
+        two_thirds = 8 * self.embed_dim // 3
+        return (two_thirds + 7) // 8 * 8

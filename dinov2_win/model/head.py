@@ -1,7 +1,7 @@
-"""The projection head. It stops short of the logits, which are too large to hold at once."""
+"""The projection head of DINO and iBOT, which scores a token against K learned prototypes."""
 
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,38 +11,45 @@ from dinov2_win.model.layers import Linear
 
 
 class FactoredLogits(NamedTuple):
-    """Logits in factored form, `codes @ prototypes.T`, in fp32."""
+    """The logits [rows, K] as their two fp32 factors: `bottleneck @ prototypes.T`.
 
-    bottleneck: Tensor  # [rows, bottleneck], unit length
-    prototypes: Tensor  # [K, bottleneck]
+    With 131,072 prototypes, the logits of one micro-batch would take over a gigabyte. The losses multiply the factors
+    a few rows at a time.
+    """
 
-
-class HeadLinear(Linear):
-    product = staticmethod(F.linear)  # the number of rows changes at every step, and oneDNN builds a kernel for each
+    bottleneck: Tensor  # [rows, bottleneck_dim], each row of unit length
+    prototypes: Tensor  # [K, bottleneck_dim]
 
 
 class Prototypes(nn.Module):
-    """A weight-normalised linear layer: a trained length and a direction for each prototype."""
+    """The weights of a weight-normalized linear layer: each prototype is a length g times a direction v / |v|."""
 
-    def __init__(self, bottleneck: int, count: int) -> None:
+    def __init__(self, bottleneck_dim: int, num_prototypes: int) -> None:
         super().__init__()
-        bound = bottleneck**-0.5
-        self.weight_g = nn.Parameter(torch.ones(count, 1))
-        self.weight_v = nn.Parameter(torch.empty(count, bottleneck).uniform_(-bound, bound))
+        bound = bottleneck_dim**-0.5
+        self.weight_g = nn.Parameter(torch.ones(num_prototypes, 1))
+        self.weight_v = nn.Parameter(torch.empty(num_prototypes, bottleneck_dim).uniform_(-bound, bound))
 
     def forward(self) -> Tensor:
-        directions = self.weight_v.float()
-        return directions * (self.weight_g.float() / directions.norm(dim=1, keepdim=True))
+        v = self.weight_v.float()
+        return v * (self.weight_g.float() / v.norm(dim=1, keepdim=True))
 
 
 class DINOHead(nn.Module):
-    def __init__(self, width: int, settings: Any) -> None:
+    """An MLP down to a bottleneck of unit length, followed by the prototypes (Caron et al., 2021)."""
+
+    def __init__(self, in_dim: int, hidden_dim: int, bottleneck_dim: int, num_layers: int, num_prototypes: int) -> None:
         super().__init__()
-        widths = [width, *[settings.head_hidden_dim] * (settings.head_nlayers - 1), settings.head_bottleneck_dim]
-        layers = [layer for a, b in pairwise(widths) for layer in (HeadLinear(a, b), nn.GELU())][:-1]
-        self.mlp = nn.Sequential(*layers) if len(layers) > 1 else layers[0]
-        self.last_layer = Prototypes(settings.head_bottleneck_dim, settings.head_n_prototypes)
+        dims = [in_dim, *[hidden_dim] * (num_layers - 1), bottleneck_dim]
+        layers: list[nn.Module] = []
+        for dim_in, dim_out in pairwise(dims):
+            layers += [Linear(dim_in, dim_out), nn.GELU()]
+        layers.pop()  # the bottleneck has no activation
+        self.mlp = nn.Sequential(*layers) if num_layers > 1 else layers[0]
+        self.last_layer = Prototypes(bottleneck_dim, num_prototypes)
 
     def forward(self, tokens: Tensor) -> FactoredLogits:
-        epsilon = 1e-6 if tokens.dtype == torch.float16 else 1e-12
-        return FactoredLogits(F.normalize(self.mlp(tokens).float(), dim=-1, eps=epsilon), self.last_layer())
+        """Score `tokens` [rows, in_dim]."""
+        eps = 1e-6 if tokens.dtype == torch.float16 else 1e-12
+        bottleneck = F.normalize(self.mlp(tokens).float(), dim=-1, eps=eps)
+        return FactoredLogits(bottleneck, self.last_layer())

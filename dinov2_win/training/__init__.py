@@ -1,1 +1,1 @@
-"""Self-supervised training. `step.TrainStep` is the method; `run.train` is everything around it."""
+"""Everything around the method. `trainer.py` has the loop, and `train_step.py` one step of it."""

@@ -13,7 +13,7 @@ from dinov2_win.system import files
 
 
 def record(dataset: Dataset) -> dict[str, Any]:
-    """The entries for a checkpoint's settings."""
+    """Return the entries that a checkpoint keeps about `dataset`."""
     return {"data": dataset.fingerprint.listing, "fingerprint": dataclasses.asdict(dataset.fingerprint)}
 
 
@@ -25,19 +25,22 @@ def write_names(path: Path, dataset: Dataset) -> None:
 
 
 def describe_changes(saved: dict[str, Any], names_path: Path, dataset: Dataset) -> list[str]:
-    """How `dataset` differs from the one of which `saved` is the `record`."""
+    """Say how `dataset` differs from the one of which `saved` is the `record`."""
     now = dataset.fingerprint
-    then = Fingerprint(**saved["fingerprint"]) if "fingerprint" in saved else None  # the first release had none
-    changes = []
-    if saved["data"] != now.listing:
-        changes += _added_and_removed(_read_names(names_path, saved["data"]), dataset)
-    elif then and then.labels != now.labels:
-        changes.append("the images have other labels")
-    if then and (altered := now.altered_since(then)):
-        changes.append(f"of {len(now.contents)} images sampled, {_count(altered, 'altered')}")
-    if saved["data"] != now.listing and not changes:
-        count = saved["data"].partition(" ")[0]
-        changes.append(f"there were {count} images and there are {len(dataset)}, with other names or file sizes")
+    same_listing = saved["data"] == now.listing
+    changes = [] if same_listing else _added_and_removed(_read_names(names_path, saved["data"]), dataset)
+
+    if "fingerprint" in saved:  # the first release stored only the listing
+        earlier = Fingerprint(**saved["fingerprint"])
+        if same_listing and earlier.labels != now.labels:
+            changes.append("the images have other labels")
+        altered = now.altered_since(earlier)
+        if altered:
+            changes.append(f"of {len(now.contents)} images sampled, {_count(altered, 'altered')}")
+
+    if not same_listing and not changes:
+        earlier_count = saved["data"].partition(" ")[0]
+        changes.append(f"there were {earlier_count} images and there are {len(dataset)}, with other names or sizes")
     return changes
 
 

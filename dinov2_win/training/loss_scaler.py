@@ -1,45 +1,82 @@
-"""What to do about a step whose loss or gradient is not finite."""
+"""Dynamic loss scaling for fp16, and what to do in any precision about a step that is not finite."""
 
 import logging
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import Any
 
 from dinov2_win.errors import UserError
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 10  # skipped steps in a row
-_FIRST_SCALE, _GROWTH_INTERVAL = 65536.0, 2000
+_INITIAL_SCALE = 65536.0
+_GROWTH_INTERVAL = 2000  # steps without an overflow, after which the scale doubles
+_PATIENCE = 10  # skipped steps in a row, after which a run counts as diverged
+_PATIENCE_AT_THE_END = 3  # a run that ends this way must not look successful
 
 
-@dataclass
 class LossScaler:
-    """Also fp16's dynamic loss scale. Its inputs are sums over all ranks, so all decide alike."""
+    """Decides whether a step is applied. It is given sums over all ranks, so all ranks decide alike.
 
-    scale: float = _FIRST_SCALE
-    clean_steps: int = 0
-    failures: int = 0
-    culprits: str = ""
+    Small gradients underflow in fp16, so the loss is multiplied by `scale` before backward. The scale halves when a
+    gradient overflows, and doubles after a long time without.
+    """
 
-    def should_step(self, step: int, losses: dict[str, float], norms: dict[str, float], scaling: bool) -> bool:
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+        self.failures = 0  # steps in a row that were skipped for any other reason than such an overflow
+        self.nonfinite = ""  # what was not finite in the latest of them
+        self._scale = _INITIAL_SCALE
+        self._clean_steps = 0
+
+    @property
+    def scale(self) -> float:
+        """The factor on the loss."""
+        return self._scale if self.enabled else 1.0
+
+    def should_step(self, step: int, losses: dict[str, float], grad_norms: dict[str, float]) -> bool:
+        """Return whether everything is finite, and adjust the scale."""
         bad_losses = [name for name, value in losses.items() if name.endswith("loss") and not math.isfinite(value)]
-        bad_norms = [f"the gradient of {name}" for name, value in norms.items() if not math.isfinite(value)]
-        if not bad_losses and not bad_norms:
-            self.failures, self.clean_steps = 0, self.clean_steps + 1
-            if scaling and self.clean_steps % _GROWTH_INTERVAL == 0:
-                self.scale *= 2
+        bad_grads = [f"the gradient of {module}" for module, norm in grad_norms.items() if not math.isfinite(norm)]
+        if not bad_losses and not bad_grads:
+            self.failures = 0
+            self._clean_steps += 1
+            if self.enabled and self._clean_steps % _GROWTH_INTERVAL == 0:
+                self._scale *= 2
             return True
-        if scaling and not bad_losses and self.scale > 1:  # routine: the scale is always tried a little higher
-            self.scale, self.clean_steps = self.scale / 2, 0
+
+        if self.enabled and not bad_losses and self._scale > 1:  # routine, as the scale is always tried a little higher
+            self._scale /= 2
+            self._clean_steps = 0
             return False
+
+        bad_terms = [name for name in bad_losses if name != "total_loss"]
         self.failures += 1
-        self.culprits = ", ".join(bad_losses[:-1] or bad_losses or bad_norms)  # total_loss comes last
-        log.warning("Skipping step %d. Not finite: %s.", step + 1, self.culprits)
+        self.nonfinite = ", ".join(bad_terms or bad_losses or bad_grads)
+        log.warning("Skipping step %d. Not finite: %s.", step + 1, self.nonfinite)
         return False
 
-    def check(self, patience: int = PATIENCE) -> None:
+    def raise_if_diverged(self, steps_done: int, total_steps: int) -> None:
+        """Stop a run whose steps keep being skipped."""
+        patience = min(steps_done, _PATIENCE_AT_THE_END) if steps_done == total_steps else _PATIENCE
         if self.failures >= patience:
             raise UserError(
-                f"Stopping after {self.failures} skipped steps in a row. Not finite: {self.culprits}. The last good "
+                f"Stopping after {self.failures} skipped steps in a row. Not finite: {self.nonfinite}. The last good "
                 "checkpoint is kept. Resume with train.precision=fp32, or start again with a lower optim.base_lr."
             )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state, under the names that checkpoints store."""
+        return {
+            "scale": self._scale,
+            "clean_steps": self._clean_steps,
+            "failures": self.failures,
+            "culprits": self.nonfinite,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take on the values of a `state_dict`."""
+        self._scale = state["scale"]
+        self._clean_steps = state["clean_steps"]
+        self.failures = state["failures"]
+        self.nonfinite = state["culprits"]

@@ -11,8 +11,8 @@ from torch import nn
 from dinov2_win.config import ResolvedConfig
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.evaluation.features import Resources
-from dinov2_win.method.losses import CHUNK_LOGITS
-from dinov2_win.method.network import Network
+from dinov2_win.method.cross_entropy import CHUNK_LOGITS
+from dinov2_win.method.network import BackboneWithHeads
 
 _FP32 = 4
 _CUBLAS_WORKSPACES = 17 << 20  # one for the main thread and one for autograd's
@@ -24,6 +24,8 @@ def _count(module: nn.Module) -> int:
 
 
 class MemoryModel:
+    """Estimates the peak for one config on `ranks` ranks, under any strategy and micro-batch size."""
+
     def __init__(self, config: ResolvedConfig, ranks: int, dtype: torch.dtype, device_type: str) -> None:
         self._config = config
         self._arch = config.architecture
@@ -32,7 +34,7 @@ class MemoryModel:
         self._device_type = device_type
 
         with torch.device("meta"):
-            network = Network(config)
+            network = BackboneWithHeads(config)
         heads = [head for head in (network.dino_head, network.ibot_head) if head is not None]
         self.parameters = _count(network)
         self._backbone_parameters = _count(network.backbone)
@@ -43,7 +45,7 @@ class MemoryModel:
         self._ffn_width = self._arch.hidden_dim * (2 if self._arch.ffn_layer == "swiglu" else 1)
 
     def peak(self, strategy: str, activation_checkpointing: bool, batch: int) -> int:
-        """Returns the peak for micro-batches of `batch` images. `activation_checkpointing` stands for activation checkpointing."""
+        """Return the peak for micro-batches of `batch` images."""
         shards = 1 if strategy == "ddp" else self._ranks
         state = 4 * _FP32 * self.parameters / shards  # the student, the teacher and AdamW's two moments
         workspaces = _CUBLAS_WORKSPACES if self._device_type == "cuda" else 0
@@ -53,7 +55,7 @@ class MemoryModel:
         )
 
     def _step(self, strategy: str, activation_checkpointing: bool, batch: int) -> float:
-        """Returns the most that a training step adds."""
+        """Return the most that a training step adds."""
         accumulation_steps = math.ceil(self._config.global_batch / (batch * self._ranks))
         # `fsdp` keeps a whole copy of each network in the compute dtype while the step uses it.
         gathered = self._dtype.itemsize * self.parameters if strategy == "fsdp" else 0
@@ -77,7 +79,7 @@ class MemoryModel:
         return whole_step + max(phases.values())
 
     def _knn(self) -> float:
-        """Returns what a k-NN measurement adds: a copy of the teacher's backbone, at work on one batch.
+        """Return what a k-NN measurement adds: a copy of the teacher's backbone, at work on one batch.
 
         The search for neighbors is left out. It depends on the dataset, and takes about 0.3 GiB at most by default.
         """
@@ -95,12 +97,12 @@ class MemoryModel:
         return whole / self._ranks
 
     def _inputs(self, batch: int) -> float:
-        """Returns the size of a micro-batch's crops, and of the teacher's bottleneck features for them."""
+        """Return the size of a micro-batch's crops, and of the teacher's bottleneck features for them."""
         bottleneck = max(self._config.dino.head_bottleneck_dim, self._config.ibot.head_bottleneck_dim)
         return self._crops(batch) + _FP32 * (2 * batch + self._masked_patches(batch)) * bottleneck
 
     def _saved_by_backbone(self, activation_checkpointing: bool, batch: int) -> float:
-        """Returns the size of the activations that the student's backbone saves for backward."""
+        """Return the size of the activations that the student's backbone saves for backward."""
         width = self._arch.embed_dim
         in_blocks = (
             width * self._arch.depth if activation_checkpointing else self._saved_by_block() * sum(self._keep_rates)
@@ -110,7 +112,7 @@ class MemoryModel:
         return patch_embedding + self._dtype.itemsize * self._tokens(batch) * (in_blocks + final_norm)
 
     def _saved_by_block(self) -> int:
-        """Returns how many values a block saves for each token."""
+        """Return how many values a block saves for each token."""
         width = self._arch.embed_dim
         norms = 4 * width  # the input and the output of each
         attention = 5 * width  # q, k, v, the output, and its packed copy
@@ -120,7 +122,7 @@ class MemoryModel:
         return norms + attention + ffn + layerscale
 
     def _saved_weights(self, strategy: str, activation_checkpointing: bool) -> float:
-        """Returns the size of the weights that backward keeps because they were cast, or had LayerScale folded in."""
+        """Return the size of the weights that backward keeps because they were cast, or had LayerScale folded in."""
         in_backbone = 0 if activation_checkpointing else self._backbone_parameters
         if strategy == "ddp" and self._dtype != torch.float32:
             return self._dtype.itemsize * (in_backbone + self._head_mlp_parameters)
@@ -128,7 +130,7 @@ class MemoryModel:
         return self._dtype.itemsize * in_backbone * _LAYERSCALE_SHARE if folded else 0
 
     def _block_backward(self, activation_checkpointing: bool, batch: int) -> float:
-        """Returns what the backward pass of one block adds."""
+        """Return what the backward pass of one block adds."""
         recomputed = self._saved_by_block() if activation_checkpointing else 0
         in_branches = (recomputed + self._ffn_width) * max(self._keep_rates)
         residual_gradient = self._arch.embed_dim
@@ -156,7 +158,7 @@ class MemoryModel:
         return hidden + normalized + cast_to_fp32 + gradients + logits + class_targets
 
     def _inference(self, images: int, size: int) -> float:
-        """Returns what a forward pass without gradients holds, in a block's feed-forward layer."""
+        """Return what a forward pass without gradients holds, in a block's feed-forward layer."""
         per_token = 4 * self._arch.embed_dim + 2 * self._ffn_width
         return self._dtype.itemsize * images * self._sequence_length(size) * per_token
 

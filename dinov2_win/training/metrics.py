@@ -13,6 +13,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from dinov2_win.config import Config
 from dinov2_win.system import files
 from dinov2_win.training.run_folder import METRICS, TENSORBOARD
 
@@ -20,24 +21,32 @@ log = logging.getLogger(__name__)
 
 
 class MetricsSink(Protocol):
-    """A destination for a run's numbers. `iteration` counts steps from 0."""
+    """A destination for a run's numbers."""
 
-    def log(self, iteration: int, values: dict[str, float]) -> None: ...
+    def log(self, iteration: int, values: dict[str, float]) -> None:
+        """Record the values of one step. `iteration` counts from 0."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Finish, at the end of a run."""
+
+
+def build_sinks(config: Config, folder: Path, steps_done: int) -> list[MetricsSink]:
+    """Return the sinks of a run that starts after `steps_done` steps. Only the main rank calls this."""
+    return [
+        JsonLinesSink(folder / METRICS, steps_done),
+        TensorBoardSink(folder / TENSORBOARD, steps_done),
+    ]
 
 
 class MetricsLogger:
     """Hands each step's numbers to every sink. One that fails is reported once, and tried again at the next step."""
 
-    def __init__(self, folder: Path, steps_done: int) -> None:
-        self._sinks: list[MetricsSink] = [
-            JsonLinesSink(folder / METRICS, steps_done),
-            TensorBoardSink(folder / TENSORBOARD, steps_done),
-        ]
+    def __init__(self, sinks: list[MetricsSink]) -> None:
+        self._sinks = sinks
         self._failing: set[MetricsSink] = set()
 
-    def add(self, iteration: int, values: dict[str, float]) -> None:
+    def log(self, iteration: int, values: dict[str, float]) -> None:
+        """Record the values of one step."""
         for sink in self._sinks:
             try:
                 sink.log(iteration, values)
@@ -49,6 +58,7 @@ class MetricsLogger:
                 self._failing.discard(sink)
 
     def close(self) -> None:
+        """Close every sink."""
         for sink in self._sinks:
             with files.best_effort(f"close {sink}"):
                 sink.close()
@@ -66,7 +76,8 @@ class JsonLinesSink:
         return str(self._path)
 
     def log(self, iteration: int, values: dict[str, float]) -> None:
-        row = {"iteration": iteration} | {name: x if math.isfinite(x) else None for name, x in values.items()}
+        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
+        row = {"iteration": iteration} | finite
         files.append_whole(self._path, json.dumps(row).encode() + b"\n")
 
     def close(self) -> None:
@@ -113,7 +124,7 @@ class TensorBoardSink:
 
 
 def read_rows(path: Path) -> list[dict[str, float]]:
-    """The rows of a `JsonLinesSink`, without the values that were not finite."""
+    """Return the rows of a `JsonLinesSink`, without the values that were not finite."""
     lines = path.read_bytes().splitlines() if path.exists() else []
     return [row for row in map(_parse_row, lines) if row]
 
@@ -127,4 +138,5 @@ def _parse_row(line: bytes) -> dict[str, float] | None:
     if not isinstance(row, dict):
         return None
     numbers = {name: value for name, value in row.items() if isinstance(value, int | float)}
-    return numbers if "iteration" in numbers and numbers.get("iter_time") else None
+    is_ours = "iteration" in numbers and numbers.get("iter_time", 0) > 0
+    return numbers if is_ours else None

@@ -1,142 +1,155 @@
-"""Whether the teacher is getting better: k-NN where there are labels, hints where there are none."""
+"""Measuring during a run whether the teacher is getting better: k-NN where there are labels, and hints elsewhere."""
 
+import dataclasses
 import logging
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from dinov2_win.config import ResolvedConfig
-from dinov2_win.data.dataset import Dataset
-from dinov2_win.errors import UserError
+from dinov2_win.data.corrupt_images import CorruptImageReport
+from dinov2_win.distributed.agreement import failing_together
+from dinov2_win.distributed.context import DistContext
+from dinov2_win.errors import PeerError, RunError
 from dinov2_win.evaluation import health, knn
-from dinov2_win.evaluation.features import FeatureExtractor, Features
-from dinov2_win.evaluation.metrics import LabeledDataset
-from dinov2_win.training.best_teacher import Best
-from dinov2_win.training.run_folder import BEST_TEACHER
+from dinov2_win.evaluation.features import FeatureExtractor, Features, Resources
+from dinov2_win.evaluation.setup import inference_dtype
+from dinov2_win.system import files
+from dinov2_win.training.best_teacher import BestTeacher, find_best, write_best
+from dinov2_win.training.eval_history import History
+from dinov2_win.training.eval_images import choose_eval_images
+from dinov2_win.training.run_setup import RunSetup
+from dinov2_win.training.train_state import Teacher
+from dinov2_win.visualization.report import Report
 
 log = logging.getLogger(__name__)
 
-_UNLABELED_IMAGES = 1000
-_COLLAPSED_SPREAD = 0.02
-
-
-@dataclass
-class History:
-    """Kept in checkpoints, one for each basis: scores on other images or at another size do not compare."""
-
-    best_file: str
-    first_step: int = 0
-    first: dict[str, float] | None = None
-    latest: dict[str, float] | None = None
-    best_top1: float = -1
-    best_step: int = -1
-    latest_step: int | None = None  # the first release did not record it
-
-    @property
-    def best(self) -> Best:
-        return Best(self.best_file, self.best_top1, self.best_step)
-
-    @best.setter
-    def best(self, best: Best) -> None:
-        self.best_file, self.best_top1, self.best_step = best
-
 
 class OnlineEvaluator:
-    def __init__(self, config: ResolvedConfig, data: Dataset, val: Dataset | None, saved: dict[str, Any]) -> None:
-        settings, self._total = config.evaluation, config.total_steps
-        self.every = min(max(self._total // 10, 100), 5000) if settings.knn_every is None else settings.knn_every
-        self.bank_data, self._rng = data, np.random.default_rng(0)
-        self._val: LabeledDataset | None = None
-        if val is None:
-            self._bank_rows = self._some(np.arange(len(data)), min(settings.max_images, _UNLABELED_IMAGES))
-        else:
-            self._val = self._bank = LabeledDataset.of(val)
-            if data.classes == val.classes and data.fingerprint != val.fingerprint:
-                self._bank = LabeledDataset.of(data)
-                bank_rows, query_rows = self._bank.indices, self._val.indices
-            else:
-                self.bank_data, (bank_rows, query_rows) = val, self._halves(self._val)
-            self._bank_rows, self._query_rows = (self._some(r, settings.max_images) for r in (bank_rows, query_rows))
-            sizes = (len(self._query_rows), len(self._bank_rows), self.bank_data.description)
-            log.info("k-NN scores %d validation images against %d images of %s.", *sizes)
+    """Scores the teacher now and then, keeps the best one, and draws the report's pictures. All ranks take part."""
+
+    def __init__(
+        self, dist_ctx: DistContext, setup: RunSetup, report: Report, corrupt_images: CorruptImageReport
+    ) -> None:
+        config = setup.config
+        settings = config.evaluation
+        self._dist_ctx = dist_ctx
+        self._config = config
+        self._folder = setup.folder
+        self._report = report
+        self._corrupt_images = {setup.dataset.description: corrupt_images}  # by dataset, so each is reported once
+        self._images = choose_eval_images(setup.dataset, setup.val_dataset, settings.max_images)
+
+        tenth_of_the_run = min(max(config.total_steps // 10, 100), 5000)
+        self._period = tenth_of_the_run if settings.knn_every is None else settings.knn_every
+
+        # Scores on other images or at another size do not compare, so each such basis has a history of its own.
         view = (settings.max_images, settings.image_size, settings.crop_fraction)
-        self.basis = repr((val and str(val.fingerprint), *view))
-        first_release_basis = repr((val and val.fingerprint.listing, *view))
-        self.histories = {
-            self.basis if key == first_release_basis else key: History(**values) for key, values in saved.items()
-        }
-        self.history = self.histories.setdefault(self.basis, History(BEST_TEACHER))
+        if setup.val_dataset is None:
+            self._basis = self._first_release_basis = repr((None, *view))
+        else:
+            self._basis = repr((str(setup.val_dataset.fingerprint), *view))
+            self._first_release_basis = repr((setup.val_dataset.fingerprint.listing, *view))
+        self._histories = {self._basis: History()}
 
-    def due(self, step: int) -> bool:
-        return self.every > 0 and (step % self.every == 0 or step == self._total)
+    @property
+    def _history(self) -> History:
+        return self._histories[self._basis]
 
-    def measure(self, extractor: FeatureExtractor, step: int) -> tuple[dict[str, float], Features]:
-        """Values to log, and the features of the bank."""
-        bank = extractor.features(self.bank_data, self._bank_rows)
-        values = {
+    def is_due(self, step: int) -> bool:
+        """Return whether the teacher is to be measured after `step` steps."""
+        return self._period > 0 and (step % self._period == 0 or step == self._config.total_steps)
+
+    def run(self, teacher: Teacher, step: int, workers: int) -> dict[str, float]:
+        """Measure `teacher`, and return its scores. A measurement that fails returns none, and the run goes on."""
+        try:
+            extractor = self._build_extractor(teacher, workers)
+            bank = extractor.features(self._images.dataset, self._images.indices)
+            scores = self._score(extractor, bank)
+        except PeerError:
+            raise
+        except RunError as error:
+            log.warning("Could not measure the teacher at step %d, carrying on: %s", step, error)
+            return {}
+        self._corrupt_images = extractor.damage
+
+        self._history.add(step, scores)
+        self._announce(step, scores)
+        if scores.get("knn_top1", -1) > self._history.best_top1:
+            self._keep_as_best(teacher, step, scores["knn_top1"])
+        with files.best_effort("draw the report's pictures"), failing_together(self._dist_ctx):
+            if self._dist_ctx.is_main:
+                self._report.draw(extractor, self._images.dataset, bank, at_start=step == 0)
+        return scores
+
+    def verdict(self) -> str:
+        """Say whether training has helped."""
+        return self._history.verdict(self._config.total_steps)
+
+    def find_best_teacher(self) -> None:
+        """Learn from the run's folder which teacher is the best so far. It may be newer than the checkpoint."""
+        if self._images.knn is None:
+            return
+        best = None
+        if self._dist_ctx.is_main:
+            remembered = {
+                basis: BestTeacher(history.best_file, history.best_top1, history.best_step)
+                for basis, history in self._histories.items()
+                if history.best_step >= 0
+            }
+            best = find_best(self._folder, self._basis, remembered)
+        self._set_best(self._dist_ctx.broadcast_object(best))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the histories, by their basis."""
+        return {basis: dataclasses.asdict(history) for basis, history in self._histories.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take on the values of a `state_dict`."""
+        for stored_basis, fields in state.items():
+            basis = self._basis if stored_basis == self._first_release_basis else stored_basis
+            self._histories[basis] = History(**fields)
+
+    def _build_extractor(self, teacher: Teacher, workers: int) -> FeatureExtractor:
+        resources = Resources(inference_dtype(self._dist_ctx, self._config.train.precision), workers=workers)
+        with failing_together(self._dist_ctx):
+            extractor = FeatureExtractor(self._dist_ctx, teacher.backbone, resources, self._config.data)
+        extractor.damage = dict(self._corrupt_images)
+        extractor.strict = False  # features that are not finite make a bad score, which is worth logging
+        return extractor
+
+    def _score(self, extractor: FeatureExtractor, bank: Features) -> dict[str, float]:
+        scores = {
             "effective_rank": health.effective_rank(bank.values),
             "eval_spread": float(health.spread(bank.values)),
         }
-        history, report = self.history, f"effective rank {values['effective_rank']:.1f}"
-        if self._val is None:
-            log.info("Step %d: %s. Without --val-data this is a hint, not proof.", step, report)
+        task = self._images.knn
+        if task is not None:
+            queries = extractor.features(task.queries.dataset, task.query_indices)
+            bank_labels = task.bank.targets(bank.indices)
+            scores_by_k = knn.classify(
+                self._dist_ctx, bank.values, bank_labels, queries, task.queries, [knn.DEFAULT_K], knn.TEMPERATURE
+            )
+            scores["knn_top1"] = scores_by_k[knn.DEFAULT_K]["top1"]
+        return scores
+
+    def _announce(self, step: int, scores: dict[str, float]) -> None:
+        rank = f"effective rank {scores['effective_rank']:.1f}"
+        if "knn_top1" in scores:
+            log.info("Step %d: k-NN %.2f%%, %s.", step, scores["knn_top1"], rank)
         else:
-            queries, labels = extractor.features(self._val.dataset, self._query_rows), self._bank.targets(bank.indices)
-            scores = knn.classify(
-                extractor.dist_ctx, bank.values, labels, queries, self._val, [knn.DEFAULT_K], knn.TEMPERATURE
-            )
-            values["knn_top1"] = top1 = scores[knn.DEFAULT_K]["top1"]
-            log.info("Step %d: k-NN %.2f%%, %s.", step, top1, report)
-        if history.first is None:
-            history.first, history.first_step = values, step
-        history.latest, history.latest_step = values, step
-        for warning in warnings(history.first, values, step / self._total):
+            log.info("Step %d: %s. Without --val-data this is a hint, not proof.", step, rank)
+        for warning in self._history.warnings(progress=step / self._config.total_steps):
             log.warning("%s", warning)
-        return values, bank
 
-    def verdict(self) -> str:
-        first, latest = self.history.first, self.history.latest
-        if not (first and latest):
-            return "The teacher has not been measured."
-        if "knn_top1" not in latest:
-            return (
-                f"The effective rank went from {first['effective_rank']:.1f} to {latest['effective_rank']:.1f}. "
-                "That and the pictures are hints, not proof: give --val-data for a k-NN score."
-            )
-        history = self.history
-        start = f"at step {history.first_step}" if history.first_step else "before"
-        end = "after" if history.latest_step in (None, self._total) else f"at step {history.latest_step}"
-        verdict = f"k-NN went from {first['knn_top1']:.2f}% {start} to {latest['knn_top1']:.2f}% {end}."
-        if history.best_step < 0:
-            return verdict
-        return (
-            f"{verdict} The best saved teacher has {history.best_top1:.2f}%, "
-            f"at step {history.best_step}: {history.best_file}."
-        )
+    def _keep_as_best(self, teacher: Teacher, step: int, top1: float) -> None:
+        """The history changes only if the file could be written, so that the verdict never names a lost teacher."""
+        best = BestTeacher(self._history.best_file, top1, step)
+        written = False
+        if self._dist_ctx.is_main:
+            written = write_best(self._folder, self._basis, best, teacher)
+        if self._dist_ctx.broadcast_object(written):
+            self._set_best(best)
 
-    def _some(self, rows: np.ndarray, limit: int) -> np.ndarray:
-        return rows if len(rows) <= limit else np.sort(self._rng.choice(rows, limit, replace=False))
-
-    def _halves(self, labeled: LabeledDataset) -> tuple[np.ndarray, np.ndarray]:
-        """Of each class. A class's only image goes to the first."""
-        classes = [self._rng.permutation(np.flatnonzero(labeled.labels == c)) for c in range(len(labeled.classes))]
-        bank, queries = (np.sort(np.concatenate([rows[start::2] for rows in classes])) for start in (0, 1))
-        if not len(queries):
-            raise UserError(f"{labeled.dataset.description} needs two images in a class: one to find the other by.")
-        return bank, queries
-
-
-def warnings(first: dict[str, float], now: dict[str, float], progress: float) -> list[str]:
-    found = []
-    if now.get("knn_top1", 0) < first.get("knn_top1", 0):
-        found.append(
-            f"k-NN is below its start ({first['knn_top1']:.2f}%). If it stays there, lower optim.backbone_lr_mult."
-        )
-    # Fresh weights give all images nearly the same features, so a run from scratch gets time to part them.
-    if not now["eval_spread"] >= max(first["eval_spread"] / 10, _COLLAPSED_SPREAD * (progress >= 0.2)):
-        found.append(
-            f"The features have collapsed: images all look alike to the teacher (spread {now['eval_spread']:.4f}). "
-            "Try a lower optim.base_lr, a larger batch, or train.centering=sinkhorn_knopp."
-        )
-    return found
+    def _set_best(self, best: BestTeacher) -> None:
+        self._history.best_file = best.file
+        self._history.best_top1 = best.top1
+        self._history.best_step = best.step

@@ -1,4 +1,4 @@
-"""Telling the user how a run is going: a bar in a console, plain lines anywhere else."""
+"""Telling the user how a run is going, and what holds it back: a bar in a console, plain lines anywhere else."""
 
 import logging
 import statistics
@@ -6,22 +6,30 @@ import sys
 from collections import deque
 
 import rich.progress
+import torch
 
 from dinov2_win.config import ResolvedConfig
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.system.logs import duration
-from dinov2_win.training.timing import Times, bottleneck
+from dinov2_win.training.timing import StepTimes
 
 log = logging.getLogger(__name__)
 
-_WINDOW = 20  # steps
+_WINDOW = 20  # the number of recent steps that times are averaged over
+_LONG_STEP_SECONDS = 120  # with such steps, the user does not wait for a third before getting an estimate
+_NOTABLE_SHARE = 0.15  # of a step
 
 
 class Progress:
+    """A context manager that shows the run's progress."""
+
     def __init__(self, dist_ctx: DistContext, config: ResolvedConfig, steps_done: int) -> None:
-        self._dist_ctx, self._config, self._steps_done = dist_ctx, config, steps_done
-        self._recent: deque[list[Times]] = deque(maxlen=_WINDOW)
-        self._seen, self._estimated = 0, False
+        self._dist_ctx = dist_ctx
+        self._config = config
+        self._steps_done = steps_done
+        self._steps_seen = 0  # since this start
+        self._has_estimated = False
+        self._recent: deque[list[StepTimes]] = deque(maxlen=_WINDOW)
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=20),
             rich.progress.TextColumn("{task.description}", markup=False),
@@ -40,31 +48,70 @@ class Progress:
         if not self._bar.disable:
             self._bar.stop()
 
-    def advance(self, ranks: list[Times], loss: float, worth_a_line: bool) -> None:
-        """After each step, with every rank's times."""
-        self._steps_done, self._seen = self._steps_done + 1, self._seen + 1
-        if self._seen == 2:
+    def advance(self, times_by_rank: list[StepTimes], loss: float, write_line: bool) -> None:
+        """Count one more step. With `write_line`, the log gets a line about it."""
+        self._steps_done += 1
+        self._steps_seen += 1
+        if self._steps_seen == 2:
             self._recent.clear()  # the first step pays for starting up
-        self._recent.append(ranks)
-        seconds, total = self.mean_times().iter_time, self._config.total_steps
-        speed, left = self._config.global_batch / seconds, duration(seconds * (total - self._steps_done))
-        if not self._estimated and (self._seen > 2 or ranks[0].iter_time > 120 or self._steps_done == total):
-            self._estimated = True
-            log.info("Expected time: %s at %.1f images/s, plus evaluation.", left, speed)
-        line = f"Step {self._steps_done}/{total}  loss {loss:.4f}  {speed:.1f} images/s  {left} left"
+        self._recent.append(times_by_rank)
+
+        total_steps = self._config.total_steps
+        is_last = self._steps_done == total_steps
+        step_seconds = self.mean_times().iter_time
+        speed = self._config.global_batch / step_seconds
+        time_left = duration(step_seconds * (total_steps - self._steps_done))
+        can_estimate = self._steps_seen > 2 or times_by_rank[0].iter_time > _LONG_STEP_SECONDS or is_last
+        if can_estimate and not self._has_estimated:
+            self._has_estimated = True
+            log.info("Expected time: %s at %.1f images/s, plus evaluation.", time_left, speed)
+
+        line = f"Step {self._steps_done}/{total_steps}  loss {loss:.4f}  {speed:.1f} images/s  {time_left} left"
         self._bar.update(self._task, completed=self._steps_done, description=line)
-        if worth_a_line:
+        if write_line:
             log.log(logging.INFO if self._bar.disable else logging.DEBUG, "%s", line)
-        if self._seen == _WINDOW + 1 or (self._seen <= _WINDOW and self._steps_done == total):
-            self.explain_times()
 
-    def mean_times(self, rank: int = 0) -> Times:
-        return Times(*map(statistics.fmean, zip(*(ranks[rank] for ranks in self._recent))))
+        window_just_filled = self._steps_seen == _WINDOW + 1
+        if window_just_filled or (is_last and self._steps_seen <= _WINDOW):
+            self._explain_times()
 
-    def explain_times(self) -> None:
-        verdict = bottleneck([self.mean_times(rank) for rank in range(self._dist_ctx.size)], self._dist_ctx.device)
+    def mean_times(self, rank: int = 0) -> StepTimes:
+        """Return one rank's times, averaged over the recent steps."""
+        steps = [times_by_rank[rank] for times_by_rank in self._recent]
+        return StepTimes._make(statistics.fmean(column) for column in zip(*steps))
+
+    def _explain_times(self) -> None:
+        times_by_rank = [self.mean_times(rank) for rank in range(self._dist_ctx.size)]
+        times = times_by_rank[0]
         log.info(
             "A step takes %.3f s: data %.3f, compute %.3f, communication %.3f. The bottleneck is %s",
-            *self.mean_times(),
-            verdict,
+            times.iter_time,
+            times.data_time,
+            times.compute_time,
+            times.communication_time,
+            bottleneck(times_by_rank, self._dist_ctx.device),
         )
+
+
+def bottleneck(times_by_rank: list[StepTimes], device: torch.device) -> str:
+    """Name what limits the speed, and its remedy.
+
+    All ranks are needed to tell, since one rank's slow loader or card looks like communication to the others.
+    """
+    step_seconds = max(times.iter_time for times in times_by_rank)
+    loading = max(times.data_time for times in times_by_rank) / step_seconds
+    least_waiting = min(times.communication_time for times in times_by_rank) / step_seconds
+    most_waiting = max(times.communication_time for times in times_by_rank) / step_seconds
+
+    if loading > max(_NOTABLE_SHARE, least_waiting):
+        remedy = "Raise train.num_workers, move the images to a faster disk, or shrink very large ones once."
+        return f"loading images ({loading:.0%} of a step). {remedy}"
+    if least_waiting > _NOTABLE_SHARE:
+        remedy = "A larger train.global_batch_size exchanges gradients less often; parallel.strategy=ddp sends least."
+        return f"communication ({least_waiting:.0%} of a step). {remedy}"
+    if most_waiting > 2 * _NOTABLE_SHARE:
+        remedy = "A larger train.global_batch_size gives more micro-batches to share out by speed."
+        return f"a slower rank, for which others wait {most_waiting:.0%} of a step. {remedy}"
+    if device.type == "cuda":
+        return "computation, as it should be. Only more cards or a smaller model would help much."
+    return "computation, as it should be. A GPU would help most."

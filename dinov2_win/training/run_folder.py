@@ -1,4 +1,4 @@
-"""A run's folder: one run at a time, and nothing in it is ever thrown away. Does not import torch."""
+"""A run's folder: one run at a time, and nothing in it is ever thrown away. This module does not import torch."""
 
 import contextlib
 import logging
@@ -42,7 +42,10 @@ _WORK = (
 
 @contextlib.contextmanager
 def claimed(folder: Path, resume: bool, init: str) -> Iterator[None]:
-    """Hold the folder for one run. The system releases it when this process ends, however it does."""
+    """Hold the folder for one run, after moving aside any earlier work that this run would overwrite.
+
+    The system releases the lock when this process ends, however it does. `init` names the run's initial weights.
+    """
     lock = filelock.FileLock(folder / ".lock")
     try:
         lock.acquire(timeout=2)  # a run that was just killed needs a moment to let go
@@ -50,23 +53,29 @@ def claimed(folder: Path, resume: bool, init: str) -> Iterator[None]:
         raise UserError(f"Another run is using {folder}. Stop it, or choose another --output-dir.") from None
     try:
         # Weights without a checkpoint cannot be resumed, and a fresh start would overwrite them.
-        orphaned = not checkpoints.saved_folders(folder / CHECKPOINTS)
-        if not resume or (orphaned and _matching(folder, _TEACHERS)):
+        has_checkpoint = bool(checkpoints.saved_folders(folder / CHECKPOINTS))
+        if not resume or (not has_checkpoint and _matching(folder, _TEACHERS)):
             _set_aside(folder, init)
-        for torn in _matching(folder, tuple(f"{pattern}.*.partial" for pattern in _TEACHERS)):  # left by a kill
-            with files.best_effort(f"remove {torn}"):
-                torn.unlink()
+        _remove_torn_files(folder)
         yield
     finally:
         lock.release()
 
 
 def write_config(folder: Path, config: Config) -> None:
+    """Write the resolved settings to config.yaml, or beside it if that is the user's own file."""
     path = folder / "config.yaml"
     with files.best_effort(f"write {path}"):
-        if path.exists() and not path.read_bytes().startswith(_CONFIG_HEADER.encode()):  # it is the user's own
+        if path.exists() and not path.read_bytes().startswith(_CONFIG_HEADER.encode()):
             path = folder / "config.resolved.yaml"
         files.write_atomically(path, _CONFIG_HEADER + dump_config(config))
+
+
+def _remove_torn_files(folder: Path) -> None:
+    """Remove the teachers that a kill left half written. They are large, and nothing else would replace them."""
+    for path in _matching(folder, tuple(f"{pattern}.*.partial" for pattern in _TEACHERS)):
+        with files.best_effort(f"remove {path}"):
+            path.unlink()
 
 
 def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
@@ -77,14 +86,15 @@ def _set_aside(folder: Path, init: str) -> None:
     present = _matching(folder, _WORK)
     if not present:
         return
-    source = files.full_path(init)
-    if (
-        init
-        and source.is_relative_to(folder)
-        and any(p.is_relative_to(source) or source.is_relative_to(p) for p in present)
-    ):
+    if init and _would_move(files.full_path(init), folder, present):
         raise UserError(f"The initial weights belong to the run in {folder}. Choose another --output-dir.")
     target = files.set_aside(folder, present)
     for path in folder.glob("config*.yaml"):  # copied, since it may be the user's own
         shutil.copy(path, target)
     log.info("The earlier run's work is now in %s.", target)
+
+
+def _would_move(weights: Path, folder: Path, moved: list[Path]) -> bool:
+    if not weights.is_relative_to(folder):
+        return False
+    return any(path.is_relative_to(weights) or weights.is_relative_to(path) for path in moved)

@@ -1,46 +1,65 @@
-"""What changes over a run, as a function of the step alone."""
+"""The values that change over a run, as functions of the step alone."""
 
 import math
 from typing import NamedTuple
+
+from fvcore.common.param_scheduler import CosineParamScheduler, LinearParamScheduler
 
 from dinov2_win.config import ResolvedConfig
 
 
 class ScheduleValues(NamedTuple):
-    lr: float
-    last_layer_lr: float
-    backbone_lr: float
-    wd: float
-    mom: float
+    """The values for one step. The metrics file stores them under these names, which are the original's."""
+
+    lr: float  # the learning rate of the heads
+    last_layer_lr: float  # of their prototypes
+    backbone_lr: float  # of the backbone, before layer-wise decay
+    wd: float  # weight decay
+    mom: float  # the teacher's momentum
     teacher_temp: float
 
 
 def schedule_at(config: ResolvedConfig, step: int) -> ScheduleValues:
-    optim, teacher, total = config.optim, config.teacher, config.total_steps
+    """Return the values for `step`, counted from 0."""
+    optim = config.optim
+    teacher = config.teacher
+    progress = min(step / config.total_steps, 1)
 
-    def steps_in(epochs: float) -> int:  # a run of another length keeps its proportions
-        return round(epochs * total / optim.epochs)
+    lr = _learning_rate(config, step)
+    last_layer_is_frozen = step < _steps_in(config, optim.freeze_last_layer_epochs)
+    backbone_is_frozen = step < _steps_in(config, optim.freeze_backbone_epochs)
+    weight_decay = CosineParamScheduler(optim.weight_decay, optim.weight_decay_end)
+    momentum = CosineParamScheduler(teacher.momentum_teacher, teacher.final_momentum_teacher)
+    temperature = LinearParamScheduler(teacher.warmup_teacher_temp, teacher.teacher_temp)
+    temperature_warmup_steps = _steps_in(config, teacher.warmup_teacher_temp_epochs)
 
-    peak, warmup = optim.base_lr * math.sqrt(config.global_batch / 1024), steps_in(optim.warmup_epochs)
-    if step < warmup:
-        lr = _ramp(0, peak, step, warmup)
-    else:
-        lr = _cosine(peak, optim.min_lr, (step - warmup) / max(total - warmup, 1))
     return ScheduleValues(
         lr=lr,
-        last_layer_lr=lr if step >= steps_in(optim.freeze_last_layer_epochs) else 0.0,
-        backbone_lr=lr * optim.backbone_lr_mult if step >= steps_in(optim.freeze_backbone_epochs) else 0.0,
-        wd=_cosine(optim.weight_decay, optim.weight_decay_end, step / total),
-        mom=_cosine(teacher.momentum_teacher, teacher.final_momentum_teacher, step / total),
-        teacher_temp=_ramp(
-            teacher.warmup_teacher_temp, teacher.teacher_temp, step, steps_in(teacher.warmup_teacher_temp_epochs)
-        ),
+        last_layer_lr=0.0 if last_layer_is_frozen else lr,
+        backbone_lr=0.0 if backbone_is_frozen else lr * optim.backbone_lr_mult,
+        wd=weight_decay(progress),
+        mom=momentum(progress),
+        teacher_temp=temperature(_warmup_progress(step, temperature_warmup_steps)),
     )
 
 
-def _ramp(start: float, end: float, step: int, length: int) -> float:
-    return end if step >= length else start + (end - start) * step / max(length - 1, 1)
+def _learning_rate(config: ResolvedConfig, step: int) -> float:
+    """The rate rises in a line to its peak, which grows with the root of the batch size, and falls along a cosine."""
+    peak = config.optim.base_lr * math.sqrt(config.global_batch / 1024)
+    warmup_steps = _steps_in(config, config.optim.warmup_epochs)
+    if step < warmup_steps:
+        return LinearParamScheduler(0.0, peak)(_warmup_progress(step, warmup_steps))
+    decay_progress = (step - warmup_steps) / max(config.total_steps - warmup_steps, 1)
+    return CosineParamScheduler(peak, config.optim.min_lr)(min(decay_progress, 1))
 
 
-def _cosine(start: float, end: float, progress: float) -> float:
-    return end + (start - end) * (1 + math.cos(math.pi * min(progress, 1))) / 2
+def _warmup_progress(step: int, warmup_steps: int) -> float:
+    """A warm-up reaches its end value at its own last step, as in the original."""
+    if step >= warmup_steps:
+        return 1.0
+    return step / max(warmup_steps - 1, 1)
+
+
+def _steps_in(config: ResolvedConfig, epochs: float) -> int:
+    """A phase keeps its share of `optim.epochs`, whatever the run's length."""
+    return round(epochs * config.total_steps / config.optim.epochs)

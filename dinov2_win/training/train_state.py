@@ -1,90 +1,90 @@
-"""A trainer's tensors as whole ones, by name: the same whatever the strategy and the number of ranks.
+"""Moving the training state between whole tensors on the main rank and shards on all ranks.
 
-Only the first rank reads or writes them, so no drive need be shared. All ranks must make these calls together.
+Whole tensors look the same under every strategy, so a run can resume on other cards. Only the main rank reads or
+writes them, so no drive need be shared. All ranks must make these calls together.
 """
 
-import dataclasses
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dinov2_win.config import Config
 from dinov2_win.data.preprocessing import Preprocessing
+from dinov2_win.distributed.context import DistContext
+from dinov2_win.distributed.dtensors import copy_tensors_, full_tensor, shard_like, to_local
 from dinov2_win.errors import UserError
-from dinov2_win.method.network import Network
-from dinov2_win.training.loss_scaler import LossScaler
-from dinov2_win.training.parallelize import full_tensor, shard_like, to_local
+from dinov2_win.method.base import Role
+from dinov2_win.method.network import BackboneWithHeads
 from dinov2_win.training.train_step import TrainStep
 from dinov2_win.weights.backbone import BackboneWeights, Tensors
 
-NamedTensors = Iterable[tuple[str, Tensor]]
+
+class Teacher(NamedTuple):
+    """A copy on the CPU of the network that is the run's result."""
+
+    backbone: BackboneWeights
+    tensors: Tensors  # of the backbone and the heads, named as in a teacher file
 
 
-def initialize(trainer: TrainStep, given: Tensors | None = None) -> None:
-    """Random weights from the seed, except for those `given` on the first rank. The teacher starts as a copy."""
+def initialize(train_step: TrainStep, pretrained: Tensors | None = None) -> None:
+    """Draw random weights from the seed, except for those that the main rank gives as `pretrained`."""
     weights: Tensors = {}
-    if trainer.dist_ctx.is_main:
-        torch.manual_seed(trainer.config.train.seed)
-        weights = Network(trainer.config).state_dict() | (given or {})
-    _fill(trainer, "student.", ((f"student.{name}", weights.pop(name)) for name in list(weights)))
-    with torch.no_grad():
-        for name, weight in trainer.pair.teacher_weights.items():
-            to_local(weight).copy_(to_local(trainer.pair.student_weights[name]))
+    if train_step.dist_ctx.is_main:
+        torch.manual_seed(train_step.config.train.seed)
+        weights = BackboneWithHeads(train_step.config).state_dict() | (pretrained or {})
+    trained = train_step.method.trained
+    _broadcast_into(train_step.dist_ctx, trained.parameters, weights)
+    for network in train_step.method.networks.values():
+        if network.role is Role.AVERAGED:
+            copy_tensors_(network.parameters, trained.parameters)
 
 
-def restore(trainer: TrainStep, saved: dict[str, Any], stored: NamedTensors) -> None:
-    """From what `counters` and `tensors` gave."""
-    trainer.steps_done, trainer.optimizer.updates = saved["step"], saved["updates"]
-    trainer.guard = LossScaler(**saved["guard"])
-    _fill(trainer, "", stored)
+def restore(train_step: TrainStep, values: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    """Restore a checkpoint, from its JSON `values` on every rank and its `tensors` on the main rank."""
+    live_tensors, _ = split_state(train_step.state_dict())
+    _broadcast_into(train_step.dist_ctx, live_tensors, tensors)
+    train_step.load_state_dict({**values, **live_tensors})
 
 
-def counters(trainer: TrainStep) -> dict[str, Any]:
-    guard = dataclasses.asdict(trainer.guard)
-    return {"step": trainer.steps_done, "updates": trainer.optimizer.updates, "guard": guard}
+def split_state(state: Mapping[str, Any]) -> tuple[Tensors, dict[str, Any]]:
+    """Separate a state dict's tensors from its other values."""
+    tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    values = {name: value for name, value in state.items() if name not in tensors}
+    return tensors, values
 
 
-def tensors(trainer: TrainStep, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """One at a time, so that no device ever holds them all."""
-    for name, part, like in _parts(trainer):
-        if name.startswith(prefix):
-            yield name, full_tensor(part, like)
+def gather_tensors(tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor whole, one at a time, so that no device ever holds them all."""
+    for name, tensor in tensors.items():
+        yield name, full_tensor(tensor)
 
 
-def teacher(trainer: TrainStep) -> tuple[BackboneWeights, Tensors]:
-    """On the CPU: the backbone, and all tensors under the names of a teacher export."""
-    found = {name.removeprefix("teacher."): tensor.cpu() for name, tensor in tensors(trainer, "teacher.")}
-    own = {name.removeprefix("backbone."): tensor for name, tensor in found.items() if name.startswith("backbone.")}
-    return described(trainer.config, own), found
+def gather_teacher(train_step: TrainStep) -> Teacher:
+    """Copy the network that the method exports to every rank's CPU."""
+    method = train_step.method
+    tensors = {name: tensor.cpu() for name, tensor in gather_tensors(method.networks[method.exported].parameters)}
+    backbone_tensors = {
+        name.removeprefix("backbone."): tensor for name, tensor in tensors.items() if name.startswith("backbone.")
+    }
+    return Teacher(describe_backbone(train_step.config, backbone_tensors), tensors)
 
 
-def described(config: Config, weights: Tensors) -> BackboneWeights:
-    return BackboneWeights(config.architecture, Preprocessing.from_config(config), weights)
-
-
-def _parts(trainer: TrainStep) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """Each stored name, this rank's part of that tensor, and a tensor that is split the same way."""
-    pair, optimizer = trainer.pair, trainer.optimizer
-    for side, weights in (("teacher", pair.teacher_weights), ("student", pair.student_weights)):
-        yield from ((f"{side}.{name}", to_local(weight), weight) for name, weight in weights.items())
-    for kind, moments in (("exp_avg", optimizer.exp_avg), ("exp_avg_sq", optimizer.exp_avg_sq)):
-        yield from ((f"{kind}.{name}", moment, pair.student_weights[name]) for name, moment in moments.items())
-    yield from ((f"centre.{kind}", center, center) for kind, center in trainer.objective.centers.items())
+def describe_backbone(config: Config, tensors: Tensors) -> BackboneWeights:
+    """Attach to a backbone's `tensors` what is needed to use them."""
+    return BackboneWeights(config.architecture, Preprocessing.from_config(config), tensors)
 
 
 @torch.no_grad()
-def _fill(trainer: TrainStep, prefix: str, source: NamedTensors) -> None:
-    dist_ctx, source = trainer.dist_ctx, iter(source)
-    read: Tensors = {}
-    for name, part, like in _parts(trainer):
-        if name.startswith(prefix):
-            tensor = torch.empty(like.shape, device=dist_ctx.device)
-            if dist_ctx.is_main:
-                while name not in read and (entry := next(source, None)):
-                    read[entry[0]] = entry[1]
-                if name not in read or read[name].shape != like.shape:
-                    raise UserError(f"The stored weights lack {name} with the shape {list(like.shape)}.")
-                tensor.copy_(read.pop(name))
-            part.copy_(shard_like(dist_ctx.broadcast(tensor), like))
+def _broadcast_into(dist_ctx: DistContext, destinations: Tensors, sources: Mapping[str, Tensor]) -> None:
+    """Fill each rank's shard of `destinations` from the whole tensors that the main rank has in `sources`."""
+    for name, destination in destinations.items():
+        whole = torch.empty(destination.shape, device=dist_ctx.device)
+        if dist_ctx.is_main:
+            source = sources.get(name)
+            if source is None or source.shape != destination.shape:
+                raise UserError(f"The stored weights lack {name} with the shape {list(destination.shape)}.")
+            whole.copy_(source)
+        dist_ctx.broadcast(whole)
+        to_local(destination).copy_(shard_like(whole, destination))

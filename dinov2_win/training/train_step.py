@@ -1,6 +1,7 @@
-"""One optimiser step of DINOv2, over any number of micro-batches and ranks."""
+"""One optimizer step, over any number of micro-batches and ranks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,90 +9,97 @@ from torch import Tensor
 from dinov2_win.config import ResolvedConfig
 from dinov2_win.data.loader import MicroBatch
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.method.dinov2 import Objective
-from dinov2_win.method.network import Network, Outputs
-from dinov2_win.system import waiting
-from dinov2_win.system.torch_private import foreach_lerp_
-from dinov2_win.training.accelerators import accelerate
+from dinov2_win.method.base import Method
+from dinov2_win.method.dinov2 import DINOv2
 from dinov2_win.training.loss_scaler import LossScaler
 from dinov2_win.training.optimizer import Optimizer
-from dinov2_win.training.parallelize import parallelize, to_local
+from dinov2_win.training.parallelize import parallelize
 from dinov2_win.training.planner import Plan
 from dinov2_win.training.schedules import schedule_at
 from dinov2_win.training.timing import StepClock
 
 
+class StepLosses(NamedTuple):
+    """What the forward and backward passes leave for the update, besides the gradients."""
+
+    targets: list[Any]
+    losses: dict[str, Tensor]  # this rank's part of the means over the step
+
+
 class TrainStep:
-    """Its weights are undefined until `state.initialize` or `state.restore` fills them."""
+    """Holds a method and its optimizer. The weights have no values until `train_state` initializes or restores them."""
 
     def __init__(self, dist_ctx: DistContext, config: ResolvedConfig, plan: Plan) -> None:
-        self.dist_ctx, self.config, self.plan = dist_ctx, config, plan
-        self.clock = StepClock(dist_ctx.device)
-        with torch.device("meta"):
-            student, teacher = Network(config), Network(config).eval().requires_grad_(False)
-        for network in (student, teacher):
-            accelerate(network.backbone, plan.attention, plan.activation_checkpointing, plan.compile)
-        self.pair = parallelize(student, teacher, dist_ctx, plan.strategy, plan.dtype, self.clock)
-        self.optimizer = Optimizer(self.pair.student_weights, config)
-        self.objective = Objective(config, dist_ctx.device, self._stack)
-        self.guard = LossScaler()
+        self.dist_ctx = dist_ctx
+        self.config = config
+        self.plan = plan
         self.steps_done = 0
+        self.clock = StepClock(dist_ctx.device)
+        self.method: Method = DINOv2(config, dist_ctx.device, self._all_gather)
+        self.parallel = parallelize(self.method, dist_ctx, plan, self.clock)
+        self.optimizer = Optimizer(self.method.trained.parameters, config)
+        self.loss_scaler = LossScaler(enabled=plan.precision == "fp16")
 
-    def step(self, batches: Sequence[MicroBatch]) -> dict[str, float]:
-        """Learn from this rank's share of the step. Returns values to log, which are the same on all ranks."""
-        return self.update(self.backward(batches))
+    def __call__(self, micro_batches: Sequence[MicroBatch]) -> dict[str, float]:
+        """Learn from this rank's share of a step. Return values to log, which are the same on all ranks."""
+        return self.update(self.forward_backward(micro_batches))
 
-    def backward(self, batches: Sequence[MicroBatch]) -> dict[str, Tensor]:
-        """Leave the whole step's mean gradient in the student. Returns this rank's part of the mean losses."""
-        config, clock = self.config, self.clock
-        self.pair.start_step()
-        self.objective.set_targets(self._teach(batches), schedule_at(config, self.steps_done).teacher_temp)
-        weight = self._loss_scale * self.dist_ctx.size / config.micro_batches  # DDP and FSDP divide by the ranks
+    def forward_backward(self, micro_batches: Sequence[MicroBatch]) -> StepLosses:
+        """Accumulate the mean gradient of the whole step, times the loss scale."""
+        with self.parallel.computing_targets():
+            teacher_temp = schedule_at(self.config, self.steps_done).teacher_temp
+            targets = self.method.compute_targets(micro_batches, teacher_temp)
+
+        # We want the mean over all ranks' micro-batches, but DDP and FSDP divide by the number of ranks.
+        grad_scale = self.loss_scaler.scale * self.dist_ctx.size / self.config.micro_batches
         losses: dict[str, Tensor] = {}
-        for index, batch in enumerate(batches):
-            waiting.heartbeat()
-            with self.pair.micro_batch(last=index == len(batches) - 1):
-                with clock.forward.running():
-                    loss, logged = self.objective.loss(index, batch, self.pair.student(batch))
-                (loss * weight).backward()
-            clock.waiting.stop()
-            losses = {name: losses.get(name, 0) + value / config.micro_batches for name, value in logged.items()}
-        return losses
+        for index, batch in enumerate(micro_batches):
+            with self.parallel.accumulate(sync_grads=index == len(micro_batches) - 1):
+                loss, terms = self.method.loss(batch, targets[index])
+                (loss * grad_scale).backward()
+            self.clock.waiting.stop()
+            for name, term in terms.items():
+                losses[name] = losses.get(name, 0) + term.detach() / self.config.micro_batches
+        return StepLosses(targets, losses)
 
-    def update(self, own_losses: dict[str, Tensor]) -> dict[str, float]:
-        """Clip, step and move the teacher, unless anything is not finite on any rank."""
-        rates, scale, pair = schedule_at(self.config, self.steps_done), self._loss_scale, self.pair
-        copies = 1 if pair.sharded else self.dist_ctx.size
-        squares = {module: (norm / scale) ** 2 / copies for module, norm in self.optimizer.gradient_norms().items()}
-        own = torch.stack([*own_losses.values(), *(square.to(self.dist_ctx.device) for square in squares.values())])
-        totals = iter(self._stack(own).sum(0).tolist())  # here the host waits for the device
-        losses = {name: next(totals) for name in own_losses}
-        norms = {module: next(totals) ** 0.5 for module in squares}
+    def update(self, step_losses: StepLosses) -> dict[str, float]:
+        """Clip the gradients and update the weights, unless anything is not finite on any rank."""
+        schedule = schedule_at(self.config, self.steps_done)
+        loss_scale = self.loss_scaler.scale
+        losses, grad_norms = self._reduce_losses_and_grad_norms(step_losses.losses)  # here the host waits for the GPU
 
-        applied = self.guard.should_step(self.steps_done, losses, norms, scaling=self.plan.precision == "fp16")
-        self.objective.finish(applied)
-        if applied:
-            self.optimizer.step(rates, norms, scale)
-            teacher, student = (
-                list(map(to_local, side.values())) for side in (pair.teacher_weights, pair.student_weights)
-            )
-            foreach_lerp_(teacher, student, 1 - rates.mom)
-        pair.clear_gradients()
+        if self.loss_scaler.should_step(self.steps_done, losses, grad_norms):
+            self.optimizer.clip_and_step(schedule, grad_norms, loss_scale)
+            self.method.after_step(step_losses.targets, schedule.mom)
+        self.parallel.zero_grad()
         self.steps_done += 1
-        return rates._asdict() | losses | {f"grad_norm_{module}": norm for module, norm in norms.items()}
+        return schedule._asdict() | losses | {f"grad_norm_{module}": norm for module, norm in grad_norms.items()}
 
-    @property
-    def _loss_scale(self) -> float:
-        return self.guard.scale if self.plan.precision == "fp16" else 1.0
+    def state_dict(self) -> dict[str, Any]:
+        """Return the live tensors and the counters that a checkpoint must hold, by their stored names."""
+        counters = {"step": self.steps_done, "guard": self.loss_scaler.state_dict()}
+        return counters | self.method.state_dict() | self.optimizer.state_dict()
 
-    def _teach(self, batches: Sequence[MicroBatch]) -> Iterator[Outputs]:
-        for batch in batches:
-            waiting.heartbeat()
-            with torch.no_grad(), self.clock.forward.running():
-                outputs = self.pair.teacher(batch)
-            yield outputs
-        self.pair.release_teacher()
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take on the values of a `state_dict`."""
+        self.steps_done = state["step"]
+        self.loss_scaler.load_state_dict(state["guard"])
+        self.method.load_state_dict(state)
+        self.optimizer.load_state_dict(state)
 
-    def _stack(self, tensor: Tensor) -> Tensor:
+    def _reduce_losses_and_grad_norms(self, losses: dict[str, Tensor]) -> tuple[dict[str, float], dict[str, float]]:
+        """Return the step's losses and each module's unscaled gradient norm, from one small exchange."""
+        # Squared norms add up over shards. Where each rank has the whole gradient, each adds its fraction.
+        copies = 1 if self.parallel.is_sharded else self.dist_ctx.size
+        squared_norms = {
+            module: (norm.to(self.dist_ctx.device) / self.loss_scaler.scale) ** 2 / copies
+            for module, norm in self.optimizer.local_grad_norms().items()
+        }
+        parts = losses | squared_norms
+        sums = self._all_gather(torch.stack(list(parts.values()))).sum(0).tolist()
+        totals = dict(zip(parts, sums, strict=True))
+        return {name: totals[name] for name in losses}, {module: totals[module] ** 0.5 for module in squared_norms}
+
+    def _all_gather(self, tensor: Tensor) -> Tensor:
         with self.clock.waiting.running():
             return self.dist_ctx.all_gather(tensor)

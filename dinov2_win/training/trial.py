@@ -1,13 +1,15 @@
 """`train` without data: a few steps on the bundled images, to show what a model needs. Nothing is saved."""
 
 import logging
+import statistics
 
-from dinov2_win.config import with_values
+from dinov2_win.config import ResolvedConfig, with_values
 from dinov2_win.data.corrupt_images import CorruptImageReport
 from dinov2_win.data.specs import BUNDLED_TRAIN, open_dataset
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.system import hardware
-from dinov2_win.training import settings, train_state
+from dinov2_win.training import train_state
+from dinov2_win.training.new_run import resolve_new_run
 from dinov2_win.training.planner import Planner
 from dinov2_win.training.request import TrainRequest
 from dinov2_win.training.step_runner import StepRunner
@@ -16,39 +18,52 @@ from dinov2_win.training.train_step import TrainStep
 log = logging.getLogger(__name__)
 
 _STEPS = {"cpu": 3, "cuda": 10}
-_CPU_BATCH = 4  # more would only take longer
+_CPU_BATCH_SIZE = 4  # more would only take longer
 _MAX_WORKERS = 4  # more would take longer to start than the trial lasts
 
 
-def run(dist_ctx: DistContext, request: TrainRequest) -> None:
+def run_trial(dist_ctx: DistContext, request: TrainRequest) -> None:
+    """Do one rank's part of a trial, and report its speed and memory."""
     log.info("This is a trial on the bundled images, as no --data was given. Nothing is saved.")
     dataset = open_dataset(BUNDLED_TRAIN)
-    config, initial = settings.for_new_run(dist_ctx, request, dataset)
-    workers = config.train.num_workers
-    if workers is None:
-        workers = hardware.worker_count(dist_ctx.device, dist_ctx.local_size)
-    config = with_values(config, {"train.num_workers": min(workers, _MAX_WORKERS)})
-    full = config.train.batch_size_per_gpu
-    limit = min(full, _CPU_BATCH) if dist_ctx.device.type == "cpu" else full
-    for size in (size for size in range(limit, 0, -1) if full % size == 0):
-        config = with_values(
-            config, {"train.batch_size_per_gpu": size, "train.global_batch_size": size * dist_ctx.size}
-        )
-        if (planner := Planner(dist_ctx, config)).fits():
-            break
-    trainer = TrainStep(dist_ctx, config, planner.plan())
-    train_state.initialize(trainer, initial)
-    seconds = []
-    with StepRunner(trainer, dataset, CorruptImageReport(len(dataset), 0)) as stepper:
+    full_config, pretrained = resolve_new_run(dist_ctx, request, dataset)
+    config = _shrink_to_fit(dist_ctx, _with_few_workers(dist_ctx, full_config))
+    train_step = TrainStep(dist_ctx, config, Planner(dist_ctx, config).plan())
+    train_state.initialize(train_step, pretrained)
+
+    step_seconds = []
+    with StepRunner(train_step, dataset, CorruptImageReport(len(dataset), 0)) as runner:
         for step in range(1, _STEPS[dist_ctx.device.type] + 1):
-            values, times, *_ = stepper.step()
-            seconds.append(times[0].iter_time)
-            log.info("Step %d: loss %.4f, %.2f s.", step, values["total_loss"], seconds[-1])
+            result = runner.step()
+            step_seconds.append(result.times_by_rank[0].iter_time)
+            log.info("Step %d: loss %.4f, %.2f s.", step, result.metrics["total_loss"], step_seconds[-1])
+
+    peak_bytes = max(dist_ctx.all_gather_object(hardware.peak_memory(dist_ctx.device)))
     log.info(
         "The trial is complete: %.2f images/s with %d of the preset's %d images for each rank, and a peak memory of "
         "%.1f GiB. Add --data FOLDER to train.",
-        config.global_batch * len(seconds[1:]) / sum(seconds[1:]),
-        size,
-        full,
-        max(dist_ctx.all_gather_object(hardware.peak_memory(dist_ctx.device))) / hardware.GIB,
+        config.global_batch / statistics.fmean(step_seconds[1:]),  # the first step pays for starting up
+        config.train.batch_size_per_gpu,
+        full_config.train.batch_size_per_gpu,
+        peak_bytes / hardware.GIB,
     )
+
+
+def _with_few_workers(dist_ctx: DistContext, config: ResolvedConfig) -> ResolvedConfig:
+    workers = config.train.num_workers
+    if workers is None:
+        workers = hardware.worker_count(dist_ctx.device, dist_ctx.local_size)
+    return with_values(config, {"train.num_workers": min(workers, _MAX_WORKERS)})
+
+
+def _shrink_to_fit(dist_ctx: DistContext, config: ResolvedConfig) -> ResolvedConfig:
+    """Give each rank one micro-batch: the largest that fits, of those that divide the configured one."""
+    full_size = config.train.batch_size_per_gpu
+    largest = min(full_size, _CPU_BATCH_SIZE) if dist_ctx.device.type == "cpu" else full_size
+    sizes = [size for size in range(largest, 0, -1) if full_size % size == 0]
+    for size in sizes:
+        changes = {"train.batch_size_per_gpu": size, "train.global_batch_size": size * dist_ctx.size}
+        config = with_values(config, changes)
+        if Planner(dist_ctx, config).fits():
+            break
+    return config

@@ -11,11 +11,11 @@ from safetensors.torch import load_file
 from dinov2_win.config import build_config, parse_overrides, read_settings, resolve
 from dinov2_win.data.loader import MicroBatch
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.method import losses
-from dinov2_win.model import layers, products
+from dinov2_win.distributed.dtensors import full_tensor
+from dinov2_win.fast_paths import cpu_tuning
+from dinov2_win.method import cross_entropy
 from dinov2_win.training import parallelize, train_state
 from dinov2_win.training.load_balancer import LoadBalancer
-from dinov2_win.training.parallelize import full_tensor, to_local
 from dinov2_win.training.planner import Plan
 from dinov2_win.training.train_step import TrainStep
 
@@ -52,21 +52,21 @@ def replay(dist_ctx, case, plan):
         return MicroBatch.of([x for x in crops if len(x)], inputs["masks"].bool().numpy(), np.random.default_rng(0))
 
     trainer = TrainStep(dist_ctx, config, plan)
-    assert trainer.pair.student_weights.keys() == group("initial.").keys()
+    assert trainer.method.trained.parameters.keys() == group("initial.").keys()
     train_state.initialize(trainer, group("initial."))
-    share = LoadBalancer(count * copies, dist_ctx.size, enabled=False).share(dist_ctx.rank)
+    share = LoadBalancer(count * copies, dist_ctx.size, enabled=False).micro_batch_ids(dist_ctx.rank)
     for step, expected in enumerate(json.loads((case / "steps.json").read_text())["steps"]):
-        own_losses = trainer.backward([micro_batch(step, rank) for rank in share])
+        own_losses = trainer.forward_backward([micro_batch(step, rank) for rank in share])
         if step == 0:
             for name, theirs in sorted(group("gradient.").items()):
-                weight = trainer.pair.student_weights[name]
-                assert_near(full_tensor(to_local(weight.grad), weight), theirs, 1e-4, name)
+                weight = trainer.method.trained.parameters[name]
+                assert_near(full_tensor(weight.grad), theirs, 1e-4, name)
         logged = trainer.update(own_losses)
         for module, norm in expected.pop("grad_norm").items():
             assert logged[f"grad_norm_{module}"] == pytest.approx(norm, rel=1e-4), (step, module)
         for name, value in expected.items():
             assert logged[name] == pytest.approx(value, abs=2e-5 if "loss" in name else 1e-12), (step, name)
-    for name, ours in train_state.teacher(trainer)[1].items():
+    for name, ours in train_state.gather_teacher(trainer).tensors.items():
         if not name.endswith("attn.qkv.bias"):
             assert_near(ours, tensors[f"final_teacher.{name}"], 2e-5, name)
 
@@ -89,9 +89,9 @@ def replay_each(dist_ctx, cases, strategies):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_reference_in_one_process(case, as_at_full_size, activation_checkpointing, monkeypatch):
     if as_at_full_size:  # the paths that only large tensors take
-        monkeypatch.setitem(losses.CHUNK_LOGITS, "cpu", 500)
-        monkeypatch.setattr(layers, "RECOMPUTE_MIN_BYTES", 0)
-        monkeypatch.setattr(products, "ONEDNN_MIN_MULTIPLIES", 0)
+        monkeypatch.setitem(cross_entropy.CHUNK_LOGITS, "cpu", 500)
+        monkeypatch.setattr(cpu_tuning, "RECOMPUTE_MIN_BYTES", 0)
+        monkeypatch.setattr(cpu_tuning, "ONEDNN_MIN_MULTIPLIES", 0)
     replay(DistContext(), case, Plan(activation_checkpointing=activation_checkpointing))
 
 

@@ -1,27 +1,19 @@
+"""The plain model."""
+
 import dataclasses
-import importlib.util
-import os
-from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from functorch.compile import make_boxed_func
-from helpers import tiny_config
-from torch._dynamo.backends.common import aot_autograd
 
+import dinov2_win
 from dinov2_win.config import build_config, parse_overrides
 from dinov2_win.model.architecture import Architecture
-from dinov2_win.model.attention import sdpa, why_unusable
-from dinov2_win.model.layers import Block
-from dinov2_win.model.packing import draw_drop_path_rows, pack, unpack
+from dinov2_win.model.drop_path import block_drop_rates, branch_scale, draw_kept
 from dinov2_win.model.vit import VisionTransformer
-from dinov2_win.training.accelerators import accelerate, choose_attention, choose_compile, separate_compile_caches
 from dinov2_win.weights.backbone import build_on_meta
 
-ARCH = Architecture(16, depth=2, num_heads=2, patch_size=4, image_size=16)
-CPU = torch.device("cpu")
+ARCH = Architecture(embed_dim=64, depth=2, num_heads=1, patch_size=4, image_size=16, num_register_tokens=1)
 
 
 @pytest.mark.parametrize(
@@ -44,103 +36,48 @@ def test_the_released_models_parameter_counts(name, ffn, count):
     assert sum(weight.numel() for weight in model.parameters()) == count
 
 
-@pytest.mark.parametrize("activation_checkpointing", [False, True])
 @pytest.mark.parametrize("ffn", ["mlp", "swiglu", "identity"])
-def test_stochastic_depth_equals_the_plain_formula(ffn, activation_checkpointing):
-    torch.manual_seed(0)
-    block, layout = Block(dataclasses.replace(ARCH, ffn_layer=ffn)).double(), ((4, 5), (7, 3))
-    block.activation_checkpointing = activation_checkpointing
-    x = torch.randn(41, 16, dtype=torch.double, requires_grad=True)
-    attn_rows, mlp_rows = draw_drop_path_rows(layout, [0.4, 0.4], np.random.default_rng(0), x)
-    assert attn_rows.layout == ((2, 5), (4, 3)) and not torch.equal(attn_rows.rows, mlp_rows.rows)
+@pytest.mark.parametrize("layerscale", [0.5, None])
+def test_forward_hooks_fire_on_every_module_of_a_loaded_backbone(ffn, layerscale):
+    arch = dataclasses.replace(ARCH, ffn_layer=ffn, layerscale=layerscale)
+    torch.save(VisionTransformer(arch).state_dict(), "weights.pth")
+    model = dinov2_win.load_backbone("weights.pth")
+    outputs = {}
+    for module in model.modules():
+        module.register_forward_hook(lambda module, _, output: outputs.update({module: output}))
 
-    def gate(subset):  # b / k on the kept sequences, and 0 on the others
-        kept = unpack(torch.zeros(41, 1, dtype=torch.double).index_fill(0, subset.rows, 1), layout)
-        return pack([part / part.mean() for part in kept])
+    model(torch.randn(3, 3, 16, 16))
 
-    expected = x + gate(attn_rows) * block.ls1.gamma * block.attn(block.norm1(x), layout, None)
-    expected = expected + gate(mlp_rows) * block.ls2.gamma * block.mlp(block.norm2(expected), None)
-    found, inputs = block(x, layout, attn_rows, mlp_rows), [x, *block.parameters()]
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in (found, expected)))
+    assert [name for name, module in model.named_modules() if module not in outputs] == []
+    assert outputs[model.blocks[0]].shape == (3, 1 + 1 + 16, 64)
 
 
-def test_crops_never_attend_to_each_other():
-    model, crops = VisionTransformer(ARCH), [torch.randn(2, 3, 16, 16), torch.randn(3, 3, 8, 8)]
-    for together, images in zip(model.encode(crops), crops):
-        torch.testing.assert_close(together[-1], model.encode([images[-1:]])[0][0])
-
-
-def test_a_kernel_is_judged_by_a_real_call(printed):
-    assert why_unusable(sdpa, CPU, torch.float32) is None
-    assert "differ" in why_unusable(lambda q, k, v: sdpa(k, q, v), CPU, torch.float32)
-    assert (
-        choose_attention(tiny_config("train.attention=xformers"), CPU, torch.float32) == "sdpa"
-    )  # it has no CPU kernel
-    assert "Going without xFormers" in printed()
-
-
-def test_compile_falls_back_without_triton(printed, monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert not choose_compile(tiny_config("train.steps=5000"), torch.device("cuda"), torch.bfloat16)
-    assert "triton-windows" in printed()
-
-
-@pytest.mark.parametrize(
-    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.cuda)]
-)
-def test_compiled_blocks_give_the_same_gradients(device, printed):
-    if not choose_compile(tiny_config("train.compile=true"), torch.device(device), torch.float32):
-        pytest.skip("no compiler")
-    model, crops = (
-        VisionTransformer(ARCH).to(device),
-        [torch.randn(4, 3, side, side, device=device) for side in (16, 8)],
-    )
-
-    def gradients():
-        tokens = model.encode(crops, drop_rates=[0.4, 0.4], rng=np.random.default_rng(0))
-        return torch.autograd.grad(sum(x[..., 0].mean() for x in tokens), list(model.blocks.parameters()))
-
-    eager = gradients()
-    accelerate(model, "sdpa", activation_checkpointing=True, compiled=True)
-    torch.testing.assert_close(gradients(), eager, atol=1e-4, rtol=1e-3)
-    assert "Going without" not in printed()
-
-
-@pytest.fixture
-def compile_caches(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
-    return lambda: [Path(os.environ[name]) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")]
-
-
-def test_each_rank_compiles_into_its_own_cache(compile_caches, tmp_path):
-    for rank in (0, 1, 1):
-        separate_compile_caches(rank)
-        assert compile_caches() == [tmp_path / "inductor" / f"rank{rank}", tmp_path / "triton" / f"rank{rank}"]
-
-
-@pytest.mark.parametrize("failing", [1, 2, 3], ids=["forward", "backward", "recompilation"])
-def test_a_compile_failure_falls_back_to_eager(failing, compile_caches, printed, monkeypatch):
-    """Dynamo and AOTAutograd are the real ones. Only the code generator is replaced, by one that fails once."""
-    caches_seen = []
-
-    def generate(graph, inputs):
-        caches_seen.append(compile_caches()[0].name)
-        if len(caches_seen) == failing:
-            raise PermissionError("the cache is locked")
-        return make_boxed_func(graph.forward)
-
-    def gradients():
-        outputs = [model.encode([images])[0] for images in crops]
-        return torch.autograd.grad(sum(x[..., 0].mean() for x in outputs), list(model.blocks.parameters()))
-
-    torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=aot_autograd(fw_compiler=generate)))
+def test_all_methods_show_the_same_tokens():
     model = VisionTransformer(ARCH)
-    crops = [torch.randn(2, 3, side, side) for side in (16, 8)]
-    eager = gradients()
-    accelerate(model, "sdpa", activation_checkpointing=False, compiled=True)
-    torch.testing.assert_close(gradients(), eager)
-    assert printed().count("Going without torch.compile: PermissionError: the cache is locked") == 1
-    assert caches_seen == ["rank0"] * failing
+    images = torch.randn(2, 3, 16, 24)
+    [tokens] = model.encode([images])
+    torch.testing.assert_close(model(images), tokens[:, 0])
+    torch.testing.assert_close(model.patch_features(images), tokens[:, 2:].unflatten(1, (4, 6)))
+    torch.testing.assert_close(model.last_layers(images, 2)[-1], tokens)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_the_model_computes_in_its_inputs_dtype(dtype):
+    assert VisionTransformer(ARCH)(torch.randn(1, 3, 16, 16, dtype=dtype)).dtype == dtype
+
+
+def test_sides_that_are_no_multiple_of_the_patch_size_are_refused():
+    with pytest.raises(ValueError, match="multiples of the patch size 4"):
+        VisionTransformer(ARCH)(torch.randn(1, 3, 16, 18))
+
+
+def test_stochastic_depth_keeps_an_exact_share_and_the_mean():
+    rates = block_drop_rates(0.4, depth=2, uniform=False)
+    first_attn, first_mlp, second_attn, second_mlp = draw_kept([10, 1], rates, np.random.default_rng(0))
+    assert first_attn == first_mlp == []
+    assert [len(indices) for indices in second_attn] == [6, 1]
+    assert set(second_attn[0]) != set(second_mlp[0])
+
+    scale = branch_scale(second_attn[0], torch.empty(10, 5, 8))
+    assert scale.count_nonzero() == 6
+    assert scale.mean() == pytest.approx(1)

@@ -15,10 +15,11 @@ from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.system import gpus, hardware, host_memory
 from dinov2_win.training import parallelize, planner, trial
-from dinov2_win.training.load_balancer import LoadBalancer, split
+from dinov2_win.training.load_balancer import LoadBalancer, best_split
 from dinov2_win.training.memory import MemoryModel
 from dinov2_win.training.planner import Planner
-from dinov2_win.training.timing import Times, bottleneck
+from dinov2_win.training.progress import bottleneck
+from dinov2_win.training.timing import StepTimes
 
 
 def large(*overrides):
@@ -153,7 +154,7 @@ def test_a_trial_prints_the_number_of_workers_that_it_starts(monkeypatch):
 @given(st.lists(st.floats(0.1, 10), min_size=1, max_size=5), st.integers(0, 30))
 def test_a_split_is_complete_and_no_slower_than_an_even_one(costs, extra):
     total = len(costs) + extra
-    counts, even = split(total, costs), split(total, [1] * len(costs))
+    counts, even = best_split(total, costs), best_split(total, [1] * len(costs))
     assert sum(counts) == total and min(counts) >= 1
     assert max(n * cost for n, cost in zip(counts, costs)) <= max(n * cost for n, cost in zip(even, costs))
 
@@ -172,7 +173,7 @@ def change_shares(dist_ctx, photos):
         trainer = steps.make_trainer(dist_ctx, tiny_config("parallel.balance=false"), rounds=2, strategy=strategy)
         with steps.from_files(trainer, str(photos)) as stepper:
             for stepper.balancer.counts in splits:
-                values = stepper.step().values
+                values = stepper.step().metrics
         results.append(values["total_loss"])
     return results
 
@@ -180,13 +181,13 @@ def change_shares(dist_ctx, photos):
 def gradients_after_each_micro_batch(dist_ctx, photos):
     """Returns the addresses of the student's gradients, in a first step of two micro-batches."""
     trainer = steps.make_trainer(dist_ctx, tiny_config(), rounds=2, strategy="ddp")
-    weights = trainer.pair.student_weights.values()
+    weights = trainer.method.trained.parameters.values()
     addresses = []
 
     def note(*_):
         addresses.append([weight.grad is not None and weight.grad.data_ptr() for weight in weights])
 
-    trainer.pair.student.register_forward_pre_hook(note)
+    trainer.method.trained.module.register_forward_pre_hook(note)
     with steps.from_files(trainer, str(photos)) as stepper:
         stepper.step()
     note()
@@ -223,4 +224,4 @@ def test_changing_the_split_in_mid_run_changes_no_result(on_two_ranks):
     ],
 )
 def test_the_bottleneck_is_named(ranks, verdict):
-    assert bottleneck([Times(*times) for times in ranks], torch.device("cuda")).startswith(verdict)
+    assert bottleneck([StepTimes(*times) for times in ranks], torch.device("cuda")).startswith(verdict)

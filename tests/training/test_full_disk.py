@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_identical, metrics, train_here
+from helpers import assert_identical, metrics, tiny_config, train_here
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dinov2_win.errors import UserError
 from dinov2_win.system import files
 from dinov2_win.training import best_teacher, online_eval
-from dinov2_win.training.metrics import MetricsLogger, read_rows
+from dinov2_win.training.metrics import MetricsLogger, build_sinks, read_rows
 from dinov2_win.weights import checkpoints
 from dinov2_win.weights.reading import read_weights
 
@@ -72,10 +72,10 @@ def test_torch_does_not_hide_a_full_disk(tmp_path):
 
 @needs_size_limits
 def test_logging_recovers_from_a_full_disk(tmp_path, printed):
-    journal = MetricsLogger(tmp_path, 0)
+    logger = MetricsLogger(build_sinks(tiny_config(), tmp_path, steps_done=0))
     for iteration in range(5):
         with disk_full_at(150) if iteration in (1, 2) else contextlib.nullcontext():
-            journal.add(iteration, {"iter_time": 1.0, "a long name, so that the second line is cut off": 2.0})
+            logger.log(iteration, {"iter_time": 1.0, "a long name, so that the second line is cut off": 2.0})
     assert printed().count("Could not log") == 2  # once for each sink
     assert [row["iteration"] for row in metrics(tmp_path)] == [0, 3, 4]
     assert [event.step for event in EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("iter_time")] == [
@@ -98,14 +98,13 @@ def test_foreign_lines_among_the_metrics_stay_and_do_no_harm(photos):
 @pytest.fixture
 def rising_scores(monkeypatch):
     """Each measurement beats the one before: its k-NN score is its step."""
-    measure = online_eval.OnlineEvaluator.measure
+    announce = online_eval.OnlineEvaluator._announce
 
-    def rising(self, extractor, step):
-        values, bank = measure(self, extractor, step)
-        values["knn_top1"] = float(step)
-        return values, bank
+    def with_rising_score(evaluator, step, scores):
+        scores["knn_top1"] = float(step)
+        announce(evaluator, step, scores)
 
-    monkeypatch.setattr(online_eval.OnlineEvaluator, "measure", rising)
+    monkeypatch.setattr(online_eval.OnlineEvaluator, "_announce", with_rising_score)
 
 
 @needs_size_limits

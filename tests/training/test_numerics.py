@@ -12,7 +12,7 @@ from PIL import Image
 from dinov2_win.data.loader import Loader
 from dinov2_win.data.specs import open_dataset
 from dinov2_win.errors import UserError
-from dinov2_win.method.targets import sinkhorn_knopp
+from dinov2_win.method.targets import StepLogits, sinkhorn_knopp
 from dinov2_win.model.head import FactoredLogits
 from dinov2_win.training import train_state
 from dinov2_win.training.loss_scaler import LossScaler
@@ -53,6 +53,11 @@ def test_black_duplicates_train_in_half_precision(precision, tmp_path):
     assert updates(tmp_path / "run") >= 10  # fp16 spends some steps on finding its scale
 
 
+def whole_tensors(train_step):
+    tensors, _ = train_state.split_state(train_step.state_dict())
+    return train_state.gather_tensors(tensors)
+
+
 def poison_one_rank(dist_ctx, photos):
     for strategy, settings in [
         ("ddp", []),
@@ -63,18 +68,18 @@ def poison_one_rank(dist_ctx, photos):
         train_state.initialize(trainer)
         with Loader(open_dataset(str(photos)), config, dist_ctx.device, torch.float32, 0) as loader:
             batches = list(loader.stream(range(4), range(dist_ctx.rank, dist_ctx.rank + 1)))
-        trainer.step(batches[:1])
-        before = {name: tensor.clone() for name, tensor in train_state.tensors(trainer)}
+        trainer(batches[:1])
+        before = {name: tensor.clone() for name, tensor in whole_tensors(trainer)}
         if dist_ctx.rank == 1:
             batches[1].crops[0][0] = torch.nan
-        assert math.isnan(trainer.step(batches[1:2])["total_loss"])
-        own_losses = trainer.backward(batches[2:3])
+        assert math.isnan(trainer(batches[1:2])["total_loss"])
+        own_losses = trainer.forward_backward(batches[2:3])
         if dist_ctx.rank == 1:
-            trainer.pair.student_weights["backbone.norm.bias"].grad.mul_(torch.inf)
+            trainer.method.trained.parameters["backbone.norm.bias"].grad.mul_(torch.inf)
         trainer.update(own_losses)
-        assert (trainer.guard.failures, trainer.guard.culprits) == (2, "the gradient of backbone")
-        assert all(torch.equal(tensor, before[name]) for name, tensor in train_state.tensors(trainer))
-        assert math.isfinite(trainer.step(batches[3:])["grad_norm_backbone"])
+        assert (trainer.loss_scaler.failures, trainer.loss_scaler.nonfinite) == (2, "the gradient of backbone")
+        assert all(torch.equal(tensor, before[name]) for name, tensor in whole_tensors(trainer))
+        assert math.isfinite(trainer(batches[3:])["grad_norm_backbone"])
     return trainer.optimizer.updates
 
 
@@ -90,15 +95,15 @@ def test_a_run_that_stays_non_finite_stops_and_keeps_its_checkpoint(photos):
 
 
 def test_overflows_halve_the_loss_scale_without_counting_as_failures():
-    guard, fine, overflowed = LossScaler(), {"backbone": 1.0}, {"backbone": math.inf}
-    assert not any(guard.should_step(step, {"total_loss": 1.0}, overflowed, scaling=True) for step in range(12))
+    guard, fine, overflowed = LossScaler(enabled=True), {"backbone": 1.0}, {"backbone": math.inf}
+    assert not any(guard.should_step(step, {"total_loss": 1.0}, overflowed) for step in range(12))
     assert (guard.scale, guard.failures) == (16, 0)
-    assert all(guard.should_step(step, {"total_loss": 1.0}, fine, scaling=True) for step in range(2000))
+    assert all(guard.should_step(step, {"total_loss": 1.0}, fine) for step in range(2000))
     assert guard.scale == 32
     with pytest.raises(UserError, match="the gradient of backbone"):
         for step in range(15):
-            guard.should_step(step, {"total_loss": 1.0}, overflowed, scaling=True)
-            guard.check()
+            guard.should_step(step, {"total_loss": 1.0}, overflowed)
+            guard.raise_if_diverged(step + 1, total_steps=100)
 
 
 def test_sinkhorn_knopp_survives_logits_whose_exponential_overflows():
@@ -109,7 +114,10 @@ def test_sinkhorn_knopp_survives_logits_whose_exponential_overflows():
     for _ in range(3):
         expected = expected / expected.sum(0)
         expected = expected / expected.sum(1, keepdim=True)
-    found = sinkhorn_knopp(FactoredLogits(codes, prototypes), 0.04, lambda x: x[None])(codes)
+    logits = StepLogits()
+    logits.append(FactoredLogits(codes, prototypes))
+    [probs] = sinkhorn_knopp(logits, 0.04, all_gather=lambda x: x[None])
+    found = probs.compute()
     torch.testing.assert_close(found, expected.float(), atol=1e-4, rtol=1e-3)
 
 

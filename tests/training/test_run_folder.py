@@ -11,8 +11,8 @@ from helpers import ROOT, TINY, assert_identical, class_folders, here, metrics, 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dinov2_win.config import loading
-from dinov2_win.training import run_folder, trainer
-from dinov2_win.training.online_eval import warnings
+from dinov2_win.training import checkpointer, run_folder
+from dinov2_win.training.eval_history import History
 from dinov2_win.weights import checkpoints
 from dinov2_win.weights.reading import read_weights
 
@@ -62,6 +62,10 @@ def test_validation_with_other_classes_is_its_own_bank(photos, tmp_path):
     )
 
 
+def warnings(first, latest, progress):
+    return History(first=first, latest=latest).warnings(progress)
+
+
 def test_falling_scores_and_collapse_are_warned_of():
     start = {"knn_top1": 80, "eval_spread": 0.7}
     assert warnings(start, {"knn_top1": 81, "eval_spread": 0.5}, 0.5) == []
@@ -86,7 +90,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, photos, finish
 
 
 def test_checkpoints_also_come_by_the_clock_and_exports_by_their_period(photos, monkeypatch):
-    monkeypatch.setattr(trainer, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(checkpointer, "CHECKPOINT_SECONDS", 0)
     train_here(photos, "run", "--steps", 3, "evaluation.eval_period_iterations=2")
     train_here(photos, "run", "--steps", 3, "--eval-only")
     assert len(saved("run")) == 3

@@ -1,0 +1,99 @@
+"""Resolving a resumed run's settings: those that shape the result stay as they were, and the rest may change.
+
+A checkpoint's record has the config twice, flattened: `asked` as the first command gave it, and `settled` as it was
+resolved. Either is accepted, so both the original command and the run's own config.yaml resume it.
+"""
+
+import logging
+from typing import Any
+
+from dinov2_win.config import OnResume, ResolvedConfig, defaults, flatten, keys_with, resolve, with_values
+from dinov2_win.config.first_presets import FIRST_PRESETS
+from dinov2_win.config.validation import check_image_settings
+from dinov2_win.errors import UserError
+from dinov2_win.training.request import TrainRequest
+
+log = logging.getLogger(__name__)
+
+Values = dict[str, Any]  # by dotted key
+
+_MICRO_BATCH = "train.batch_size_per_gpu"
+_GLOBAL_BATCH = "train.global_batch_size"
+_MAY_BE_LEFT_OUT = ("student.pretrained_weights", _GLOBAL_BATCH)
+
+
+def record_of_first_start(request: TrainRequest) -> dict[str, Any]:
+    """Return what was asked, as all of the run's checkpoints will keep it."""
+    return {"asked": flatten(request.config), "preset": request.preset, "typed": sorted(request.cli_keys)}
+
+
+def resolve_resumed_run(request: TrainRequest, record: dict[str, Any], data_changes: list[str]) -> ResolvedConfig:
+    """Return the saved run's config, with this start's choices of speed and reporting. Refuse any other change."""
+    asked = _with_current_keys(record["asked"])
+    settled = _with_current_keys(record["settled"])
+    now = flatten(request.config)
+
+    # A new release may have changed the preset. That is not the user's doing, so the run keeps what it began with.
+    preset_keys = _keys_left_to_the_preset(request, record, asked)
+    from_old_preset = {key: asked[key] for key in sorted(preset_keys) if now[key] != asked[key]}
+    now |= from_old_preset
+
+    setting_changes = _forbidden_changes(now, asked, settled)
+    if setting_changes or (data_changes and not request.accept_changed_data):
+        raise _refusal(request, setting_changes, data_changes)
+    if from_old_preset:
+        kept = ", ".join(f"{key}={value}" for key, value in from_old_preset.items())
+        log.info("The preset %s has changed since this run began. The run keeps its own %s.", request.preset, kept)
+    if data_changes:
+        log.warning("Going on with the changed data: %s.", "; ".join(data_changes))
+    if now[_MICRO_BATCH] != settled[_MICRO_BATCH]:
+        log.warning(
+            "Micro-batches were %d images and are now %d. The global batch, the rates and the order of the images "
+            "stay. KoLeo compares within a micro-batch, and crops and masks are drawn anew, so the result differs a "
+            "little from the original run's.",
+            settled[_MICRO_BATCH],
+            now[_MICRO_BATCH],
+        )
+
+    fixed = {key: settled[key] for key in keys_with(OnResume.FIXED)}
+    config = with_values(request.config, from_old_preset | fixed | {_MICRO_BATCH: now[_MICRO_BATCH]})
+    check_image_settings(config)
+    return resolve(config)
+
+
+def _with_current_keys(stored: Values) -> Values:
+    """A key that is newer than the checkpoint gets its default, which therefore must keep the old behavior."""
+    return {key: stored.get(key, default) for key, default in defaults().items()}
+
+
+def _keys_left_to_the_preset(request: TrainRequest, record: dict[str, Any], asked: Values) -> set[str]:
+    """Return the keys that both the run's first command and this one take from the same shipped preset."""
+    keys: set[str] = set()
+    if "preset" not in record and request.preset in FIRST_PRESETS:  # the first release did not record it
+        preset = _with_current_keys(FIRST_PRESETS[request.preset])
+        keys = {key for key, value in preset.items() if asked[key] == value}
+    elif request.preset and record.get("preset") == request.preset:
+        keys = asked.keys() - record["typed"]
+    return keys - request.cli_keys - keys_with(OnResume.LOCAL)
+
+
+def _forbidden_changes(now: Values, asked: Values, settled: Values) -> list[str]:
+    changed = {key for key in keys_with(OnResume.FIXED) if now[key] not in (asked[key], settled[key])}
+    changed -= {key for key in _MAY_BE_LEFT_OUT if not now[key]}
+    # The micro-batch may shrink, so that a run which ran out of memory can go on.
+    micro_batch = now[_MICRO_BATCH]
+    if micro_batch <= asked[_MICRO_BATCH] and settled[_GLOBAL_BATCH] % micro_batch == 0:
+        changed.discard(_MICRO_BATCH)
+    return [f"{key}: was {asked[key]!r}, now {now[key]!r}" for key in sorted(changed)]
+
+
+def _refusal(request: TrainRequest, setting_changes: list[str], data_changes: list[str]) -> UserError:
+    differences = [*setting_changes, *(f"the data: {change}" for change in data_changes)]
+    listing = "".join(f"\n  {difference}" for difference in differences)
+    advice = "Restore these to resume it."
+    if data_changes:
+        advice += " To go on with the images as they are now, pass --accept-changed-data."
+    return UserError(
+        f"{request.config.train.output_dir} holds a run that differs from this one:{listing}\n{advice} For a new run, "
+        "choose another --output-dir, where --init can start from this one's weights, or pass --no-resume."
+    )

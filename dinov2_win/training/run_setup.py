@@ -1,0 +1,116 @@
+"""What happens before the first step: opening the data, finding a checkpoint, and resolving the settings."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from dinov2_win.config import OnResume, ResolvedConfig, flatten, keys_with
+from dinov2_win.data.dataset import Dataset
+from dinov2_win.data.specs import open_dataset
+from dinov2_win.distributed.context import DistContext
+from dinov2_win.errors import UserError
+from dinov2_win.system import files, logs
+from dinov2_win.training import data_record, resume, run_folder
+from dinov2_win.training.new_run import resolve_new_run
+from dinov2_win.training.request import TrainRequest
+from dinov2_win.weights import checkpoints
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class RunSetup:
+    """Everything that a `Trainer` starts from."""
+
+    config: ResolvedConfig
+    folder: Path
+    dataset: Dataset
+    val_dataset: Dataset | None
+    settings_record: dict[str, Any]  # what checkpoints keep of the settings and the data, to check a later resume
+    saved_values: dict[str, Any] | None  # the JSON part of the checkpoint to resume from, if there is one
+    tensors: Mapping[str, Tensor]  # on the main rank: that checkpoint's tensors, or else any pretrained weights
+    data_is_new: bool  # to this run
+
+
+def set_up_run(dist_ctx: DistContext, request: TrainRequest) -> RunSetup:
+    """Resume from the newest intact checkpoint in the output folder, or else begin a new run."""
+    asked = request.config
+    folder = files.writable_folder(asked.train.output_dir)
+    with files.best_effort("open the log file"):
+        logs.log_to_folder(folder, dist_ctx.rank)
+    dataset = open_dataset(asked.train.dataset_path)
+    val_dataset = open_dataset(asked.evaluation.dataset_path) if asked.evaluation.dataset_path else None
+    _check_machines_agree(dist_ctx, request, dataset, val_dataset)
+
+    checkpoint = checkpoints.newest(folder / run_folder.CHECKPOINTS) if dist_ctx.is_main else None
+    saved_values = dist_ctx.broadcast_object(checkpoint.state if checkpoint else None)
+    tensors: Mapping[str, Tensor]
+    if saved_values is None:
+        config, tensors = resolve_new_run(dist_ctx, request, dataset)
+        record = resume.record_of_first_start(request)
+        data_is_new = True
+    else:
+        record = saved_values["settings"]
+        data_changes = _data_changes(dist_ctx, record, folder, dataset)
+        config = resume.resolve_resumed_run(request, record, data_changes)
+        tensors = checkpoint.load_tensors() if checkpoint else {}
+        data_is_new = bool(data_changes)
+
+    _introduce(config, dataset)
+    record = record | {"settled": flatten(config)} | data_record.record(dataset)
+    return RunSetup(config, folder, dataset, val_dataset, record, saved_values, tensors, data_is_new)
+
+
+def record_start(setup: RunSetup) -> None:
+    """Write the settings and the image names to the run's folder. Call this once nothing can refuse the start."""
+    run_folder.write_config(setup.folder, setup.config)
+    names_file = setup.folder / run_folder.IMAGE_NAMES
+    if setup.data_is_new or not names_file.exists():
+        data_record.write_names(names_file, setup.dataset)
+
+
+def _data_changes(dist_ctx: DistContext, record: dict[str, Any], folder: Path, dataset: Dataset) -> list[str]:
+    changes = []
+    if dist_ctx.is_main:
+        changes = data_record.describe_changes(record, folder / run_folder.IMAGE_NAMES, dataset)
+    return dist_ctx.broadcast_object(changes)
+
+
+def _check_machines_agree(
+    dist_ctx: DistContext, request: TrainRequest, dataset: Dataset, val_dataset: Dataset | None
+) -> None:
+    """Refuse a job whose machines were given different settings or images."""
+    may_differ = keys_with(OnResume.LOCAL) | {"student.pretrained_weights"}  # only the main rank reads those weights
+    inputs = {key: value for key, value in flatten(request.config).items() if key not in may_differ}
+    inputs["--stop-at"] = request.stop_at
+    inputs["--eval-only"] = request.eval_only
+    inputs["--accept-changed-data"] = request.accept_changed_data
+    inputs["--data"] = str(dataset.fingerprint)
+    inputs["--val-data"] = None if val_dataset is None else str(val_dataset.fingerprint)
+
+    main, *others = dist_ctx.all_gather_object(inputs)
+    for rank, other in enumerate(others, start=1):
+        differences = [
+            f"\n  {key}: {main.get(key)} on rank 0, {other.get(key)} on rank {rank}"
+            for key in sorted(main | other)
+            if main.get(key) != other.get(key)
+        ]
+        if differences:
+            raise UserError("The machines differ in their config or data. Give each the same." + "".join(differences))
+
+
+def _introduce(config: ResolvedConfig, dataset: Dataset) -> None:
+    log.info(
+        "Training on %s: %d steps of %d images (%d x %d) make %.1f passes over its %d images.",
+        dataset.description,
+        config.total_steps,
+        config.global_batch,
+        config.micro_batches,
+        config.train.batch_size_per_gpu,
+        config.total_steps * config.global_batch / len(dataset),
+        len(dataset),
+    )
