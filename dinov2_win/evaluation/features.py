@@ -21,6 +21,7 @@ from dinov2_win.data.worker_pool import WorkerPool
 from dinov2_win.distributed.agreement import failing_together
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
+from dinov2_win.fast_paths import optimize_for_inference
 from dinov2_win.model.vit import VisionTransformer
 from dinov2_win.system.transfer import upload
 from dinov2_win.weights.backbone import BackboneWeights
@@ -72,7 +73,7 @@ class FeatureExtractor:
         self.dist_ctx = dist_ctx
         self.preprocessing = backbone.preprocessing
         self.resources = resources
-        self.damage: dict[str, CorruptImageReport] = {}  # the corrupt images so far, by the dataset's description
+        self.corrupt_images: dict[str, CorruptImageReport] = {}  # by the dataset's description
         self.strict = True  # whether to refuse features that are not finite
         self._limits = limits or Data()
         self._backbone = backbone
@@ -134,12 +135,16 @@ class FeatureExtractor:
 
     def count_corrupt_images(self, dataset: Dataset, skipped: Skipped, images_read: int) -> None:
         """Record that all ranks together `skipped` these of `images_read` images. Too many are an error."""
-        if dataset.description not in self.damage:
-            self.damage[dataset.description] = CorruptImageReport(len(dataset), self._limits.max_damaged_fraction)
-        self.damage[dataset.description].add(skipped, images_read)
+        if dataset.description not in self.corrupt_images:
+            self.corrupt_images[dataset.description] = CorruptImageReport(
+                len(dataset), self._limits.max_damaged_fraction
+            )
+        self.corrupt_images[dataset.description].add(skipped, images_read)
 
     def _build_model(self, dtype: torch.dtype) -> VisionTransformer:
-        return self._backbone.build(self.dist_ctx.device, dtype).requires_grad_(False)
+        model = self._backbone.build(self.dist_ctx.device, dtype).requires_grad_(False)
+        optimize_for_inference(model, self.dist_ctx.device.type)
+        return model
 
     def _encode_own_batches(
         self, dataset: Dataset, indices: np.ndarray, for_probe: bool

@@ -69,7 +69,7 @@ class OnlineEvaluator:
         except RunError as error:
             log.warning("Could not measure the teacher at step %d, carrying on: %s", step, error)
             return {}
-        self._corrupt_images = extractor.damage
+        self._corrupt_images = extractor.corrupt_images
 
         self._history.add(step, scores)
         self._announce(step, scores)
@@ -112,7 +112,7 @@ class OnlineEvaluator:
         resources = Resources(inference_dtype(self._dist_ctx, self._config.train.precision), workers=workers)
         with failing_together(self._dist_ctx):
             extractor = FeatureExtractor(self._dist_ctx, teacher.backbone, resources, self._config.data)
-        extractor.damage = dict(self._corrupt_images)
+        extractor.corrupt_images = dict(self._corrupt_images)
         extractor.strict = False  # features that are not finite make a bad score, which is worth logging
         return extractor
 
