@@ -107,7 +107,7 @@ class _Worker:
         job, slot = self.pending.popleft()
         # On Windows, the pipe of a worker that died before it took over its end stays open.
         if self._results not in interrupts.wait([self._results, self._process.sentinel]):
-            raise self._death()
+            raise self._exit_error()
         try:
             result = self._results.recv()
         except (EOFError, OSError):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dinov2_win.errors import UserError
+from dinov2_win.system.versions import TESTED_TORCH
 
 
 class GPU(NamedTuple):
@@ -112,5 +113,5 @@ def torch_advice(cards: Sequence[GPU]) -> str:
         index = torch_index(cards)
     except UserError as error:
         return str(error)
-    command = pip_install(f"--force-reinstall torch torchvision --index-url {index}")
+    command = pip_install(f'--force-reinstall "{TESTED_TORCH}" torchvision --index-url {index}')
     return f"Run: {command}"

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from dinov2_win.config import Config, resolve, with_values
 from dinov2_win.data.dataset import Dataset
-from dinov2_win.data.decoding import Decoding, UnreadableImage, decode
+from dinov2_win.data.decoding import Decoding, decode
 from dinov2_win.data.loader import Loader, MicroBatch
 from dinov2_win.data.preprocessing import Preprocessing
+from dinov2_win.data.source import UnreadableImage
 from dinov2_win.evaluation import knn
 from dinov2_win.evaluation.features import Features
 from dinov2_win.visualization.image_grids import enlarge, image_grid, to_image

@@ -9,8 +9,8 @@ from sklearn import linear_model
 from sklearn.neighbors import KNeighborsClassifier
 from torchvision import transforms
 
-from dinov2_win.data.decoding import Source
 from dinov2_win.data.preprocessing import Preprocessing, ViewJob, make_views
+from dinov2_win.data.source import Source
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.evaluation import knn
 from dinov2_win.evaluation.classifiers import Classifiers

@@ -36,9 +36,9 @@ def add(job, buffer):
     return job + 1
 
 def use_a_worker(*_):
-    from dinov2_win.data.worker_pool import Workers
+    from dinov2_win.data.worker_pool import WorkerPool
     os.environ["ROLE"] = "worker"
-    with Workers(1, 16) as workers:
+    with WorkerPool(1, 16) as workers:
         return [result for _, result, _ in workers.map(add, [41])]
 
 if __name__ == "__main__":

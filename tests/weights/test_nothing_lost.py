@@ -135,7 +135,8 @@ def global_settings():
 before = global_settings()
 
 import dinov2_win
-from dinov2_win.data.decoding import Decoding, Source, decode
+from dinov2_win.data.decoding import Decoding, decode
+from dinov2_win.data.source import Source
 
 dinov2_win.load_backbone({str(finished_run)!r})
 decode(Source("", {str(photos / "red" / "0.jpg")!r}), Decoding())
