@@ -8,20 +8,21 @@ from dinov2_win.cli import launching
 from dinov2_win.cli.parsing import Parser, command, positive, read_layers
 from dinov2_win.config import build_config
 from dinov2_win.config.validation import check_image_settings
-from dinov2_win.diagnostics.diagnosis import machine
-from dinov2_win.diagnostics.rows import table
-from dinov2_win.diagnostics.suite import SECTIONS, USUAL, Suite
+from dinov2_win.diagnostics.machine import describe_machine
+from dinov2_win.diagnostics.measurement import format_table
+from dinov2_win.diagnostics.suite import DEFAULT_SECTIONS, SECTIONS, Suite
 from dinov2_win.system import files, gpus
 
-VERSION = 1
+JSON_VERSION = 1
 
 
 def build_parser() -> Parser:
+    """Declare the command's flags."""
     parser = Parser("benchmark", __doc__)
     parser.add_settings("the model to measure (default: vits14)")
     add = parser.add_argument
     add("--json", default="benchmark.json", metavar="FILE", help="where to write the figures (default: benchmark.json)")
-    add("--only", action="append", choices=SECTIONS, help="may be repeated (default: all but dry_run and index)")
+    add("--only", action="append", choices=list(SECTIONS), help="may be repeated (default: all but dry_run and index)")
     add("--rounds", type=positive, metavar="N", help="timings behind each median (default: 3, on a GPU 15)")
     launching.add_device_options(parser)
     parser.set_defaults(config="vits14")
@@ -30,23 +31,33 @@ def build_parser() -> Parser:
 
 @command
 def main(argv: list[str]) -> None:
+    """Measure each section, print it, and add it to the JSON file."""
     args = build_parser().parse_intermixed_args(argv)
-    layers, path = read_layers(args), files.writable_file(args.json, (".json",))
-    config = build_config(*layers)
+    from_file, from_cli = read_layers(args)
+    json_path = files.writable_file(args.json, (".json",))
+    config = build_config(from_file, from_cli)
     check_image_settings(config)
+
     ranks = max(2, launching.launch_options(args, config).ranks)
-    device = args.device if args.device != "auto" else "cuda" if gpus.visible_gpu_count() else "cpu"
-    about = machine() | {"Measured on": f"{device}, with {' '.join([args.config, *args.overrides])}"}
-    print("\n".join(f"{name}: {value}" for name, value in about.items()))
-    sections = {}
+    device = args.device
+    if device == "auto":
+        device = "cuda" if gpus.visible_gpu_count() else "cpu"
+    default_rounds = 15 if device == "cuda" else 3
+
+    settings = " ".join([args.config, *args.overrides])
+    machine = describe_machine() | {"Measured on": f"{device}, with {settings}"}
+    for heading, text in machine.items():
+        print(f"{heading}: {text}")
+
+    results: dict[str, object] = {"version": JSON_VERSION, "machine": machine}
     with files.scratch_folder() as scratch:
-        suite = Suite(layers, device, ranks, args.rounds or (15 if device == "cuda" else 3), Path(scratch))
-        for name in args.only or USUAL:
-            rows = getattr(suite, name)()
-            print(table(name, rows))
-            sections[name] = [row._asdict() for row in rows]
-            files.write_atomically(path, json.dumps({"version": VERSION, "machine": about} | sections, indent=2))
-    print(f"Wrote {files.plain(path)}.")
+        suite = Suite(config, from_cli, device, ranks, rounds=args.rounds or default_rounds, scratch=Path(scratch))
+        for name in args.only or DEFAULT_SECTIONS:
+            rows = SECTIONS[name](suite)
+            print(format_table(name, rows))
+            results[name] = [row._asdict() for row in rows]
+            files.write_atomically(json_path, json.dumps(results, indent=2))  # kept even if a later section fails
+    print(f"Wrote {files.plain(json_path)}.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The accuracy figures of docs/performance.md, measured on Fashion-MNIST through the commands that users run.
+"""Measure the accuracy figures of docs/performance.md on Fashion-MNIST, through the commands that users run.
 
 Needs the dataset's four .gz files (on Debian: apt install dataset-fashion-mnist). Exits with 1 if a target is missed.
 """
@@ -16,69 +16,98 @@ from PIL import Image
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def class_folders(source: Path, work: Path, split: str, count: int) -> Path:
-    """The split's first `count` images, as PNG files."""
+def read_idx(path: Path, header_bytes: int) -> np.ndarray:
+    """Return the bytes that follow the header of a gzipped IDX file."""
+    return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header_bytes)
+
+
+def write_class_folders(source: Path, work: Path, split: str, count: int) -> Path:
+    """Write the first `count` images of a split as PNG files, in a folder for each class."""
+    images = read_idx(source / f"{split}-images-idx3-ubyte.gz", header_bytes=16).reshape(-1, 28, 28)
+    labels = read_idx(source / f"{split}-labels-idx1-ubyte.gz", header_bytes=8)
     folder = work / f"{split}-{count}"
-    images, labels = (
-        np.frombuffer(gzip.decompress((source / f"{split}-{name}-ubyte.gz").read_bytes()), np.uint8, offset=offset)
-        for name, offset in (("images-idx3", 16), ("labels-idx1", 8))
-    )
-    for index, (pixels, label) in enumerate(zip(images.reshape(-1, 28, 28)[:count], labels)):
-        if not (path := folder / str(label) / f"{index:05d}.png").exists():
+    for index, pixels in enumerate(images[:count]):
+        path = folder / str(labels[index]) / f"{index:05d}.png"
+        if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels).save(path)
     return folder
 
 
-def command(name: str, *arguments: object) -> None:
+def run_command(name: str, *arguments: object) -> None:
+    """Run a command of dinov2_win, and stop if it fails."""
     subprocess.run([sys.executable, "-m", f"dinov2_win.{name}", *map(str, arguments)], check=True)
 
 
-def trained_knn(source: Path, work: Path, name: str, *arguments: object) -> float:
-    train, val = class_folders(source, work, "train", 20_000), class_folders(source, work, "t10k", 5000)
-    command("train", "--data", train, "--val-data", val, "--output-dir", work / name, *arguments)
-    rows = map(json.loads, (work / name / "training_metrics.json").read_text().splitlines())
-    first, *_, last = (row["knn_top1"] for row in rows if "knn_top1" in row)
-    print(f"{name}: k-NN from {first:.2f} to {last:.2f}")
-    return last
+def train_and_score(source: Path, work: Path, name: str, *arguments: object) -> float:
+    """Train a run called `name`, and return its last k-NN accuracy."""
+    train = write_class_folders(source, work, "train", count=20_000)
+    val = write_class_folders(source, work, "t10k", count=5000)
+    run_command("train", "--data", train, "--val-data", val, "--output-dir", work / name, *arguments)
+
+    rows = [json.loads(line) for line in (work / name / "training_metrics.json").read_text().splitlines()]
+    scores = [row["knn_top1"] for row in rows if "knn_top1" in row]
+    print(f"{name}: k-NN from {scores[0]:.2f} to {scores[-1]:.2f}")
+    return scores[-1]
 
 
-def scratch(source: Path, work: Path) -> bool:
+def check_scratch(source: Path, work: Path) -> bool:
+    """Train a small model from scratch on two ranks."""
     config = ROOT / "tests" / "fixtures" / "fashion_mnist.yaml"
     settings = ("train.batch_size_per_gpu=32", "evaluation.knn_every=200")
-    return trained_knn(source, work, "scratch", "--config", config, "--nproc", 2, *settings) >= 75.5
+    return train_and_score(source, work, "scratch", "--config", config, "--nproc", 2, *settings) >= 75.5
 
 
-def finetune(source: Path, work: Path) -> bool:
+def check_finetune(source: Path, work: Path) -> bool:
+    """Continue training the released ViT-S/14."""
     recipe = ("--config", "finetune.yaml", "--init", "dinov2_vits14", "--steps", 300, "--nproc", 1)
     settings = ("crops.global_crops_size=56", "crops.local_crops_size=42", "evaluation.knn_every=300")
-    return trained_knn(source, work, "finetune", *recipe, *settings) >= 86
+    return train_and_score(source, work, "finetune", *recipe, *settings) >= 86
 
 
-def released(source: Path, work: Path) -> bool:
+def check_released(source: Path, work: Path) -> bool:
+    """Score the released ViT-S/14 by each protocol, and compare logistic regression with scikit-learn's."""
     from sklearn.linear_model import LogisticRegression
 
-    train, val = class_folders(source, work, "train", 1000), class_folders(source, work, "t10k", 500)
-    weights, results = ("--weights", "facebook/dinov2-small"), {}
-    for protocol, *options in (["knn"], ["linear", "--quick"], ["logreg"]):
+    train = write_class_folders(source, work, "train", count=1000)
+    val = write_class_folders(source, work, "t10k", count=500)
+    weights = ("--weights", "facebook/dinov2-small")
+
+    def evaluate(protocol: str, *options: str) -> dict[str, float]:
         data = ("--train-data", train, "--val-data", val)
-        command("evaluate", protocol, *weights, *data, "--output-dir", work / "released", *options)
-        results[protocol] = json.loads((work / "released" / "results.json").read_text())
+        run_command("evaluate", protocol, *weights, *data, "--output-dir", work / "released", *options)
+        return json.loads((work / "released" / "results.json").read_text())
 
-    def features(folder: Path) -> tuple[np.ndarray, list[str]]:  # as logistic regression sees them
-        command("embed", *weights, "--data", folder, "--output", work / "features.npz", "evaluation.crop_fraction=1")
-        with np.load(work / "features.npz") as arrays:
-            return arrays["features"].astype(float), [name.partition("/")[0] for name in arrays["files"]]
+    def embed(folder: Path) -> tuple[np.ndarray, list[str]]:
+        """Return the features that logistic regression sees, and their labels."""
+        output = work / "features.npz"
+        run_command("embed", *weights, "--data", folder, "--output", output, "evaluation.crop_fraction=1")
+        with np.load(output) as arrays:
+            labels = [name.partition("/")[0] for name in arrays["files"]]
+            return arrays["features"].astype(float), labels
 
-    strength = results["logreg"]["C"]
-    theirs = 100 * LogisticRegression(C=strength, max_iter=5000, tol=1e-7).fit(*features(train)).score(*features(val))
-    knn, linear, logreg = (result["top1"] for result in results.values())
-    print(f"released: k-NN {knn:.1f}, quick linear {linear:.1f}, logreg {logreg:.1f} (scikit-learn {theirs:.1f})")
-    return round(abs(knn - 85.6), 6) <= 0.6 and linear >= 86 and round(abs(logreg - theirs), 6) <= 0.5
+    knn = evaluate("knn")["top1"]
+    linear = evaluate("linear", "--quick")["top1"]
+    logreg_result = evaluate("logreg")
+    logreg = logreg_result["top1"]
+
+    train_features, train_labels = embed(train)
+    val_features, val_labels = embed(val)
+    classifier = LogisticRegression(C=logreg_result["C"], max_iter=5000, tol=1e-7).fit(train_features, train_labels)
+    reference = 100 * classifier.score(val_features, val_labels)
+
+    print(f"released: k-NN {knn:.1f}, quick linear {linear:.1f}, logreg {logreg:.1f} (scikit-learn {reference:.1f})")
+    return is_within(knn, 85.6, points=0.6) and linear >= 86 and is_within(logreg, reference, points=0.5)
+
+
+def is_within(accuracy: float, target: float, points: float) -> bool:
+    """Compare two percentages. Rounding keeps a difference of exactly `points` from failing."""
+    return round(abs(accuracy - target), 6) <= points
 
 
 def main() -> int:
-    checks = {check.__name__: check for check in (scratch, finetune, released)}
+    """Run one check, and return the exit code."""
+    checks = {"scratch": check_scratch, "finetune": check_finetune, "released": check_released}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("check", choices=checks)
     parser.add_argument("--source", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))

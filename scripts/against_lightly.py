@@ -1,4 +1,4 @@
-"""Our ViT-S/14 step beside lightly-train's, on the CPU, taking turns step by step.
+"""Time our ViT-S/14 step beside lightly-train's on the CPU. Each runs in a worker process, and they take turns.
 
 lightly-train is AGPL, so it runs from an environment of its own:
 
@@ -17,17 +17,19 @@ from pathlib import Path
 
 import psutil
 
-BATCH = 8
-MARK = "STEP DONE"
+BATCH_SIZE = 8
+STEP_DONE = "STEP DONE"
 
 
 def end_turn() -> None:
-    print(f"\n{MARK}", flush=True)
+    """In a worker, report that a step is done, and wait for the line that starts the next one."""
+    print(f"\n{STEP_DONE}", flush=True)
     if not sys.stdin.readline():
         os._exit(0)
 
 
-def play_theirs(photos: str) -> None:
+def train_with_lightly(photos: str) -> None:
+    """Take a step of lightly-train in each turn."""
     os.environ["LIGHTLY_TRAIN_EVENTS_DISABLED"] = "1"  # or it sends usage analytics
     import lightly_train
     from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -38,7 +40,7 @@ def play_theirs(photos: str) -> None:
         data=photos,
         model="dinov2/vits14-noreg-notpretrained",
         method="dinov2",
-        batch_size=BATCH,
+        batch_size=BATCH_SIZE,
         num_workers=0,
         accelerator="cpu",
         precision="32-true",
@@ -46,81 +48,94 @@ def play_theirs(photos: str) -> None:
     )
 
 
-def play_ours(photos: str, activation_checkpointing: bool) -> None:
+def train_with_dinov2_win(photos: str, activation_checkpointing: bool) -> None:
+    """Take one of our steps in each turn."""
     from dinov2_win.system import processes
 
     processes.prepare_for_torch()
     from dinov2_win.config import build_config, find_config, parse_overrides, read_settings
-    from dinov2_win.diagnostics.steps import from_files, make_trainer
+    from dinov2_win.diagnostics.training_step import build_step_runner, build_train_step
     from dinov2_win.distributed.context import DistContext
 
-    settings = [f"train.batch_size_per_gpu={BATCH}", "student.drop_path_rate=0", "train.centering=centering"]
+    settings = [f"train.batch_size_per_gpu={BATCH_SIZE}", "student.drop_path_rate=0", "train.centering=centering"]
     config = build_config(read_settings(find_config("vits14")), parse_overrides(settings))
-    with from_files(
-        make_trainer(DistContext(), config, activation_checkpointing=activation_checkpointing), photos
-    ) as stepper:
-        while stepper.step():
+    train_step = build_train_step(DistContext(), config, activation_checkpointing=activation_checkpointing)
+    with build_step_runner(train_step, photos) as runner:
+        while True:
+            runner.step()
             end_turn()
 
 
-def finish_turn(player: "subprocess.Popen[str]") -> None:
-    assert player.stdout
-    if not any(MARK in line for line in iter(player.stdout.readline, "")):
-        sys.exit(f"{player.args!r} ended early.")
+def wait_for_step(worker: "subprocess.Popen[str]") -> None:
+    """Read a worker's output until it reports that its step is done."""
+    assert worker.stdout
+    if not any(STEP_DONE in line for line in worker.stdout):
+        sys.exit(f"{worker.args!r} ended early.")
 
 
 def peak_gib(pid: int) -> float:
+    """Return the most memory that a process has held."""
     if sys.platform == "win32":
         return psutil.Process(pid).memory_info().peak_wset / 2**30
-    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 2**20
+    status = Path(f"/proc/{pid}/status").read_text()
+    kibibytes = status.partition("VmHWM:")[2].split()[0]
+    return int(kibibytes) / 2**20
 
 
-def compare(their_python: str, rounds: int, scratch: Path) -> None:
-    from dinov2_win.diagnostics.photos import write_photos
+def compare(lightly_python: str, rounds: int, scratch: Path) -> None:
+    """Print each worker's median time for a step, and its peak memory."""
+    from dinov2_win.diagnostics.synthetic_photos import IMAGENET_SIZE, write_photos
     from dinov2_win.system import host_memory
 
-    photos = write_photos(scratch / "photos", (500, 375), BATCH * (rounds + 2))
-    players: dict[str, subprocess.Popen[str]] = {}
-    seconds: dict[str, list[float]] = {}
+    photos = write_photos(scratch / "photos", IMAGENET_SIZE, count=BATCH_SIZE * (rounds + 2))
+    workers: dict[str, subprocess.Popen[str]] = {}
+
+    def start_worker(name: str, python: str) -> None:
+        command = [python, __file__, str(photos), "--worker", name]
+        workers[name] = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, errors="replace"
+        )
+        wait_for_step(workers[name])  # the first step warms up
+
     try:
-        for name, python in {
-            "lightly-train": their_python,
-            "ours": sys.executable,
-            "checkpointing": sys.executable,
-        }.items():
-            if name == "ours":  # as our launcher does for its ranks; lightly-train has started by now
-                host_memory.tune_allocator_of_children()
-            words = [python, __file__, str(photos), "--play", name]
-            players[name] = subprocess.Popen(
-                words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, errors="replace"
-            )
-            finish_turn(players[name])  # the first step warms up
+        start_worker("lightly-train", lightly_python)
+        host_memory.tune_allocator_of_children()  # as our launcher does for its ranks
+        start_worker("ours", sys.executable)
+        start_worker("checkpointing", sys.executable)
+
+        seconds: dict[str, list[float]] = {name: [] for name in workers}
         for _ in range(rounds):
-            for name, player in players.items():
+            for name, worker in workers.items():
                 start = time.perf_counter()
-                print(file=player.stdin, flush=True)
-                finish_turn(player)
-                seconds.setdefault(name, []).append(time.perf_counter() - start)
-        found = {name: (statistics.median(seconds[name]), peak_gib(player.pid)) for name, player in players.items()}
+                print(file=worker.stdin, flush=True)
+                wait_for_step(worker)
+                seconds[name].append(time.perf_counter() - start)
+        peaks = {name: peak_gib(worker.pid) for name, worker in workers.items()}
     finally:
-        for player in players.values():
-            player.kill()
-            player.wait()
-    their_step, their_peak = found["lightly-train"]
-    for name, (step, peak) in found.items():
-        print(f"{name:14} {step:6.2f} s ({their_step / step:.2f}x as fast)  {peak:5.2f} GiB ({peak / their_peak:.2f}x)")
+        for worker in workers.values():
+            worker.kill()
+            worker.wait()
+
+    medians = {name: statistics.median(times) for name, times in seconds.items()}
+    for name in workers:
+        speedup = medians["lightly-train"] / medians[name]
+        memory_ratio = peaks[name] / peaks["lightly-train"]
+        print(
+            f"{name:14} {medians[name]:6.2f} s ({speedup:.2f}x as fast)  {peaks[name]:5.2f} GiB ({memory_ratio:.2f}x)"
+        )
 
 
 def main() -> None:
+    """Run the comparison, or one of its workers."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("path", help="the Python that has lightly-train")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--play", help=argparse.SUPPRESS)  # this process is one player, and `path` its images
+    parser.add_argument("--worker", help=argparse.SUPPRESS)  # this process is that worker, and `path` is its images
     args = parser.parse_args()
-    if args.play == "lightly-train":
-        play_theirs(args.path)
-    elif args.play:
-        play_ours(args.path, activation_checkpointing=args.play == "checkpointing")
+    if args.worker == "lightly-train":
+        train_with_lightly(args.path)
+    elif args.worker:
+        train_with_dinov2_win(args.path, activation_checkpointing=args.worker == "checkpointing")
     else:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             compare(args.path, args.rounds, Path(scratch))

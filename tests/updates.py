@@ -12,8 +12,8 @@ from dinov2_win.training import loss_scaler
 from dinov2_win.training.loss_scaler import LossScaler
 from dinov2_win.weights import checkpoints
 
-# For each precision: the largest difference of a loss from fp32's, and the relative error of the weights' movement.
-TOLERANCES = {"fp32": (1e-3, 0.01), "fp16": (0.01, 0.03), "bf16": (0.05, 0.1)}
+LOSS_TOLERANCES = {"fp32": 1e-3, "fp16": 0.01, "bf16": 0.05}  # the largest difference of a loss from that in fp32
+MOVEMENT_TOLERANCES = {"fp32": 0.01, "fp16": 0.03, "bf16": 0.1}  # the relative error of the weights' movement
 
 
 def settled_loss_scale():
@@ -22,34 +22,39 @@ def settled_loss_scale():
 
 
 def saved_state(run):
+    """Return the counters in the newest checkpoint."""
     return checkpoints.newest(Path(run) / "checkpoints").state
 
 
-def movement(run, side):
+def movement(run, network):
     """Return how far each weight of the student or the teacher has come since the start, as one vector."""
-    config, saved = tiny_config(), saved_tensors(run)
+    config = tiny_config()
+    saved = saved_tensors(run)
     torch.manual_seed(config.train.seed)
     initial = BackboneWithHeads(config).state_dict()
     # The keys' bias has no true gradient, so Adam moves it by rounding errors alone.
     names = [name for name in initial if not name.endswith("qkv.bias")]
-    return torch.cat([(saved[f"{side}.{name}"] - initial[name]).flatten() for name in names])
+    return torch.cat([(saved[f"{network}.{name}"] - initial[name]).flatten() for name in names])
 
 
 def assert_follows(run, fp32_run, precision):
-    loss_tolerance, movement_tolerance = TOLERANCES[precision]
+    """Check that `run` skipped no step, kept its weights in fp32, and learned what `fp32_run` did."""
     assert saved_state(run)["updates"] == saved_state(fp32_run)["step"]
     assert {tensor.dtype for tensor in saved_tensors(run).values()} == {torch.float32}
-    np.testing.assert_allclose(losses(run), losses(fp32_run), rtol=0, atol=loss_tolerance)
-    for side in ("student", "teacher"):
-        found, expected = movement(run, side), movement(fp32_run, side)
-        assert (found - expected).norm() < movement_tolerance * expected.norm(), side
+    np.testing.assert_allclose(losses(run), losses(fp32_run), rtol=0, atol=LOSS_TOLERANCES[precision])
+    for network in ("student", "teacher"):
+        actual = movement(run, network)
+        expected = movement(fp32_run, network)
+        assert (actual - expected).norm() < MOVEMENT_TOLERANCES[precision] * expected.norm(), network
 
 
-def assert_found_its_loss_scale(run, at_least):
-    """Each step of an fp16 run either halved the scale or updated the weights, and `at_least` did the latter."""
+def assert_found_its_loss_scale(run, min_updates):
+    """Check that each step of an fp16 run either halved the scale or updated the weights."""
     state = saved_state(run)
-    assert at_least <= state["updates"] < state["step"]
-    assert state["guard"]["scale"] == LossScaler(enabled=True).scale / 2 ** (state["step"] - state["updates"])
-    for side in ("student", "teacher"):
-        assert movement(run, side).isfinite().all()
-        assert movement(run, side).count_nonzero() > 0.9 * movement(run, side).numel()
+    assert min_updates <= state["updates"] < state["step"]
+    skipped = state["step"] - state["updates"]
+    assert state["guard"]["scale"] == LossScaler(enabled=True).scale / 2**skipped
+    for network in ("student", "teacher"):
+        moved = movement(run, network)
+        assert moved.isfinite().all()
+        assert moved.count_nonzero() > 0.9 * moved.numel()

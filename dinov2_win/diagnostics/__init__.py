@@ -1,1 +1,1 @@
-"""Measuring this machine, for `benchmark` and `doctor`."""
+"""Measures this machine for `benchmark` (start at `suite.py`), and checks it for `doctor` (start at `checks.py`)."""

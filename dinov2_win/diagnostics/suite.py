@@ -1,106 +1,209 @@
-"""The sections of `benchmark`. Each measurement runs in processes of its own, so this file does not import torch."""
+"""The sections of `benchmark`. Each measurement runs in ranks of its own, and only those import torch."""
 
-import pkgutil
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, TypeVarTuple
 
 from dinov2_win.config import Config, build_config, find_config, read_settings, with_values
 from dinov2_win.config.loading import Settings
-from dinov2_win.diagnostics.photos import many_files, write_photos
-from dinov2_win.diagnostics.rows import Row
+from dinov2_win.diagnostics.measurement import Row
+from dinov2_win.diagnostics.synthetic_photos import IMAGENET_SIZE, write_many_files, write_photos
 from dinov2_win.distributed.placement import Connection
 from dinov2_win.launch.launcher import Launch, launch
 
-USUAL = ("collectives", "loader", "step", "memory", "scaling", "balance")
-SECTIONS = (*USUAL, "dry_run", "index")
+if TYPE_CHECKING:
+    from dinov2_win.distributed.context import DistContext
+
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
+
+
+class MemoryCase(NamedTuple):
+    """A way to train whose memory is measured or estimated."""
+
+    ranks: int
+    strategy: str
+    activation_checkpointing: bool
+
+    @property
+    def label(self) -> str:
+        """The name of its row."""
+        label = "one rank" if self.ranks == 1 else f"each of {self.ranks}, {self.strategy}"
+        return f"{label}, checkpointing" if self.activation_checkpointing else label
+
+
+_ONE_RANK_CASES = (
+    MemoryCase(1, "ddp", activation_checkpointing=False),
+    MemoryCase(1, "ddp", activation_checkpointing=True),
+)
 
 
 @dataclass
 class Suite:
-    layers: tuple[Settings, Settings]  # the config file's settings, and the command line's
+    """Has a method for each section. Those with quick or noisy timings take a multiple of `rounds`."""
+
+    config: Config
+    cli_settings: Settings  # what the command line set
     device: str
     ranks: int
     rounds: int
     scratch: Path
 
     def collectives(self) -> list[Row]:
-        return self._on(self.ranks, "collectives:measure", self.rounds)[0]
+        """Time the collectives of each backend."""
+        return self._launch(_collectives_on_rank, 5 * self.rounds, ranks=self.ranks)[0]
 
     def loader(self) -> list[Row]:
-        return self._on(1, "loading:measure", self._config(8), self.scratch, self.rounds, device="cpu")[0]
+        """Time the work of a loader worker."""
+        config = self._step_config()
+        return self._launch(_loading_on_rank, config, self.scratch, 2 * self.rounds, ranks=1, device="cpu")[0]
 
     def step(self) -> list[Row]:
-        return self._on(1, "steps:variants", self._config(8), self._photos(), self.rounds)[0]
+        """Time each way to take a step on one rank."""
+        return self._launch(_step_speed_on_rank, self._step_config(), self._photos(), self.rounds, ranks=1)[0]
 
     def memory(self) -> list[Row]:
-        cases = [(1, "ddp", False), (1, "ddp", True)] + [(self.ranks, "fsdp", True)] * (self.device == "cuda")
-        return [
-            Row(
-                _label(ranks, *how),
-                max(self._on(ranks, "steps:peak_memory", self._config(8), self._photos(), *how)),
-                "GiB",
-            )
-            for ranks, *how in cases
-        ]
+        """Measure the peak memory of a step."""
+        cases = list(_ONE_RANK_CASES)
+        if self.device == "cuda":
+            cases.append(MemoryCase(self.ranks, "fsdp", activation_checkpointing=True))
+        rows = []
+        for case in cases:
+            gib_by_rank = self._launch(_peak_gib_on_rank, self._step_config(), self._photos(), case, ranks=case.ranks)
+            rows.append(Row(case.label, max(gib_by_rank), "GiB"))
+        return rows
 
     def scaling(self) -> list[Row]:
-        jobs = ((self._config(2), self._photos(), strategy, 2 * self.rounds) for strategy in ("ddp", "fsdp"))
-        return [row for job in jobs for row in self._on(self.ranks, "steps:scaling", *job)[0]]
+        """Time several ranks under DDP and under FSDP."""
+        config = self._step_config(cpu_batch_size=2)
+        photos = self._photos()
+        rows = []
+        for strategy in ("ddp", "fsdp"):
+            rows += self._launch(_scaling_on_rank, config, photos, strategy, 2 * self.rounds, ranks=self.ranks)[0]
+        return rows
 
     def balance(self) -> list[Row]:
-        return self._on(2, "steps:balancing", _preset("demo"), self.rounds, device="cpu")[0]
+        """Time two ranks of unequal speed, with and without load balancing."""
+        demo = build_config(read_settings(find_config("demo")))
+        return self._launch(_balancing_on_rank, demo, 3 * self.rounds, ranks=2, device="cpu")[0]
 
     def dry_run(self) -> list[Row]:
-        """The planner's estimates for a GPU. Nothing is trained, so no GPU is needed."""
-        cases = [(1, "ddp", False), (1, "ddp", True), (2, "fsdp", True), (2, "fsdp_full", True)]
-        estimates = self._on(1, "steps:estimated_memory", build_config(*self.layers), cases, device="cpu")[0]
-        return [Row(f"{_label(*case)}, estimated", gib, "GiB") for case, gib in zip(cases, estimates, strict=True)]
+        """Give the planner's estimates for a GPU. Nothing is trained, so no GPU is needed."""
+        cases = [
+            *_ONE_RANK_CASES,
+            MemoryCase(2, "fsdp", activation_checkpointing=True),
+            MemoryCase(2, "fsdp_full", activation_checkpointing=True),
+        ]
+        return self._launch(_estimates_on_rank, self.config, cases, ranks=1, device="cpu")[0]
 
     def index(self) -> list[Row]:
-        """Two ranks with two workers each."""
-        folders = {count: many_files(self.scratch, count) for count in (100_000, 1_000_000)}
-        found: dict[int, list[tuple[float, float, float]]] = {count: [] for count in folders}
+        """Measure what it costs two ranks to open very large folders."""
+        folders = {count: write_many_files(self.scratch, count) for count in (100_000, 1_000_000)}
+        samples: dict[str, list[Row]] = {}  # each row of the result, as it came out in each round
         for _ in range(self.rounds):
             for count, folder in folders.items():
-                seconds, index, everything = zip(*self._on(2, "loading:first_batch", self._config(8), folder))
-                found[count].append((max(seconds), sum(index) / 1e6, sum(everything) / 1e6))
-        names = (("time to the first batch", "s"), ("index in all processes", "MB"), ("all processes", "MB"))
-        return [
-            Row(f"{count:,} files, {name}", statistics.median(values), unit)
-            for count in found
-            for (name, unit), values in zip(names, zip(*found[count]))
-        ]
+                for row in self._launch(_indexing_on_rank, self._step_config(), folder, ranks=2)[0]:
+                    samples.setdefault(f"{count:,} files, {row.name}", []).append(row)
+        return [Row(name, statistics.median(row.value for row in rows), rows[0].unit) for name, rows in samples.items()]
 
-    def _config(self, cpu_batch: int) -> Config:
-        """On a CPU, a smaller batch, and centring without stochastic depth, as peers are compared."""
-        config = build_config(*self.layers)
-        lighter = {"train.batch_size_per_gpu": cpu_batch, "student.drop_path_rate": 0, "train.centering": "centering"}
-        changes = {key: value for key, value in lighter.items() if self.device == "cpu" and key not in self.layers[1]}
-        return with_values(config, changes | {"train.global_batch_size": None})
+    def _step_config(self, cpu_batch_size: int = 8) -> Config:
+        """Return the config to measure. A CPU gets the lighter settings at which other trainers are compared."""
+        changes: dict[str, object] = {"train.global_batch_size": None}
+        if self.device == "cpu":
+            lighter = {
+                "train.batch_size_per_gpu": cpu_batch_size,
+                "student.drop_path_rate": 0,
+                "train.centering": "centering",
+            }
+            changes |= {key: value for key, value in lighter.items() if key not in self.cli_settings}
+        return with_values(self.config, changes)
 
     def _photos(self) -> Path:
         folder = self.scratch / "photos"
-        return folder if folder.exists() else write_photos(folder, (500, 375), 64)
+        if not folder.exists():
+            write_photos(folder, IMAGENET_SIZE, count=64)
+        return folder
 
-    def _on(self, ranks: int, entry: str, *arguments: Any, device: str | None = None) -> list[Any]:
-        parallel = build_config(*self.layers).parallel
+    def _launch(
+        self,
+        entry: Callable[["DistContext", *Arguments], Result],
+        *arguments: *Arguments,
+        ranks: int,
+        device: str | None = None,
+    ) -> list[Result]:
+        """Call `entry` in new ranks, and return the result of each."""
+        parallel = self.config.parallel
         connection = Connection(
-            device or self.device, parallel.backend, None, parallel.timeout, parallel.stream_signals
+            device=device or self.device,
+            backend=parallel.backend,
+            timeout=parallel.timeout,
+            stream_signals=parallel.stream_signals,
         )
-        return launch(_measure_on_rank, entry, *arguments, options=Launch(ranks, connection=connection))
+        return launch(entry, *arguments, options=Launch(ranks, connection=connection))
 
 
-def _measure_on_rank(dist_ctx: Any, entry: str, *arguments: Any) -> Any:
-    return pkgutil.resolve_name(f"dinov2_win.diagnostics.{entry}")(dist_ctx, *arguments)
+SECTIONS: dict[str, Callable[[Suite], list[Row]]] = {
+    "collectives": Suite.collectives,
+    "loader": Suite.loader,
+    "step": Suite.step,
+    "memory": Suite.memory,
+    "scaling": Suite.scaling,
+    "balance": Suite.balance,
+    "dry_run": Suite.dry_run,
+    "index": Suite.index,
+}
+DEFAULT_SECTIONS = [name for name in SECTIONS if name not in ("dry_run", "index")]
 
 
-def _preset(name: str) -> Config:
-    return build_config(read_settings(find_config(name)))
+def _collectives_on_rank(dist_ctx: "DistContext", rounds: int) -> list[Row]:
+    from dinov2_win.diagnostics.collectives import measure_collectives
+
+    return measure_collectives(dist_ctx, rounds)
 
 
-def _label(ranks: int, strategy: object, activation_checkpointing: object) -> str:
-    return ("one rank" if ranks == 1 else f"each of {ranks}, {strategy}") + (
-        ", checkpointing" if activation_checkpointing else ""
-    )
+def _loading_on_rank(dist_ctx: "DistContext", config: Config, scratch: Path, rounds: int) -> list[Row]:
+    from dinov2_win.diagnostics.data_loading import measure_loading
+
+    return measure_loading(dist_ctx, config, scratch, rounds)
+
+
+def _step_speed_on_rank(dist_ctx: "DistContext", config: Config, photos: Path, rounds: int) -> list[Row]:
+    from dinov2_win.diagnostics.training_step import measure_step_speed
+
+    return measure_step_speed(dist_ctx, config, photos, rounds)
+
+
+def _peak_gib_on_rank(dist_ctx: "DistContext", config: Config, photos: Path, case: MemoryCase) -> float:
+    from dinov2_win.diagnostics.training_step import measure_peak_gib
+
+    return measure_peak_gib(dist_ctx, config, photos, case.strategy, case.activation_checkpointing)
+
+
+def _scaling_on_rank(dist_ctx: "DistContext", config: Config, photos: Path, strategy: str, rounds: int) -> list[Row]:
+    from dinov2_win.diagnostics.scaling import measure_scaling
+
+    return measure_scaling(dist_ctx, config, photos, strategy, rounds)
+
+
+def _balancing_on_rank(dist_ctx: "DistContext", config: Config, rounds: int) -> list[Row]:
+    from dinov2_win.diagnostics.scaling import measure_balancing
+
+    return measure_balancing(dist_ctx, config, rounds)
+
+
+def _estimates_on_rank(_dist_ctx: "DistContext", config: Config, cases: list[MemoryCase]) -> list[Row]:
+    from dinov2_win.diagnostics.training_step import estimate_peak_gib
+
+    rows = []
+    for case in cases:
+        gib = estimate_peak_gib(config, case.ranks, case.strategy, case.activation_checkpointing)
+        rows.append(Row(f"{case.label}, estimated", gib, "GiB"))
+    return rows
+
+
+def _indexing_on_rank(dist_ctx: "DistContext", config: Config, folder: Path) -> list[Row]:
+    from dinov2_win.diagnostics.data_loading import measure_indexing
+
+    return measure_indexing(dist_ctx, config, folder)

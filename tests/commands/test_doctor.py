@@ -1,9 +1,56 @@
-"""`doctor` on cards that it must find fault with."""
+"""`doctor` finds what is wrong with a machine, and names the fix."""
+
+import os
+from pathlib import Path
 
 import pytest
-from helpers import ROOT, command_line, run
+from helpers import ROOT, command, command_line, here, run
+
+from dinov2_win.diagnostics import checks
+from dinov2_win.system import gpus
+from dinov2_win.system.versions import TESTED_TORCH
 
 SIMULATOR = ROOT / "tests" / "cardsim" / "cardsim"
+
+
+def test_doctor_runs_real_checks_and_names_fixes():
+    environment = os.environ | {"RANK": "1", "GLOO_SOCKET_IFNAME": "127.0.0.1"}
+    output = command("doctor", "--device", "cpu", status=1, env=environment)
+    assert "only a launcher should do: RANK" in output
+    assert "IP address 127.0.0.1" in output
+    assert "ok       Two ranks add up" in output
+    assert "ok       Two ranks take a training step" in output
+
+
+@pytest.mark.parametrize(
+    ("source", "fix"),
+    [
+        ("raise OSError('[WinError 126] The specified module could not be found')", "Visual C++"),
+        ("raise ImportError('half installed')", f'--force-reinstall "{TESTED_TORCH}" torchvision'),
+        ("__version__ = '2.10.0+cpu'\nclass cuda: device_count = int", "2.11 or newer"),
+        ("__version__ = '2.10.0+cpu'\nclass cuda: device_count = int", f'--upgrade "{TESTED_TORCH}" torchvision'),
+        ("__version__ = '2.14.1+cpu'\nclass cuda: device_count = int", "cu130"),
+    ],
+    ids=["no runtime", "broken", "old", "old, command", "CPU-only"],
+)
+def test_doctor_explains_an_unusable_torch(source, fix, monkeypatch):
+    Path("torch.py").write_text(source)  # the child process finds this first
+    monkeypatch.setattr(gpus, "find_gpus", lambda: (gpus.GPU("RTX 4090", 24564, "581.1", 8.9),))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    findings = list(checks.run_checks("auto"))
+    assert fix in findings[-1].fix
+
+
+def test_unpinned_memory_is_a_problem_that_does_not_end_the_checks(monkeypatch):
+    """Only a card's driver can refuse to pin memory, so the ranks' answer is given here."""
+    backend = "shm, unpinned and slower: its memory cannot be page-locked (out of memory)"
+    monkeypatch.setattr(checks, "launch", lambda *_, **__: [backend] * 2)
+    monkeypatch.setattr(checks, "_check_training", lambda _: checks.Finding("Training was checked."))
+
+    output = here("doctor", "--device", "cpu", status=1)
+    assert f"PROBLEM  Two ranks add up a tensor, over {backend}.\n         Fix: " in output
+    assert "ok       Training was checked." in output
 
 
 @pytest.mark.simulator

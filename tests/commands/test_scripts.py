@@ -13,53 +13,39 @@ import pytest
 from helpers import ROOT, TINY, class_folders, metrics, run
 
 
-def script(name, *arguments, **options):
+def run_script(name, *arguments, **options):
+    """Run the .bat file of that name on Windows, and its .sh counterpart elsewhere."""
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
     environment |= {"DINOV2_WIN_PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": "-1"}
     if os.name != "nt":
-        return run(
-            [ROOT / "scripts" / f"{name.removesuffix('_2gpu')}.sh", *map(str, arguments)], env=environment, **options
-        )
-    # As it would be typed: quotes only where there is a space.
-    line = " ".join(
-        f'"{word}"' if " " in str(word) else str(word) for word in (ROOT / "scripts" / f"{name}.bat", *arguments)
-    )
+        script = ROOT / "scripts" / f"{name.removesuffix('_2gpu')}.sh"
+        return run([script, *map(str, arguments)], env=environment, **options)
+
+    # The line is as a user would type it, with quotes only where there is a space.
+    words = [str(ROOT / "scripts" / f"{name}.bat"), *map(str, arguments)]
+    line = " ".join(f'"{word}"' if " " in word else word for word in words)
     return run(line, shell=True, env=environment, **options)
 
 
 @pytest.mark.windows
 def test_two_fsdp_ranks_train_save_resume_and_get_evaluated(tmp_path):
-    data, folder = class_folders(tmp_path / "my Bilder é 图像 & more", {"red": 6, "blue": 6}), tmp_path / "my run é 图"
-    arguments = (
-        "--config",
-        TINY,
-        "--data",
-        f"{data}{os.sep}",
-        "--output-dir",
-        folder,
-        "parallel.strategy=fsdp",
-        "train.num_workers=1",
-    )
-    first = script("run_2gpu", *arguments, "--stop-at", 3)
-    assert "Fewer than two GPUs" in first and "Backend: shm" in first and "fsdp" in first
-    assert "Resuming at step 3" in script("run_2gpu", *arguments)
+    data = class_folders(tmp_path / "my Bilder é 图像 & more", {"red": 6, "blue": 6})
+    folder = tmp_path / "my run é 图"
+    flags = ("--config", TINY, "--data", f"{data}{os.sep}", "--output-dir", folder)
+    settings = ("parallel.strategy=fsdp", "train.num_workers=1")
+
+    output = run_script("run_2gpu", *flags, *settings, "--stop-at", 3)
+    assert "Fewer than two GPUs" in output
+    assert "Backend: shm" in output
+    assert "fsdp" in output
+
+    assert "Resuming at step 3" in run_script("run_2gpu", *flags, *settings)
     assert len(metrics(folder)) == 8
-    script(
-        "eval_linear",
-        "--weights",
-        folder,
-        "--train-data",
-        data,
-        "--val-data",
-        data,
-        "--output-dir",
-        "out",
-        "--quick",
-        "--epochs",
-        2,
-    )
+
+    inputs = ("--weights", folder, "--train-data", data, "--val-data", data)
+    run_script("eval_linear", *inputs, "--output-dir", "out", "--quick", "--epochs", 2)
     assert json.loads(Path("out/results.json").read_text())["top1"] == 100
-    assert "required" in script("eval_knn", status=2)
+    assert "required" in run_script("eval_knn", status=2)
 
 
 def test_batch_files_have_windows_line_ends():
@@ -67,10 +53,21 @@ def test_batch_files_have_windows_line_ends():
 
 
 def test_the_example_learns_under_ddp_and_fsdp():
-    found = re.findall(
-        r"(?:DDP|FSDP2) on rank \d: loss (\S+)", run([sys.executable, ROOT / "examples" / "distributed.py"])
-    )
-    assert len(found) == 4 and max(map(float, found)) < 0.01
+    output = run([sys.executable, ROOT / "examples" / "distributed.py"])
+    losses = [float(loss) for loss in re.findall(r"(?:DDP|FSDP2) on rank \d: loss (\S+)", output)]
+    assert len(losses) == 4
+    assert max(losses) < 0.01
+
+
+def package_from(checkout, source):
+    """Return what pip is given to install `checkout` from a wheel, or from git."""
+    if source == "wheel":
+        run([sys.executable, "-m", "build", "--outdir", "dist", checkout])
+        [wheel] = Path("dist").glob("*.whl")
+        return wheel
+    for line in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
+        run(["git", *line.split()], cwd=checkout)
+    return f"git+{checkout.as_uri()}"
 
 
 @pytest.mark.slow
@@ -78,31 +75,27 @@ def test_the_example_learns_under_ddp_and_fsdp():
 def test_the_installed_package_trains_evaluates_and_exports(source, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
     shutil.copytree(ROOT, "checkout", ignore=shutil.ignore_patterns(".*", "runs", "tests", "*.egg-info", "__pycache__"))
-    if source == "wheel":
-        run([sys.executable, "-m", "build", "--outdir", "dist", "checkout"])
-        [package] = Path("dist").glob("*.whl")
-    else:
-        for words in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
-            run(["git", *words.split()], cwd="checkout")
-        package = f"git+{(tmp_path / 'checkout').as_uri()}"
+    package = package_from(tmp_path / "checkout", source)
+
     run([sys.executable, "-m", "venv", "env"])
-    scripts, library = (
-        Path(sysconfig.get_path(kind, vars={"base": tmp_path / "env"})) for kind in ("scripts", "purelib")
-    )
+    scripts = Path(sysconfig.get_path("scripts", vars={"base": tmp_path / "env"}))
+    library = Path(sysconfig.get_path("purelib", vars={"base": tmp_path / "env"}))
     (library / "dependencies.pth").write_text(sysconfig.get_path("purelib"))  # instead of downloading torch again
     run([scripts / "python", "-m", "pip", "install", "--no-deps", "--ignore-installed", package])
     shutil.move("checkout", "elsewhere")
     assert str(library) in run([scripts / "python", "-c", "import dinov2_win; print(dinov2_win.__file__)"])
+
     weights = ("--weights", "runs/demo-fashion_mnist")
     data = ("--train-data", "FashionMNIST:split=TRAIN", "--val-data", "FashionMNIST:split=TEST")
     run([scripts / "dinov2-win", "train", "--config", "demo.yaml", "--steps", "10", "evaluation.max_images=200"])
     run([scripts / "dinov2-win", "evaluate", "knn", *weights, *data, "--output-dir", "out"])
     run([scripts / "dinov2-win", "export", *weights, "--format", "hf", "--output-dir", "out"])
-    assert json.loads(Path("out/results.json").read_text())["top1"] > 50 and Path("out/model.safetensors").exists()
+    assert json.loads(Path("out/results.json").read_text())["top1"] > 50
+    assert Path("out/model.safetensors").exists()
 
 
 def returns_of(node):
-    """The `return` statements of a function itself, without those of the functions defined in it."""
+    """Yield the `return` statements of a function itself, without those of the functions defined in it."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.Return):
             yield child
@@ -111,11 +104,9 @@ def returns_of(node):
 
 
 def test_no_test_returns_early_instead_of_skipping():
-    found = [
-        f"{path.name}:{statement.lineno}"
-        for path in ROOT.glob("tests/**/test_*.py")
-        for function in ast.walk(ast.parse(path.read_bytes()))
-        if isinstance(function, ast.FunctionDef) and function.name.startswith("test_")
-        for statement in returns_of(function)
-    ]
-    assert found == []
+    returns = []
+    for path in ROOT.glob("tests/**/test_*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.FunctionDef) and node.name.startswith("test_"):
+                returns += [f"{path.name}:{statement.lineno}" for statement in returns_of(node)]
+    assert returns == []

@@ -23,6 +23,7 @@ BOOTSTRAP = ROOT / "scripts" / "bootstrap.py"
 
 
 def torch_steps(python, index):
+    """Return the commands with which set-up installs torch from `index`."""
     spec = importlib.util.spec_from_file_location("bootstrap", BOOTSTRAP)
     bootstrap = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(bootstrap)
@@ -30,15 +31,17 @@ def torch_steps(python, index):
 
 
 def conda_dependencies():
-    """What environment.yml asks of conda, and the lines that it gives to pip."""
+    """Return what environment.yml asks of conda, and the lines that it gives to pip."""
     *packages, section = yaml.safe_load((ROOT / "environment.yml").read_text())["dependencies"]
     return packages, section["pip"]
 
 
 def test_every_set_up_asks_for_the_tested_torch():
     assert TESTED_TORCH in torch_steps("python", None)[-1]
+
     _, pip_lines = conda_dependencies()
-    assert [(ROOT / line[3:]).read_text().strip() for line in pip_lines if line.startswith("-r ")] == [TESTED_TORCH]
+    [requirements_file] = [line.removeprefix("-r ") for line in pip_lines if line.startswith("-r ")]
+    assert (ROOT / requirements_file).read_text().strip() == TESTED_TORCH
 
 
 def test_the_oldest_tested_torch_is_the_oldest_that_the_package_takes():
@@ -77,14 +80,15 @@ def test_set_up_gets_the_tested_torch_from_an_old_pip(tmp_path):
         publish(tmp_path / "index", "torch", version, ["typing-extensions"])
     publish(tmp_path / "index", "torchvision", "1.0", ["torch"])
     publish(tmp_path / "index", "typing_extensions", "4.0")
+
     run([sys.executable, "-m", "venv", "env"])
     python = Path(sysconfig.get_path("scripts", vars={"base": tmp_path / "env"}), "python")
     run([python, "-m", "pip", "install", "pip==23.1.2"])
     only_that_index = {name: value for name, value in os.environ.items() if not name.startswith("PIP_")}
     only_that_index["PIP_CONFIG_FILE"] = os.devnull
 
-    files = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "index")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), files) as server:
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "index")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             upgrade_pip, install_torch = torch_steps(python, f"http://127.0.0.1:{server.server_port}")

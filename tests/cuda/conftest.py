@@ -1,3 +1,5 @@
+"""Fixtures for the tests that need cards."""
+
 import pytest
 import torch
 from rank_pair import RankPair
@@ -5,6 +7,7 @@ from rank_pair import RankPair
 
 @pytest.fixture(scope="session")
 def pair(tmp_path_factory):
+    """Two ranks that all tests share."""
     ranks = RankPair(lambda: tmp_path_factory.mktemp("ranks"))
     yield ranks
     ranks.close()

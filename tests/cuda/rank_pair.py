@@ -11,7 +11,7 @@ from dinov2_win import init_distributed
 
 
 def _join(rank, folder):
-    """Each rank works in a folder of its own, so paths that they share must be absolute."""
+    """Make this process a rank. It works in a folder of its own, so paths that ranks share must be absolute."""
     (folder / str(rank)).mkdir()
     os.chdir(folder / str(rank))
     init_distributed(rank, 2, url=str(folder / "rendezvous"))
@@ -31,7 +31,7 @@ class RankPair:
         self._processes = []
 
     def call(self, function, *arguments):
-        """Return both ranks' results. After a failure one may wait for ever, so the next call gets new ranks."""
+        """Return both ranks' results. After a failure one may wait forever, so the next call gets new ranks."""
         if not self._pools:
             self._start()
         futures = [pool.submit(_call, function, *arguments) for pool in self._pools]
@@ -47,16 +47,20 @@ class RankPair:
         return self.call(here, name, *arguments, "--device", "cuda")[0]
 
     def close(self):
+        """End both ranks."""
         for process in self._processes:
             process.kill()
         for pool in self._pools:
             pool.shutdown()
-        self._pools, self._processes = [], []
+        self._pools = []
+        self._processes = []
 
     def _start(self):
-        folder, spawn = self._new_folder(), multiprocessing.get_context("spawn")
+        folder = self._new_folder()
+        spawn = multiprocessing.get_context("spawn")
         others = set(multiprocessing.active_children())
-        self._pools = [ProcessPoolExecutor(1, spawn, _join, (rank, folder)) for rank in range(2)]
-        for pool in self._pools:
+        for rank in range(2):
+            pool = ProcessPoolExecutor(max_workers=1, mp_context=spawn, initializer=_join, initargs=(rank, folder))
+            self._pools.append(pool)
             pool.submit(os.getpid)  # a pool starts its process with its first task
         self._processes = set(multiprocessing.active_children()) - others

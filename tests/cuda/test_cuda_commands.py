@@ -1,4 +1,4 @@
-"""Every other command runs on the cards, and gives what it gives on the CPU."""
+"""Every command besides `train` runs on the cards, and gives what it gives on the CPU."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ SIMULATOR = ROOT / "tests" / "cardsim" / "cardsim"
 NO_WORKERS = "train.num_workers=0"
 
 
-def embedded(path):
+def read_features(path):
     with np.load(path) as stored:
         return list(stored["files"]), stored["features"]
 
@@ -35,7 +35,9 @@ def test_evaluate_scores_as_the_cpu_does(options, pair, finished_run, photos, ot
     data = ("--weights", finished_run, "--train-data", photos, "--val-data", other_photos, NO_WORKERS)
     pair.command("evaluate", *options.split(), *data, "--output-dir", tmp_path / "cards")
     here("evaluate", *options.split(), *data, "--output-dir", "cpu", "--device", "cpu")
-    on_cards, on_cpu = (json.loads(Path(folder, "results.json").read_text()) for folder in ("cards", "cpu"))
+
+    on_cards = json.loads(Path("cards/results.json").read_text())
+    on_cpu = json.loads(Path("cpu/results.json").read_text())
     assert on_cpu["top1"] > 60  # chance is 33
     assert on_cards["top1"] == pytest.approx(on_cpu["top1"], abs=9)  # one of the twelve images
 
@@ -49,9 +51,11 @@ def test_embed_gives_the_cpus_features(precision, workers, tolerance, pair, fini
     settings = (f"train.precision={precision}", f"train.num_workers={workers}")
     pair.command("embed", *source, *settings, "--output", tmp_path / "cards.npz")
     here("embed", *source, "--output", "cpu.npz", "--device", "cpu")
-    (names, found), (expected_names, expected) = embedded("cards.npz"), embedded("cpu.npz")
+
+    names, actual = read_features("cards.npz")
+    expected_names, expected = read_features("cpu.npz")
     assert names == expected_names
-    assert np.linalg.norm(found - expected) < tolerance * np.linalg.norm(expected)
+    assert np.linalg.norm(actual - expected) < tolerance * np.linalg.norm(expected)
 
 
 @pytest.mark.cuda
@@ -60,8 +64,8 @@ def test_an_export_gives_the_runs_features_on_a_card(layout, finished_run):
     here("export", "--weights", finished_run, "--format", layout, "--output-dir", "exported")
     images = torch.randn(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
-        found = load_backbone("exported").cuda()(images.cuda())
-        torch.testing.assert_close(found.cpu(), load_backbone(finished_run)(images), atol=2e-3, rtol=2e-3)
+        actual = load_backbone("exported").cuda()(images.cuda())
+        torch.testing.assert_close(actual.cpu(), load_backbone(finished_run)(images), atol=2e-3, rtol=2e-3)
 
 
 @pytest.mark.cuda
@@ -70,9 +74,11 @@ def test_visualize_draws_the_cpus_picture(kind, finished_run, photos):
     source = ("--config", TINY) if kind == "crops" else ("--weights", finished_run)
     for device in ("cuda", "cpu"):
         here("visualize", kind, *source, "--data", photos, "--output", f"{device}.png", "--device", device)
-    found, expected = (np.asarray(Image.open(f"{device}.png"), dtype=float) for device in ("cuda", "cpu"))
+
+    actual = np.asarray(Image.open("cuda.png"), dtype=float)
+    expected = np.asarray(Image.open("cpu.png"), dtype=float)
     assert expected.std() > 20
-    assert np.abs(found - expected).mean() < 3  # of 255
+    assert np.abs(actual - expected).mean() < 3  # of 255
 
 
 @pytest.mark.cuda
@@ -87,7 +93,9 @@ def assert_figures(path, sections, output):
     written = json.loads(path.read_text())
     for section in sections:
         assert written[section]
-        assert all(row["value"] > 0 and row["name"] in output for row in written[section])
+        for row in written[section]:
+            assert row["value"] > 0, row
+            assert row["name"] in output
 
 
 def benchmark_in_own_folder(*arguments):

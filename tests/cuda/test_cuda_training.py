@@ -42,23 +42,26 @@ def test_two_cards_follow_the_cpu_across_a_resume(
 ):
     """The first half of each run signals on the host, and the second half on the stream."""
     run = tmp_path / "run"
-    arguments = (
-        *(photos, run, EVEN, *ON_CARDS, "evaluation.knn_every=0"),
+    settings = (
+        "evaluation.knn_every=0",
         f"parallel.strategy={strategy}",
         f"train.precision={precision}",
         f"train.activation_checkpointing={activation_checkpointing}",
     )
+    arguments = (photos, run, EVEN, *ON_CARDS, *settings)
+
     first_half = ("parallel.stream_signals=false", f"train.num_workers={workers}", "--stop-at", 4)
     output = pair.call(train_from_settled_scale, *arguments, *first_half)[0]
     assert f"Using {precision}, {strategy}," in output
     assert f"{workers} loader workers" in output
+
     second_half = ("parallel.stream_signals=true", "train.num_workers=0")
     assert "Resuming at step 4" in pair.call(train_here, *arguments, *second_half)[0]
     assert_follows(run, cpu_run, precision)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_unequal_shares_and_knn_equal_the_cpus(strategy, pair, photos, other_photos, finished_run, tmp_path):
+def test_an_uneven_split_and_knn_equal_the_cpus(strategy, pair, photos, other_photos, finished_run, tmp_path):
     run = tmp_path / "run"
     settings = ("train.precision=fp32", f"parallel.strategy={strategy}", "train.num_workers=0")
     pair.call(train_here, photos, run, UNEVEN, *ON_CARDS, *settings, "--val-data", other_photos)
@@ -72,7 +75,7 @@ def test_fp16_finds_its_loss_scale_across_a_resume(pair, photos, tmp_path):
     settings = ("train.precision=fp16", "train.num_workers=0")
     pair.call(train_here, *arguments, *settings, "parallel.strategy=fsdp", "--stop-at", 6)
     pair.call(train_here, *arguments, *settings, "parallel.strategy=ddp")
-    assert_found_its_loss_scale(run, at_least=5)
+    assert_found_its_loss_scale(run, min_updates=5)
 
 
 def test_launched_ranks_may_share_a_card_and_one_card_resumes_their_run(photos, finished_run):

@@ -1,6 +1,7 @@
-"""Six steps of the real trainer against what the original code produced: see tests/fixtures/reference/README.md."""
+"""Replays six steps that the original code took, and compares the results. See tests/fixtures/reference/README.md."""
 
 import json
+import math
 
 import numpy as np
 import pytest
@@ -22,62 +23,89 @@ from dinov2_win.training.train_step import TrainStep
 CASES = sorted(path.parent for path in (ROOT / "tests" / "fixtures" / "reference").glob("*/steps.json"))
 
 
-def recorded_ranks(case):
-    return json.loads((case / "steps.json").read_text())["world_size"]
+def read_recording(case):
+    return json.loads((case / "steps.json").read_text())
 
 
-def assert_near(ours, theirs, tolerance, name):
-    assert (ours.cpu().double() - theirs).norm() <= tolerance * theirs.double().norm(), name
+def ranks_for(case):
+    """Return on how many ranks the distributed test replays a case."""
+    return max(2, read_recording(case)["world_size"])
+
+
+def with_prefix(tensors, prefix):
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def assert_near(actual, expected, tolerance, name):
+    assert (actual.cpu().double() - expected).norm() <= tolerance * expected.double().norm(), name
+
+
+def replay_config(case, recorded_ranks, copies):
+    """Return the case's config for a step that holds each recorded micro-batch `copies` times."""
+    settings = read_settings(case / "config.yaml")
+    recorded = build_config(settings)
+    global_batch_size = recorded.train.batch_size_per_gpu * recorded_ranks * copies
+    base_lr = recorded.optim.base_lr / copies**0.5  # undoes the scaling with the batch size
+    overrides = [f"train.global_batch_size={global_batch_size}", f"optim.base_lr={base_lr!r}"]
+    return resolve(build_config(settings, parse_overrides(overrides)))
+
+
+def recorded_micro_batch(tensors, step, rank, device):
+    inputs = with_prefix(tensors, f"step{step}.rank{rank}.")
+    crops = [inputs["global_crops"].to(device, torch.float32)]
+    if len(inputs.get("local_crops", [])) > 0:
+        crops.append(inputs["local_crops"].to(device, torch.float32))
+    return MicroBatch.of(crops, inputs["masks"].bool().numpy(), np.random.default_rng(0))
+
+
+def assert_logged(logged, expected, step):
+    for name, value in expected.items():
+        if name == "grad_norm":
+            for module, norm in value.items():
+                assert logged[f"grad_norm_{module}"] == pytest.approx(norm, rel=1e-4), (step, module)
+        else:
+            tolerance = 2e-5 if "loss" in name else 1e-12  # the others are values of the schedules
+            assert logged[name] == pytest.approx(value, abs=tolerance), (step, name)
 
 
 def replay(dist_ctx, case, plan):
-    tensors, count = load_file(case / "tensors.safetensors"), recorded_ranks(case)
-    settings = read_settings(case / "config.yaml")
-    size = build_config(settings).train.batch_size_per_gpu
-    copies = -(-dist_ctx.size // count)  # more ranks than recorded repeat the micro-batches, which changes no mean
-    rate = build_config(settings).optim.base_lr / copies**0.5
-    overrides = [f"train.global_batch_size={size * count * copies}", f"optim.base_lr={rate!r}"]
-    config = resolve(build_config(settings, parse_overrides(overrides)))
+    """Compare the first step's gradients, every step's logged values, and the final teacher."""
+    tensors = load_file(case / "tensors.safetensors")
+    recording = read_recording(case)
+    recorded_ranks = recording["world_size"]
+    # With more ranks than were recorded, the micro-batches are repeated, which changes no mean.
+    copies = math.ceil(dist_ctx.size / recorded_ranks)
+    micro_batch_ids = LoadBalancer(recorded_ranks * copies, dist_ctx.size, enabled=False).micro_batch_ids(dist_ctx.rank)
 
-    def group(prefix):
-        return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+    train_step = TrainStep(dist_ctx, replay_config(case, recorded_ranks, copies), plan)
+    student_weights = train_step.method.trained.parameters
+    initial_weights = with_prefix(tensors, "initial.")
+    assert student_weights.keys() == initial_weights.keys()
+    train_state.initialize(train_step, initial_weights)
 
-    def micro_batch(step, rank):
-        inputs = group(f"step{step}.rank{rank % count}.")
-        crops = [
-            inputs[kind].to(dist_ctx.device, torch.float32)
-            for kind in ("global_crops", "local_crops")
-            if kind in inputs
+    for step, expected in enumerate(recording["steps"]):
+        micro_batches = [
+            recorded_micro_batch(tensors, step, index % recorded_ranks, dist_ctx.device) for index in micro_batch_ids
         ]
-        return MicroBatch.of([x for x in crops if len(x)], inputs["masks"].bool().numpy(), np.random.default_rng(0))
-
-    trainer = TrainStep(dist_ctx, config, plan)
-    assert trainer.method.trained.parameters.keys() == group("initial.").keys()
-    train_state.initialize(trainer, group("initial."))
-    share = LoadBalancer(count * copies, dist_ctx.size, enabled=False).micro_batch_ids(dist_ctx.rank)
-    for step, expected in enumerate(json.loads((case / "steps.json").read_text())["steps"]):
-        own_losses = trainer.forward_backward([micro_batch(step, rank) for rank in share])
+        step_losses = train_step.forward_backward(micro_batches)
         if step == 0:
-            for name, theirs in sorted(group("gradient.").items()):
-                weight = trainer.method.trained.parameters[name]
-                assert_near(full_tensor(weight.grad), theirs, 1e-4, name)
-        logged = trainer.update(own_losses)
-        for module, norm in expected.pop("grad_norm").items():
-            assert logged[f"grad_norm_{module}"] == pytest.approx(norm, rel=1e-4), (step, module)
-        for name, value in expected.items():
-            assert logged[name] == pytest.approx(value, abs=2e-5 if "loss" in name else 1e-12), (step, name)
-    for name, ours in train_state.gather_teacher(trainer).tensors.items():
-        if not name.endswith("attn.qkv.bias"):
-            assert_near(ours, tensors[f"final_teacher.{name}"], 2e-5, name)
+            for name, grad in sorted(with_prefix(tensors, "gradient.").items()):
+                assert_near(full_tensor(student_weights[name].grad), grad, 1e-4, name)
+        assert_logged(train_step.update(step_losses), expected, step)
+
+    for name, weight in train_state.gather_teacher(train_step).tensors.items():
+        if not name.endswith("attn.qkv.bias"):  # the keys' bias has no true gradient, and moves by rounding errors
+            assert_near(weight, tensors[f"final_teacher.{name}"], 2e-5, name)
 
 
-def replay_each(dist_ctx, cases, strategies):
-    """FSDP both block by block, as on a GPU, and as one unit, as small models are on a CPU."""
-    variants = [(name, 0) for name in strategies]
+def replay_under_each_strategy(dist_ctx, cases):
+    """FSDP shards block by block, as on a GPU. On a CPU it also runs as one unit, as it does for small models."""
+    variants = [("ddp", 0), ("fsdp", 0), ("fsdp_full", 0)]
     if dist_ctx.device.type == "cpu":
         variants.append(("fsdp", 10**9))
     for case in cases:
-        for strategy, parallelize.ONE_UNIT_LIMIT in variants:
+        for strategy, one_unit_limit in variants:
+            parallelize.ONE_UNIT_LIMIT = one_unit_limit
             try:
                 replay(dist_ctx, case, Plan(strategy=strategy))
             except AssertionError as error:
@@ -96,7 +124,8 @@ def test_reference_in_one_process(case, as_at_full_size, activation_checkpointin
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize("ranks", sorted({max(2, recorded_ranks(case)) for case in CASES}))
+@pytest.mark.parametrize("ranks", sorted({ranks_for(case) for case in CASES}))
 def test_reference_under_ddp_and_fsdp(ranks, device):
-    cases = [case for case in CASES if max(2, recorded_ranks(case)) == ranks]
-    assert on_ranks(replay_each, ranks, cases, ["ddp", "fsdp", "fsdp_full"], device=device) == [len(cases)] * ranks
+    cases = [case for case in CASES if ranks_for(case) == ranks]
+    replayed_by_rank = on_ranks(replay_under_each_strategy, ranks, cases, device=device)
+    assert replayed_by_rank == [len(cases)] * ranks

@@ -19,43 +19,64 @@ def recorded(release, topic):
 
 
 def assert_takes(function, parameters):
-    """Later parameters may follow, if they are optional."""
-    found = inspect.signature(function).parameters
-    assert list(found)[: len(parameters)] == parameters
-    assert all(found[name].default is not inspect.Parameter.empty for name in found.keys() - set(parameters))
+    """Check that the function's parameters start with the recorded ones, and that any others are optional."""
+    actual = inspect.signature(function).parameters
+    assert list(actual)[: len(parameters)] == parameters
+    for name in actual.keys() - set(parameters):
+        assert actual[name].default is not inspect.Parameter.empty, name
+
+
+def actions_by_flag(command):
+    """Return a command's argparse actions under each of their spellings. A positional one goes by its name."""
+    parser = importlib.import_module(f"dinov2_win.{command}").build_parser()
+    actions = {}
+    for action in parser._actions:
+        for flag in action.option_strings or [action.dest]:
+            actions[flag] = action
+    return actions
 
 
 def test_commands_take_their_flags(release):
     for command, options in recorded(release, "commands").items():
-        parser = importlib.import_module(f"dinov2_win.{command}").build_parser()
-        actions = {flag: action for action in parser._actions for flag in action.option_strings or [action.dest]}
+        actions = actions_by_flag(command)
+        was_required = set()
         for option in options:
             for flag in option["flags"]:
-                assert actions[flag].nargs == option["nargs"], (command, flag)
-                choices = actions[flag].choices
-                assert choices is None or set(option["choices"]) <= set(choices), (command, flag)
-        was_required = {flag for option in options if option["required"] for flag in option["flags"]}
-        assert {flag for flag, action in actions.items() if action.required} <= was_required, command
+                action = actions[flag]
+                assert action.nargs == option["nargs"], (command, flag)
+                if action.choices is not None:
+                    assert set(option["choices"]) <= set(action.choices), (command, flag)
+                if option["required"]:
+                    was_required.add(flag)
+
+        is_required = {flag for flag, action in actions.items() if action.required}
+        assert is_required <= was_required, command
+
+
+def as_override(key, value):
+    text = value if isinstance(value, str) else json.dumps(value)
+    return f"{key}={text}"
 
 
 def test_settings_keep_their_keys_and_defaults(release):
     """A changed default would change what an old config file means."""
     settings = recorded(release, "settings")
-    overrides = [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()]
+    overrides = [as_override(key, value) for key, value in settings.items()]
     assert build_config(parse_overrides(overrides)) == Config()
     assert flatten(Config()).keys() >= settings.keys()
 
 
 def test_presets_are_found_by_name(release):
     for name in recorded(release, "presets"):
-        assert build_config(read_settings(find_config(name))) == build_config(
-            read_settings(find_config(f"{name}.yaml"))
-        )
+        by_name = build_config(read_settings(find_config(name)))
+        by_file_name = build_config(read_settings(find_config(f"{name}.yaml")))
+        assert by_name == by_file_name
 
 
 def test_functions_and_the_models_methods_take_their_arguments(release):
     for name, parameters in recorded(release, "functions").items():
         assert_takes(getattr(dinov2_win, name), parameters)
+
     model = dinov2_win.load_backbone(release / "scratch" / "paused")
     for name, parameters in recorded(release, "methods").items():
         assert_takes(getattr(type(model), name), parameters)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import assert_identical, metrics, tiny_config, train_here
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from run_files import SAME_BATCH, names_in, tensorboard_events
 
 from dinov2_win.errors import UserError
 from dinov2_win.system import files
@@ -19,14 +19,13 @@ from dinov2_win.training.metrics import MetricsLogger, build_sinks, read_rows
 from dinov2_win.weights import checkpoints
 from dinov2_win.weights.reading import read_weights
 
-BATCH = "train.global_batch_size=12"
 TENSORS = [("a.b", torch.ones(3000))]
 needs_size_limits = pytest.mark.skipif(os.name == "nt", reason="Windows cannot limit the size of a process's files")
 
 
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch):
-    """The pauses between retries, which are listed instead of taken."""
+    """List the pauses between retries instead of taking them."""
     taken = []
     monkeypatch.setattr(files, "time", types.SimpleNamespace(sleep=taken.append))
     return taken
@@ -34,19 +33,15 @@ def pauses(monkeypatch):
 
 @contextlib.contextmanager
 def disk_full_at(size):
-    """The system refuses to let any file grow beyond `size` bytes."""
+    """Have the system refuse to let any file grow beyond `size` bytes."""
     import resource
 
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, hard))
     try:
         yield
     finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-
-def saved(parent):
-    return sorted(path.name for path in Path(parent).iterdir())
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
 
 
 @needs_size_limits
@@ -55,7 +50,7 @@ def test_a_full_disk_spoils_no_checkpoint(tmp_path):
         checkpoints.write(tmp_path, step, {}, TENSORS, keep=2)
     with pytest.raises(UserError, match="Could not save step 3"), disk_full_at(1000):
         checkpoints.write(tmp_path, 3, {}, TENSORS, keep=2)
-    assert saved(tmp_path) == ["step_0000001", "step_0000002"]
+    assert names_in(tmp_path) == ["step_0000001", "step_0000002"]
     assert checkpoints.newest(tmp_path).folder.name == "step_0000002"
 
 
@@ -67,22 +62,20 @@ def test_torch_does_not_hide_a_full_disk(tmp_path):
 
     with pytest.raises(UserError, match="Free some disk space"):
         files.write_atomically(tmp_path / "teacher", save_to_full_disk)
-    assert saved(tmp_path) == []
+    assert names_in(tmp_path) == []
 
 
 @needs_size_limits
 def test_logging_recovers_from_a_full_disk(tmp_path, printed):
     logger = MetricsLogger(build_sinks(tiny_config(), tmp_path, steps_done=0))
     for iteration in range(5):
-        with disk_full_at(150) if iteration in (1, 2) else contextlib.nullcontext():
+        disk = disk_full_at(150) if iteration in (1, 2) else contextlib.nullcontext()
+        with disk:
             logger.log(iteration, {"iter_time": 1.0, "a long name, so that the second line is cut off": 2.0})
+
     assert printed().count("Could not log") == 2  # once for each sink
     assert [row["iteration"] for row in metrics(tmp_path)] == [0, 3, 4]
-    assert [event.step for event in EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("iter_time")] == [
-        0,
-        3,
-        4,
-    ]
+    assert [event.step for event in tensorboard_events(tmp_path, "iter_time")] == [0, 3, 4]
 
 
 def test_foreign_lines_among_the_metrics_stay_and_do_no_harm(photos):
@@ -90,6 +83,7 @@ def test_foreign_lines_among_the_metrics_stay_and_do_no_harm(photos):
     foreign = '{"note": "lowered the rate"}\n[1, 2]\n7\n{"iteration": "x"}\n{"iteration": 1}\nplain text\n'
     with open("run/training_metrics.json", "a", newline="") as file:
         file.write(foreign + '{"iteration": 2, "torn')
+
     assert "Could not" not in train_here(photos, "run")
     assert foreign in Path("run/training_metrics.json").read_text()
     assert [row["iteration"] for row in read_rows(Path("run/training_metrics.json"))] == list(range(8))
@@ -97,7 +91,7 @@ def test_foreign_lines_among_the_metrics_stay_and_do_no_harm(photos):
 
 @pytest.fixture
 def rising_scores(monkeypatch):
-    """Each measurement beats the one before: its k-NN score is its step."""
+    """Make each evaluation beat the one before, by giving it its step as its k-NN score."""
     announce = online_eval.OnlineEvaluator._announce
 
     def with_rising_score(evaluator, step, scores):
@@ -111,7 +105,8 @@ def rising_scores(monkeypatch):
 def test_the_verdict_names_the_best_teacher_that_was_written(photos, other_photos, rising_scores, monkeypatch):
     settings = ("--val-data", other_photos, "evaluation.knn_every=4")
     train_here(photos, "run", *settings, "--stop-at", 4)
-    best, write_teacher = read_weights("run").digest(), best_teacher.write_teacher
+    best = read_weights("run").digest()
+    write_teacher = best_teacher.write_teacher
 
     def on_a_full_disk(*arguments):
         with disk_full_at(1000):
@@ -133,40 +128,43 @@ def test_a_best_teacher_that_is_newer_than_the_checkpoint_counts(photos, other_p
 
 def test_a_new_run_keeps_a_lone_best_teacher(photos, other_photos, finished_run):
     Path("run").mkdir()
-    best = Path(shutil.copy(finished_run / "best_teacher_checkpoint.pth", "run")).read_bytes()
+    best = finished_run / "best_teacher_checkpoint.pth"
+    shutil.copy(best, "run")
     train_here(photos, "run", "--val-data", other_photos, "--steps", 1, "train.seed=1")
-    assert Path("run/earlier-1/best_teacher_checkpoint.pth").read_bytes() == best
+    assert Path("run/earlier-1/best_teacher_checkpoint.pth").read_bytes() == best.read_bytes()
 
 
 @pytest.mark.parametrize(("seconds", "name"), [(30, "step_0000003"), (1000, "step_0000003.partial")])
 def test_a_checkpoint_that_a_scanner_holds_is_never_lost(seconds, name, photos, finished_run, pauses, monkeypatch):
     rename = Path.rename
 
-    def held(path, target):
+    def rename_unless_held(path, target):
         if path.name == "step_0000003.partial" and sum(pauses) < seconds:
             raise PermissionError(errno.EACCES, "Access is denied")
         return rename(path, target)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "rename", held)
-        train_here(photos, "run", BATCH, "--stop-at", 3)
+        patch.setattr(Path, "rename", rename_unless_held)
+        train_here(photos, "run", SAME_BATCH, "--stop-at", 3)
     assert min(seconds, 60) <= sum(pauses) < 62
-    assert saved("run/checkpoints") == [name]
-    assert "Resuming at step 3" in train_here(photos, "run", BATCH, "train.checkpoint_every=1")
-    assert saved("run/checkpoints") == ["step_0000006", "step_0000007", "step_0000008"]
+    assert names_in("run/checkpoints") == [name]
+
+    assert "Resuming at step 3" in train_here(photos, "run", SAME_BATCH, "train.checkpoint_every=1")
+    assert names_in("run/checkpoints") == ["step_0000006", "step_0000007", "step_0000008"]
     assert_identical(finished_run, "run")
 
 
 @pytest.mark.windows
 def test_files_held_open_do_not_end_a_run(photos, finished_run):
-    settings = (BATCH, "train.checkpoint_every=1", "train.keep_checkpoints=2")
+    settings = (SAME_BATCH, "train.checkpoint_every=1", "train.keep_checkpoints=2")
     train_here(photos, "run", *settings, "--stop-at", 2)
     [old] = Path("run/checkpoints/step_0000001").glob("student*")
     with old.open("rb"), open("run/report.html", "rb"), open("run/config.yaml", "rb"):
         output = train_here(photos, "run", *settings, "--stop-at", 6)
     assert ("carrying on" in output) == (os.name == "nt")
+
     train_here(photos, "run", *settings)
-    assert saved("run/checkpoints") == ["step_0000007", "step_0000008"]
+    assert names_in("run/checkpoints") == ["step_0000007", "step_0000008"]
     assert_identical(finished_run, "run")
 
 
@@ -178,5 +176,5 @@ def test_two_writers_of_one_file_do_not_mix(tmp_path):
         file.write(b"writer's")
 
     files.write_atomically(tmp_path / "features", slow_writer)
-    assert saved(tmp_path) == ["features"]
+    assert names_in(tmp_path) == ["features"]
     assert (tmp_path / "features").read_bytes() == b"first writer's"

@@ -17,26 +17,25 @@ from helpers import (
     train_here,
     wait_until,
 )
+from run_files import SAME_BATCH, names_in
 
 from dinov2_win.data import availability
 from dinov2_win.data.specs import open_dataset
 from dinov2_win.training.train_step import TrainStep
 
-BATCH = "train.global_batch_size=12"
-
 
 @pytest.fixture
 def after_step(monkeypatch):
-    """Arranges for something to happen once a run in this process has taken a given step."""
+    """Return a function that arranges for `action` to be called once a run in this process has taken `step`."""
 
     def arrange(step, action):
         update = TrainStep.update
 
-        def update_then_act(trainer, *arguments):
-            values = update(trainer, *arguments)
-            if trainer.steps_done == step:
+        def update_then_act(train_step, *arguments):
+            logged = update(train_step, *arguments)
+            if train_step.steps_done == step:
                 action()
-            return values
+            return logged
 
         monkeypatch.setattr(TrainStep, "update", update_then_act)
 
@@ -48,43 +47,53 @@ def test_a_folder_that_is_gone_for_a_moment_changes_nothing(workers, photos, fin
     data = Path(shutil.copytree(photos, "data")).resolve()
     after_step(2, lambda: data.rename("away"))
 
-    def return_soon(message, *arguments):
+    def return_soon(*_):
         threading.Timer(0.3, Path("away").resolve().rename, [data]).start()
 
-    monkeypatch.setattr(availability.log, "warning", return_soon)
-    output = train_here(data, "run", BATCH, f"train.num_workers={workers}")
-    assert "is back" in output and "Skipping" not in output
+    monkeypatch.setattr(availability.log, "warning", return_soon)  # the run warns once it misses the folder
+    output = train_here(data, "run", SAME_BATCH, f"train.num_workers={workers}")
+    assert "is back" in output
+    assert "Skipping" not in output
     assert_identical(finished_run, "run")
 
 
 def test_a_folder_that_stays_away_stops_all_ranks_after_a_save(photos):
     data = Path(shutil.copytree(photos, "data"))
     settings = ("--steps", 100_000, "evaluation.knn_every=0", "data.wait_seconds=0.2", "train.global_batch_size=8")
-    words = command_line("train", *train_arguments(data, "run", *settings, "--nproc", 2, "parallel.strategy=fsdp"))
-    with background(words, "output") as process:
+    command = command_line("train", *train_arguments(data, "run", *settings, "--nproc", 2, "parallel.strategy=fsdp"))
+    with background(command, "output") as process:
         wait_until(lambda: metrics("run"))
         data.rename("away")
         assert process.wait(120) == 1
+
     output = Path("output").read_text()
-    assert "data is gone" in output and "cannot be read" not in output and "Traceback" not in output
+    assert "data is gone" in output
+    assert "cannot be read" not in output
+    assert "Traceback" not in output
+
     steps = len(metrics("run"))
     assert f"Resuming at step {steps}" in train_here("away", "run", *settings, "--stop-at", steps + 1)
 
 
-def test_a_failed_measurement_does_not_end_a_run(photos, other_photos, finished_run, after_step):
+def test_a_failed_evaluation_does_not_end_a_run(photos, other_photos, finished_run, after_step):
     val = Path(shutil.copytree(other_photos, "val"))
     after_step(5, lambda: val.rename("renamed"))
-    output = train_here(photos, "run", BATCH, "--val-data", val, "evaluation.knn_every=4", "data.wait_seconds=0")
+    output = train_here(photos, "run", SAME_BATCH, "--val-data", val, "evaluation.knn_every=4", "data.wait_seconds=0")
     assert "Could not measure the teacher at step 8" in output
     assert "% at step 4. The best" in output
     assert_identical(finished_run, "run")
 
 
-def test_too_much_damage_stops_a_run_after_a_save(photos, after_step):
+def test_too_many_corrupt_images_stop_a_run_after_a_save(photos, after_step):
     data = Path(shutil.copytree(photos, "data"))
-    after_step(3, lambda: [path.write_bytes(b"") for path in data.glob("*/*")])
+
+    def empty_all_files():
+        for path in data.glob("*/*"):
+            path.write_bytes(b"")
+
+    after_step(3, empty_all_files)
     assert "Too many images" in train_here(data, "run", status=2)
-    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step_0000003"]
+    assert names_in("run/checkpoints") == ["step_0000003"]
 
 
 def test_running_out_of_memory_stops_a_run_after_a_save(photos, finished_run, after_step, monkeypatch):
@@ -93,8 +102,8 @@ def test_running_out_of_memory_stops_a_run_after_a_save(photos, finished_run, af
 
     with monkeypatch.context() as patch:
         after_step(3, lambda: patch.setattr(torch.Tensor, "backward", overflow))
-        assert "train.activation_checkpointing" in train_here(photos, "run", BATCH, status=1)
-    assert "Resuming at step 3" in train_here(photos, "run", BATCH)
+        assert "train.activation_checkpointing" in train_here(photos, "run", SAME_BATCH, status=1)
+    assert "Resuming at step 3" in train_here(photos, "run", SAME_BATCH)
     assert_identical(finished_run, "run")
 
 
@@ -104,8 +113,10 @@ def test_added_and_removed_images_are_named_and_can_be_accepted(photos):
     (data / "red" / "3.jpg").unlink()
     for name in ("new.jpg", "newer.jpg"):
         picture(0).save(data / "blue" / name)
+
     refusal = train_here(data, "run", status=2)
-    assert "2 added (blue/new.jpg, blue/newer.jpg)" in refusal and "1 removed (red/3.jpg)" in refusal
+    assert "2 added (blue/new.jpg, blue/newer.jpg)" in refusal
+    assert "1 removed (red/3.jpg)" in refusal
     assert "--accept-changed-data" in refusal
 
     assert "Resuming at step 2" in train_here(data, "run", "--accept-changed-data", "--stop-at", 4)
@@ -130,6 +141,8 @@ def test_the_fingerprint_covers_labels(photos):
             Path(f"shard/{number}.cls").write_text(label)
         return open_dataset(shutil.make_archive(f"{labels}/0", "tar", "shard")).fingerprint
 
-    first, second = fingerprint("aab"), fingerprint("abb")
-    assert (first.listing, first.contents) == (second.listing, second.contents)
+    first = fingerprint("aab")
+    second = fingerprint("abb")
+    assert first.listing == second.listing
+    assert first.contents == second.contents
     assert first.labels != second.labels

@@ -27,6 +27,8 @@ def test_what_the_planner_admits_runs_within_a_tenth_of_its_estimate(preset, car
 def test_memory_that_another_program_holds_is_not_planned_with():
     simulator = [ROOT / "tests" / "cardsim" / "cardsim", "--dry", "--cards", "4090"]
     environment = os.environ | {"CARDSIM_HELD_GIB": "20"}
-    train = command_line("train", "--config", "vitl14", "--data", "FashionMNIST:split=TEST", "--output-dir", "run")
-    output = run([*simulator, *train], status=2, env=environment)
+    train_command = command_line(
+        "train", "--config", "vitl14", "--data", "FashionMNIST:split=TEST", "--output-dir", "run"
+    )
+    output = run([*simulator, *train_command], status=2, env=environment)
     assert "3.5 GiB are free" in output

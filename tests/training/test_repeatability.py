@@ -3,31 +3,25 @@
 import numpy as np
 import pytest
 from helpers import assert_identical, losses, metrics, saved_tensors, train, train_here
+from run_files import SAME_BATCH
 from updates import assert_follows, assert_found_its_loss_scale, settled_loss_scale
-
-BATCH = "train.global_batch_size=12"
 
 
 def assert_equal_to_rounding(first_run, second_run):
     np.testing.assert_allclose(losses(first_run), losses(second_run), atol=2e-5)
-    first, second = saved_tensors(first_run), saved_tensors(second_run)
+    first = saved_tensors(first_run)
+    second = saved_tensors(second_run)
     for name in first:
-        if name.startswith(("teacher", "student", "centre")) and not name.endswith("qkv.bias"):
+        is_weight = name.startswith(("teacher", "student", "centre"))  # and not a moment of the optimizer
+        # The keys' bias has no true gradient, so Adam moves it by rounding errors alone.
+        if is_weight and not name.endswith("qkv.bias"):
             assert (first[name] - second[name]).norm() <= 2e-4 * first[name].norm(), name
 
 
 def test_a_run_may_change_ranks_and_strategy_at_every_resume(photos, finished_run):
-    train(photos, "run", BATCH, "--nproc", 2, "--stop-at", 2, "parallel.strategy=fsdp", "train.num_workers=1")
-    train(
-        photos,
-        "run",
-        "--nproc",
-        3,
-        "--stop-at",
-        4,
-        "parallel.strategy=fsdp_full",
-        "train.activation_checkpointing=true",
-    )
+    least_memory = ("parallel.strategy=fsdp_full", "train.activation_checkpointing=true")
+    train(photos, "run", SAME_BATCH, "--nproc", 2, "--stop-at", 2, "parallel.strategy=fsdp", "train.num_workers=1")
+    train(photos, "run", "--nproc", 3, "--stop-at", 4, *least_memory)
     train_here(photos, "run", "--stop-at", 5)
     train(photos, "run", "--nproc", 2, "parallel.strategy=ddp", "parallel.backend=gloo")
     assert_equal_to_rounding(finished_run, "run")
@@ -42,29 +36,31 @@ def test_three_ranks_under_ddp_with_sinkhorn_equal_one(photos, other_photos):
 
 
 def test_resuming_is_bit_identical(photos, finished_run):
-    assert "Paused at step 3" in train_here(photos, "run", BATCH, "--stop-at", 3)
-    assert "Resuming at step 3" in train_here(photos, "run", BATCH)
+    assert "Paused at step 3" in train_here(photos, "run", SAME_BATCH, "--stop-at", 3)
+    assert "Resuming at step 3" in train_here(photos, "run", SAME_BATCH)
     assert_identical(finished_run, "run")
-    assert "is complete" in train_here(photos, "run", BATCH)  # and takes no further step
+
+    assert "is complete" in train_here(photos, "run", SAME_BATCH)  # and takes no further step
     assert_identical(finished_run, "run")
 
 
 def test_the_seed_matters(photos, finished_run):
-    train_here(photos, "run", BATCH, "train.seed=1")
+    train_here(photos, "run", SAME_BATCH, "train.seed=1")
     assert np.abs(losses("run") - losses(finished_run)).max() > 0.01
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_follows_fp32_and_keeps_fp32_weights(precision, photos, finished_run):
     with settled_loss_scale():
-        train_here(photos, "run", BATCH, f"train.precision={precision}")
+        train_here(photos, "run", SAME_BATCH, f"train.precision={precision}")
     assert_follows("run", finished_run, precision)
 
 
 def test_fp16_finds_its_loss_scale_and_resumes_with_it(photos):
     settings = ("train.precision=fp16", "--steps", 20, "evaluation.knn_every=0")
     train_here(photos, "straight", *settings)
-    assert_found_its_loss_scale("straight", at_least=5)
+    assert_found_its_loss_scale("straight", min_updates=5)
+
     train_here(photos, "resumed", *settings, "--stop-at", 6)
     train_here(photos, "resumed", *settings)
     assert_identical("straight", "resumed")

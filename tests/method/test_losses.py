@@ -1,0 +1,89 @@
+"""Each loss has the value and the gradients of its formula, written out with loops and whole logits."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from dinov2_win.method import cross_entropy
+from dinov2_win.method.losses import dino_loss, ibot_loss, koleo_loss
+from dinov2_win.method.targets import TeacherProbs
+from dinov2_win.model.head import FactoredLogits
+
+B = 3  # images
+K = 11  # prototypes
+D = 5  # the width of the features and of the bottleneck
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_in_small_chunks(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setitem(cross_entropy.CHUNK_LOGITS, "cpu", 4 * K)
+
+
+def random_logits(rows):
+    bottleneck = F.normalize(torch.randn(rows, D)).requires_grad_()
+    prototypes = F.normalize(torch.randn(K, D)).requires_grad_()
+    return FactoredLogits(bottleneck, prototypes)
+
+
+def multiplied_out(logits):
+    return logits.bottleneck @ logits.prototypes.T
+
+
+def mean_cross_entropy(teacher_probs, student_logits):
+    return -(teacher_probs * (student_logits / 0.1).log_softmax(1)).sum(1).mean()
+
+
+def assert_same_value_and_gradients(actual, expected, inputs):
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(torch.autograd.grad(actual, inputs), torch.autograd.grad(expected, inputs))
+
+
+@pytest.mark.parametrize("local_crops", [1, 4])
+def test_dino_loss_pairs_each_global_crop_with_every_other_crop(local_crops):
+    student = random_logits((2 + local_crops) * B)
+    teacher_probs = torch.randn(2 * B, K).softmax(1)
+
+    global_terms = []
+    local_terms = []
+    for teacher_crop, probs in enumerate(teacher_probs.split(B)):
+        for student_crop, logits in enumerate(multiplied_out(student).split(B)):
+            if student_crop >= 2:
+                local_terms.append(mean_cross_entropy(probs, logits))
+            elif student_crop != teacher_crop:
+                global_terms.append(mean_cross_entropy(probs, logits))
+    pairs = len(global_terms) + len(local_terms)
+
+    loss = dino_loss(student, teacher_probs)
+    torch.testing.assert_close(loss.global_crops, sum(global_terms) / pairs)
+    torch.testing.assert_close(loss.local_crops, sum(local_terms) / pairs)
+    assert_same_value_and_gradients(loss.total, sum(global_terms + local_terms) / pairs, inputs=student)
+
+
+def test_ibot_loss_weighs_each_crop_alike_however_many_patches_it_masks():
+    masks = torch.tensor([[1, 1, 1, 0], [0, 0, 0, 0], [0, 1, 0, 0], [1, 0, 0, 1]], dtype=torch.bool)
+    patches_per_crop = masks.sum(1).tolist()
+    student = random_logits(sum(patches_per_crop))
+    teacher_logits = FactoredLogits(torch.randn(sum(patches_per_crop), D), torch.randn(K, D))
+
+    probs_by_crop = (multiplied_out(teacher_logits) / 0.5).softmax(1).split(patches_per_crop)
+    logits_by_crop = multiplied_out(student).split(patches_per_crop)
+    terms = [mean_cross_entropy(probs, logits) for probs, logits in zip(probs_by_crop, logits_by_crop) if len(probs)]
+    expected = sum(terms) / len(masks)  # the crop without masked patches counts too
+
+    teacher_probs = TeacherProbs(teacher_logits, temperature=0.5, bias=torch.zeros(K))
+    loss = ibot_loss(student, teacher_probs, masks, masked_patches=masks.flatten().nonzero().flatten())
+    assert_same_value_and_gradients(loss, expected, inputs=student)
+
+
+def test_koleo_loss_is_minus_the_mean_log_distance_to_the_nearest_neighbor():
+    features = torch.randn(7, D, requires_grad=True)
+
+    unit = features / features.norm(dim=1, keepdim=True)
+    log_distances = []
+    for i in range(len(unit)):
+        nearest = min((unit[i] - unit[j] + 1e-8).norm() for j in range(len(unit)) if j != i)
+        log_distances.append((nearest + 1e-8).log())
+    expected = -sum(log_distances) / len(unit)
+
+    assert_same_value_and_gradients(koleo_loss(features), expected, inputs=features)
