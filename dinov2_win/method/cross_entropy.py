@@ -66,4 +66,5 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_total: Tensor, _grad_terms: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
         grad_bottleneck, grad_prototypes = ctx.saved_tensors
+        # The large gradient is scaled in place, so backward can run only once.
         return grad_bottleneck * grad_total, grad_prototypes.mul_(grad_total), None, None, None

@@ -79,7 +79,7 @@ def test_fp16_finds_its_loss_scale_across_a_resume(pair, photos, tmp_path):
 
 
 def test_launched_ranks_may_share_a_card_and_one_card_resumes_their_run(photos, finished_run):
-    settings = (UNEVEN, *ON_CARDS, "train.precision=bf16", "train.num_workers=0")
+    settings = (UNEVEN, *ON_CARDS, "train.precision=fp32", "train.num_workers=0")
     train(photos, "run", *settings, "--nproc", 3, "parallel.strategy=fsdp_full", "--stop-at", 4)
     assert "Resuming at step 4" in train_here(photos, "run", *settings, "--nproc", 1)
-    assert_follows("run", finished_run, "bf16")
+    assert_follows("run", finished_run, "fp32")

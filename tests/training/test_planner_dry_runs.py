@@ -15,7 +15,7 @@ pytestmark = pytest.mark.dry_run
     [
         ("demo", 2, "bf16", 8, "ddp"),  # fixed costs, and DDP's buckets
         ("finetune", 1, "fp16", 8, "one rank"),  # what fp16 saves for LayerScale
-        ("vitl14", 2, "bf16", 12, "fsdp, checkpointing"),
+        ("vitb14", 2, "bf16", 5, "fsdp, checkpointing"),  # the smallest preset that a card size can push to FSDP
     ],
 )
 def test_what_the_planner_admits_runs_within_a_tenth_of_its_estimate(preset, cards, precision, gib, plan):
