@@ -1,4 +1,4 @@
-"""Checks the planner against torch's CUDA allocator, with dry runs of `train` on simulated cards.
+"""Check the planner against torch's CUDA allocator, with dry runs of `train` on simulated cards.
 
 Each run takes two steps, measures k-NN before and after them, and saves a checkpoint. A plan that several card sizes
 choose is run once, on the smallest. Exits with 1 if a run fails, or if an estimate is over 10% off the peak.
@@ -39,8 +39,8 @@ class DryRunFailed(Exception):
     pass
 
 
-def layouts(case: Case, card_sizes: list[int]) -> dict[MemoryStrategy | None, list[int]]:
-    """Returns the sizes in GiB, smallest first, at which the planner chooses each layout. None is a refusal."""
+def sizes_by_strategy(case: Case, card_sizes: list[int]) -> dict[MemoryStrategy | None, list[int]]:
+    """Return the sizes in GiB, smallest first, at which the planner chooses each strategy. None is a refusal."""
     config = build_config(read_settings(find_config(case.preset)))
     config = resolve(config, ranks=case.cards)
     memory = MemoryModel(config, case.cards, DTYPES[case.precision], "cuda")
@@ -51,8 +51,8 @@ def layouts(case: Case, card_sizes: list[int]) -> dict[MemoryStrategy | None, li
     return sizes
 
 
-def dry_run(case: Case, gib: int, layout: MemoryStrategy) -> tuple[int, int]:
-    """Returns the run's own estimate and its largest rank's peak, in bytes. The run must choose `layout` itself."""
+def dry_run(case: Case, gib: int, strategy: MemoryStrategy) -> tuple[int, int]:
+    """Return the run's own estimate and its largest rank's peak, in bytes. The run must choose `strategy` itself."""
     card = f"card:{gib}:{CAPABILITIES[case.precision]}:100000:1000000"  # so fast that the host never waits for it
     simulator = [str(CARDSIM), "--dry", "--link", "10000", "--cards", ",".join([card] * case.cards)]
     train = [sys.executable, "-m", "dinov2_win.train", "--config", case.preset, "--steps", "2"]
@@ -70,7 +70,7 @@ def dry_run(case: Case, gib: int, layout: MemoryStrategy) -> tuple[int, int]:
         logs = "".join(path.read_text("utf-8") for path in Path(folder).glob("logs/log.txt*"))
     if done.returncode:
         raise DryRunFailed(f"It exited with {done.returncode}:\n{done.stdout}")
-    for expected in (f"Using {case.precision}", f"for {layout}", "Step 2: k-NN", "Saved "):
+    for expected in (f"Using {case.precision}", f"for {strategy}", "Step 2: k-NN", "Saved "):
         if expected not in logs:
             raise DryRunFailed(f"Its log lacks {expected!r}:\n{logs}")
     # The console rounds these figures, too coarsely for a small model.
@@ -81,16 +81,16 @@ def dry_run(case: Case, gib: int, layout: MemoryStrategy) -> tuple[int, int]:
     return int(estimates[0]), max(map(int, peaks))
 
 
-def check(case: Case, layout: MemoryStrategy | None, sizes: list[int]) -> bool:
-    """Prints one row of the table, and returns whether it passed."""
+def check(case: Case, strategy: MemoryStrategy | None, sizes: list[int]) -> bool:
+    """Print one row of the table, and return whether it passed."""
     cells = [*case, ", ".join(map(str, sizes))]
-    if layout is None:
+    if strategy is None:
         print(ROW.format(*cells, "refused", *[""] * 5), flush=True)
         return True
-    strategy = layout.strategy if case.cards > 1 else "one rank"
-    cells += [f"{strategy}, checkpointing" if layout.activation_checkpointing else strategy, sizes[0]]
+    sharding = strategy.strategy if case.cards > 1 else "one rank"
+    cells += [f"{sharding}, checkpointing" if strategy.activation_checkpointing else sharding, sizes[0]]
     try:
-        estimate, peak = dry_run(case, sizes[0], layout)
+        estimate, peak = dry_run(case, sizes[0], strategy)
     except DryRunFailed as failure:
         print(ROW.format(*cells, "", "", "", f"FAILED. {failure}"), flush=True)
         return False
@@ -113,7 +113,10 @@ def main() -> int:
     print("Dry runs on simulated cards, in GiB. Each plan is run once, on the smallest card that chooses it.")
     print(ROW.format("Preset", "Cards", "Precision", "Card sizes", "Plan", "Run on", "Estimate", "Peak", "Error", ""))
     cases = itertools.starmap(Case, itertools.product(args.preset, args.cards, args.precision))
-    results = [check(case, layout, sizes) for case in cases for layout, sizes in layouts(case, args.gib).items()]
+    results = []
+    for case in cases:
+        for strategy, sizes in sizes_by_strategy(case, args.gib).items():
+            results.append(check(case, strategy, sizes))
     return 0 if all(results) else 1
 
 

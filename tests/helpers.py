@@ -69,7 +69,7 @@ def run(words, status=0, **options):
     return output
 
 
-def here(name, *arguments, status=0):
+def command_here(name, *arguments, status=0):
     """Run a command on one rank in this process, which saves importing torch again. Return what it printed."""
 
     def only_rank(entry, given, options):
@@ -89,7 +89,7 @@ def here(name, *arguments, status=0):
 
 def train_here(data, output, *arguments, status=0):
     """Train the tiny model in this process, and return what was printed."""
-    return here("train", *train_arguments(data, output, *arguments), status=status)
+    return command_here("train", *train_arguments(data, output, *arguments), status=status)
 
 
 def saved_tensors(run_folder):
@@ -141,7 +141,7 @@ def wait_until(condition, seconds=300):
         time.sleep(0.02)
 
 
-def gone(processes):
+def all_ended(processes):
     """Return whether all of these psutil processes have ended."""
 
     def ended(process):

@@ -145,15 +145,17 @@ def _check_slurm_options_unused(args: argparse.Namespace) -> None:
     placed = args.nnodes_given and args.node_rank is not None and args.dist_url
     if placed and args.nodes in (1, args.nnodes):
         return
+    if getattr(args, "nodes", 1) > 1:  # Training on one machine instead would waste days.
+        raise UserError(
+            "--nodes describes a Slurm job, so it needs --slurm. Without Slurm, --nnodes is the number of machines."
+        )
     instead = {
-        "nodes": "Without Slurm, --nnodes is the number of machines.",
-        "ngpus": "Without Slurm, --nproc and --gpus choose the cards.",
-        "timeout": "Without Slurm, --stop-at pauses a run, and parallel.timeout limits waiting.",
+        "ngpus": " Without Slurm, --nproc and --gpus choose the cards.",
+        "timeout": " Without Slurm, --stop-at pauses a run, and parallel.timeout limits waiting.",
     }
     for option, default in _SLURM_DEFAULTS.items():
         if getattr(args, option, default) != default:
-            flag = "--" + option.replace("_", "-")
-            raise UserError(f"{flag} describes a Slurm job, so it needs --slurm. {instead.get(option, '')}".strip())
+            log.warning("--%s has no effect without --slurm.%s", option.replace("_", "-"), instead.get(option, ""))
 
 
 def _memory_size(text: str) -> str:

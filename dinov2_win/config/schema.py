@@ -266,7 +266,10 @@ class Data:
         on_resume=OnResume.FREE,
     )
     wait_seconds: float = setting(
-        60, "How long to wait for images whose network or USB drive has gone away.", on_resume=OnResume.FREE
+        60,
+        "How long to wait for images whose network or USB drive has gone away. On several machines, keep it below "
+        "`parallel.timeout`.",
+        on_resume=OnResume.FREE,
     )
 
 

@@ -34,6 +34,11 @@ class CorruptImageReport:
         if self._max_fraction < 1 and len(self._known) > self._tolerated_count():
             raise too_many(self._known)
 
+    def adopt(self, other: "CorruptImageReport") -> None:
+        """Take on the count of `other`, which is a copy of this report that has seen more images."""
+        self._known = other._known
+        self._images_read = other._images_read
+
     def _tolerated_count(self) -> float:
         """Allow four standard deviations for chance, since the images read so far are only a sample."""
         expected = self._max_fraction * self._images_read

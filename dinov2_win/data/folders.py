@@ -43,6 +43,7 @@ class ImageFolder(Dataset):
         self.unsupported: Counter[str] = Counter()
         self._real_root = _real_path(root) or root
         self._visited = {self._real_root}
+        self._links: set[str] = set()  # the folders, such as `a/b`, that are links to a place outside the root
 
         # Depth first, and in sorted order.
         stack = [""]
@@ -52,8 +53,15 @@ class ImageFolder(Dataset):
 
     def source(self, index: int) -> Source:
         """Return an image's file."""
-        path = os.path.join(self.root, *self.name(index).split("/"))
-        return Source(name=path, path=path, container=str(self.root))
+        parts = self.name(index).split("/")
+        path = os.path.join(self.root, *parts)
+        return Source(name=path, path=path, container=self._container(parts[:-1]))
+
+    def _container(self, folders: list[str]) -> str:
+        """Return the innermost link among nested `folders`, whose drive may go away by itself, or else the root."""
+        while folders and "/".join(folders) not in self._links:
+            folders = folders[:-1]
+        return os.path.join(self.root, *folders)
 
     def _scan(self, prefix: str) -> list[str]:
         """Index one folder's images, and return its subfolders. `prefix` is empty for the root, or like `a/b/`."""
@@ -92,6 +100,8 @@ class ImageFolder(Dataset):
         if real in self._visited or real.is_relative_to(self._real_root) or self._real_root.is_relative_to(real):
             return False
         self._visited.add(real)
+        if real.parent != _real_path((self.root / folder).parent):  # The link is this folder, not one above it.
+            self._links.add(folder)
         return True
 
 

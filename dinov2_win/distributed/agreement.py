@@ -1,13 +1,16 @@
 """Turning one rank's failure into every rank's, so that they can still save or carry on together."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 
 import torch
 
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.errors import RunError
+from dinov2_win.errors import PeerError, RunError
 from dinov2_win.system import explanations
+
+log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -16,9 +19,12 @@ def failing_together(dist_ctx: DistContext) -> Iterator[None]:
     failure = None
     try:
         yield
+    except PeerError:
+        raise
     except RunError as error:
         failure = error
-    except (torch.OutOfMemoryError, MemoryError, OSError) as error:
+    except Exception as error:  # No narrower type will do: a failed allocation on the host is a plain RuntimeError.
+        log.debug("This rank failed.", exc_info=True)
         failure = as_run_error(error)
     failed_ranks = dist_ctx.all_reduce(torch.tensor(1.0 if failure else 0.0))
     if failed_ranks > 0:

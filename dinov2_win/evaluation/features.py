@@ -159,8 +159,9 @@ class FeatureExtractor:
         stream = self.stream(jobs, batch_size, workers, for_probe)
         results = zip(own_batches, stream, strict=True)
 
-        values = torch.zeros(len(indices), self.feature_dim(for_probe))
-        readable = torch.zeros(len(indices), dtype=torch.uint8)
+        with failing_together(self.dist_ctx):
+            values = torch.zeros(len(indices), self.feature_dim(for_probe))
+            readable = torch.zeros(len(indices), dtype=torch.uint8)
         skipped: Skipped = {}
         syncs = math.ceil(len(batches) / (self.dist_ctx.size * _BATCHES_BETWEEN_SYNCS))
         for _ in range(syncs):

@@ -17,10 +17,10 @@ TargetsT = TypeVar("TargetsT")
 
 
 class Role(enum.Enum):
-    """How a network's weights change."""
+    """How a network's weights change. Every network starts as a copy of the trained one."""
 
     TRAINED = enum.auto()  # by the optimizer
-    AVERAGED = enum.auto()  # by the method, as a moving average; it starts as a copy of the trained network
+    AVERAGED = enum.auto()  # by the method, as a moving average
     FROZEN = enum.auto()  # not at all
 
 
@@ -32,7 +32,7 @@ class Network:
         self.module = module.train(is_trained).requires_grad_(is_trained)
         self.role = role
         self.forward: Callable[..., NetworkOutput] = module
-        self.parameters: dict[str, Tensor] = {}
+        self.params_by_name: dict[str, Tensor] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> NetworkOutput:
         return self.forward(*args, **kwargs)
@@ -41,12 +41,12 @@ class Network:
         """Give the module memory on `device`, without values. It was built on the meta device."""
         self.module.to_empty(device=device)
         # Noted once, since FSDP swaps a module's parameters for gathered copies while it uses them.
-        self.parameters = dict(self.module.named_parameters())
+        self.params_by_name = dict(self.module.named_parameters())
 
     def update_ema(self, source: "Network", momentum: float) -> None:
         """Set each weight to momentum * itself + (1 - momentum) * that of `source`."""
-        own = [to_local(weight) for weight in self.parameters.values()]
-        new = [to_local(source.parameters[name]) for name in self.parameters]
+        own = [to_local(weight) for weight in self.params_by_name.values()]
+        new = [to_local(source.params_by_name[name]) for name in self.params_by_name]
         foreach_lerp_(own, new, 1 - momentum)
 
 
@@ -78,7 +78,7 @@ class Method(ABC, Generic[TargetsT]):
         return {
             f"{network_name}.{name}": weight
             for network_name, network in self.networks.items()
-            for name, weight in network.parameters.items()
+            for name, weight in network.params_by_name.items()
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

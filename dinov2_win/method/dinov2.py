@@ -2,7 +2,8 @@
 
 Each image is cut into two large *global* crops and several small *local* ones. In each step:
 
-1. The teacher sees the global crops. Its scores over K prototypes, balanced and sharpened, are the targets.
+1. The teacher sees the global crops. Its scores over K prototypes become the targets, once centering or
+   Sinkhorn-Knopp has spread them over all prototypes, and a low temperature has sharpened them.
 2. The student sees every crop, with some patches of the global ones masked.
 3. The student minimizes  w_dino * DINO + w_ibot * iBOT + w_koleo * KoLeo,  where H is the cross-entropy:
        DINO  = mean H(teacher(global crop), student(any other crop))     on class tokens     (Caron et al., 2021)
@@ -10,7 +11,7 @@ Each image is cut into two large *global* crops and several small *local* ones. 
        KoLeo = -mean log(distance to the nearest other image)            on class tokens     (Sablayrolles et al., 2019)
 4. The teacher moves toward the student:  teacher = m * teacher + (1 - m) * student.
 
-`losses.py` has the three losses, and `targets.py` the balancing. docs/method.md explains why this works.
+`losses.py` has the three losses, and `targets.py` makes the targets. docs/method.md explains why this works.
 """
 
 from collections.abc import Sequence
@@ -38,7 +39,7 @@ class Targets:
 
 
 class DINOv2(Method[Targets]):
-    """The student, the teacher and their objective. `all_gather` shows the balancing all of a step's images."""
+    """The student, the teacher and their objective. `all_gather` lets centering and Sinkhorn see the whole step."""
 
     exported = "teacher"
 
@@ -57,7 +58,7 @@ class DINOv2(Method[Targets]):
 
     @torch.no_grad()
     def compute_targets(self, micro_batches: Sequence[MicroBatch], teacher_temp: float) -> list[Targets]:
-        # The teacher sees the global crops, unmasked. It sees the whole step first, since the balancing spans it.
+        # The teacher sees the global crops, unmasked. The targets depend on the whole step, so it comes first.
         cls_logits = StepLogits()
         patch_logits = StepLogits()
         spreads = []
@@ -67,11 +68,11 @@ class DINOv2(Method[Targets]):
             patch_logits.append(teacher_out.patch_logits)
             spreads.append(spread(teacher_out.cls_tokens))
 
-        cls_probs = self._balance(cls_logits, self.cls_center, teacher_temp)
+        cls_probs = self._to_probs(cls_logits, self.cls_center, teacher_temp)
         patch_probs: Sequence[TeacherProbs | None] = [None] * len(micro_batches)
         if self.config.ibot.loss_weight:
-            patch_probs = self._balance(patch_logits, self.patch_center, teacher_temp)
-        return list(map(Targets, cls_probs, patch_probs, spreads))
+            patch_probs = self._to_probs(patch_logits, self.patch_center, teacher_temp)
+        return [Targets(*fields) for fields in zip(cls_probs, patch_probs, spreads, strict=True)]
 
     def loss(self, batch: MicroBatch, targets: Targets) -> tuple[Tensor, dict[str, Tensor]]:
         # The student sees every crop, with the global ones masked.
@@ -93,12 +94,12 @@ class DINOv2(Method[Targets]):
             first_crops, second_crops = student_out.cls_tokens.chunk(2)
             koleo = self.config.dino.koleo_loss_weight * (koleo_loss(first_crops) + koleo_loss(second_crops))
             total = total + koleo
-            logged["koleo_loss"] = koleo / 2
+            logged["koleo_loss"] = koleo / 2  # for one global crop
 
         if targets.patch_probs is not None:
             ibot = ibot_loss(student_out.patch_logits, targets.patch_probs, batch.masks, batch.masked_patches)
             total = total + self.config.ibot.loss_weight * ibot
-            logged["ibot_loss"] = ibot / 2
+            logged["ibot_loss"] = ibot / 2  # for one global crop
 
         logged["total_loss"] = total
         logged["teacher_entropy"] = torch.special.entr(teacher_probs).sum(1).mean()
@@ -114,9 +115,10 @@ class DINOv2(Method[Targets]):
         self.teacher.update_ema(self.student, teacher_momentum)
 
     def state_dict(self) -> dict[str, Tensor]:
+        # Stored checkpoints have these names, in this spelling.
         return super().state_dict() | {"centre.classes": self.cls_center, "centre.patches": self.patch_center}
 
-    def _balance(self, logits: StepLogits, center: Tensor, temperature: float) -> list[TeacherProbs]:
+    def _to_probs(self, logits: StepLogits, center: Tensor, temperature: float) -> list[TeacherProbs]:
         """Turn logits into targets that use all prototypes. Otherwise both networks could agree on just one."""
         if self.config.train.centering == "sinkhorn_knopp":
             return sinkhorn_knopp(logits, temperature, self.all_gather)

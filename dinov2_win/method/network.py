@@ -64,8 +64,10 @@ class BackboneWithHeads(nn.Module):
     def _select_patches(self, tokens: Tensor, patches: Tensor) -> Tensor:
         """Return the rows [len(patches), D] of `tokens` [2B, N, D], skipping each crop's class and register tokens."""
         prefix_length = self.backbone.first_patch
-        crop = patches // (tokens.shape[1] - prefix_length)
-        return tokens.flatten(0, 1).index_select(0, patches + (crop + 1) * prefix_length)
+        patches_per_crop = tokens.shape[1] - prefix_length
+        crop = patches // patches_per_crop
+        prefix_tokens_before = (crop + 1) * prefix_length  # those of the earlier crops, and of the patch's own
+        return tokens.flatten(0, 1).index_select(0, patches + prefix_tokens_before)
 
 
 def _build_head(in_dim: int, settings: Head) -> DINOHead:

@@ -84,11 +84,16 @@ class VisionTransformer(nn.Module):
         return self.transform(sequences, kept)
 
     def transform(self, sequences: list[Tensor], kept: list[Kept]) -> list[Tensor]:
-        """Run each batch of `sequences` through the blocks and the final norm. `kept` has two entries a block."""
+        """Run each batch of `sequences` through the blocks and the final norm.
+
+        `kept` says which sequences each residual branch keeps: the first block's attention, then its MLP, and so on.
+        """
         outputs = []
         for size_index, x in enumerate(sequences):
             scales = [branch_scale(branch[size_index], x) if branch else None for branch in kept]
-            for block, attn_scale, mlp_scale in zip(self.blocks, scales[::2], scales[1::2], strict=True):
+            attn_scales = scales[0::2]
+            mlp_scales = scales[1::2]
+            for block, attn_scale, mlp_scale in zip(self.blocks, attn_scales, mlp_scales, strict=True):
                 x = block(x, attn_scale, mlp_scale)
             outputs.append(self.norm(x))
         return outputs

@@ -33,7 +33,7 @@ class EvalImages:
 
 
 def choose_eval_images(train: Dataset, val: Dataset | None, max_images: int) -> EvalImages:
-    """Use the training images as the bank if they have the validation images' classes, and otherwise half of those."""
+    """Use the training images as the bank if their classes match, and otherwise half of the validation images."""
     rng = np.random.default_rng(0)
     if val is None:
         return EvalImages(train, _sample(np.arange(len(train)), min(max_images, _UNLABELED_IMAGES), rng))

@@ -43,19 +43,19 @@ class MetricsLogger:
 
     def __init__(self, sinks: list[MetricsSink]) -> None:
         self._sinks = sinks
-        self._failing: set[MetricsSink] = set()
+        self._failing: set[int] = set()  # by position, since a sink need not be hashable
 
     def log(self, iteration: int, values: dict[str, float]) -> None:
         """Record the values of one step."""
-        for sink in self._sinks:
+        for position, sink in enumerate(self._sinks):
             try:
                 sink.log(iteration, values)
             except OSError as error:
-                if sink not in self._failing:
+                if position not in self._failing:
                     log.warning("Could not log to %s, carrying on: %s", sink, files.describe(error))
-                self._failing.add(sink)
+                self._failing.add(position)
             else:
-                self._failing.discard(sink)
+                self._failing.discard(position)
 
     def close(self) -> None:
         """Close every sink."""

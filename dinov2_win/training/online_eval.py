@@ -1,5 +1,6 @@
 """Measuring during a run whether the teacher is getting better: k-NN where there are labels, and hints elsewhere."""
 
+import copy
 import dataclasses
 import logging
 from collections.abc import Mapping
@@ -17,7 +18,7 @@ from dinov2_win.training.best_teacher import BestTeacher, find_best, write_best
 from dinov2_win.training.eval_history import History
 from dinov2_win.training.eval_images import choose_eval_images
 from dinov2_win.training.run_setup import RunSetup
-from dinov2_win.training.train_state import Teacher
+from dinov2_win.training.train_state import TeacherWeights
 from dinov2_win.visualization.report import Report
 
 log = logging.getLogger(__name__)
@@ -41,24 +42,25 @@ class OnlineEvaluator:
         tenth_of_the_run = min(max(config.total_steps // 10, 100), 5000)
         self._period = tenth_of_the_run if settings.knn_every is None else settings.knn_every
 
-        # Scores on other images or at another size do not compare, so each such basis has a history of its own.
+        # Scores on other images or at another size do not compare, so each such choice has a history of its own.
         view = (settings.max_images, settings.image_size, settings.crop_fraction)
         if setup.val_dataset is None:
-            self._basis = self._first_release_basis = repr((None, *view))
+            self._history_key = self._first_release_key = repr((None, *view))
         else:
-            self._basis = repr((str(setup.val_dataset.fingerprint), *view))
-            self._first_release_basis = repr((setup.val_dataset.fingerprint.listing, *view))
-        self._histories = {self._basis: History()}
+            bank_and_queries = (str(self._images.dataset.fingerprint), str(setup.val_dataset.fingerprint))
+            self._history_key = repr((*bank_and_queries, *view))
+            self._first_release_key = repr((setup.val_dataset.fingerprint.listing, *view))
+        self._histories = {self._history_key: History()}
 
     @property
     def _history(self) -> History:
-        return self._histories[self._basis]
+        return self._histories[self._history_key]
 
     def is_due(self, step: int) -> bool:
         """Return whether the teacher is to be measured after `step` steps."""
         return self._period > 0 and (step % self._period == 0 or step == self._config.total_steps)
 
-    def run(self, teacher: Teacher, step: int, workers: int) -> dict[str, float]:
+    def run(self, teacher: TeacherWeights, step: int, workers: int) -> dict[str, float]:
         """Measure `teacher`, and return its scores. A measurement that fails returns none, and the run goes on."""
         try:
             extractor = self._build_extractor(teacher, workers)
@@ -69,7 +71,8 @@ class OnlineEvaluator:
         except RunError as error:
             log.warning("Could not measure the teacher at step %d, carrying on: %s", step, error)
             return {}
-        self._corrupt_images = extractor.corrupt_images
+        for dataset, report in extractor.corrupt_images.items():
+            self._corrupt_images.setdefault(dataset, report).adopt(report)
 
         self._history.add(step, scores)
         self._announce(step, scores)
@@ -91,36 +94,38 @@ class OnlineEvaluator:
         best = None
         if self._dist_ctx.is_main:
             remembered = {
-                basis: BestTeacher(history.best_file, history.best_top1, history.best_step)
-                for basis, history in self._histories.items()
+                key: BestTeacher(history.best_file, history.best_top1, history.best_step)
+                for key, history in self._histories.items()
                 if history.best_step >= 0
             }
-            best = find_best(self._folder, self._basis, remembered)
+            best = find_best(self._folder, self._history_key, remembered)
         self._set_best(self._dist_ctx.broadcast_object(best))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the histories, by their basis."""
-        return {basis: dataclasses.asdict(history) for basis, history in self._histories.items()}
+        """Return the histories, by their keys."""
+        return {key: dataclasses.asdict(history) for key, history in self._histories.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take on the values of a `state_dict`."""
-        for stored_basis, fields in state.items():
-            basis = self._basis if stored_basis == self._first_release_basis else stored_basis
-            self._histories[basis] = History(**fields)
+        for stored_key, fields in state.items():
+            key = self._history_key if stored_key == self._first_release_key else stored_key
+            self._histories[key] = History(**fields)
 
-    def _build_extractor(self, teacher: Teacher, workers: int) -> FeatureExtractor:
+    def _build_extractor(self, teacher: TeacherWeights, workers: int) -> FeatureExtractor:
         resources = Resources(inference_dtype(self._dist_ctx, self._config.train.precision), workers=workers)
         with failing_together(self._dist_ctx):
             extractor = FeatureExtractor(self._dist_ctx, teacher.backbone, resources, self._config.data)
-        extractor.corrupt_images = dict(self._corrupt_images)
+        # These are copies, since what a failed measurement could not read must not count against later ones.
+        extractor.corrupt_images = copy.deepcopy(self._corrupt_images)
         extractor.strict = False  # features that are not finite make a bad score, which is worth logging
         return extractor
 
     def _score(self, extractor: FeatureExtractor, bank: Features) -> dict[str, float]:
-        scores = {
-            "effective_rank": health.effective_rank(bank.values),
-            "eval_spread": float(health.spread(bank.values)),
-        }
+        with failing_together(self._dist_ctx):
+            scores = {
+                "effective_rank": health.effective_rank(bank.values),
+                "eval_spread": float(health.spread(bank.values)),
+            }
         task = self._images.knn
         if task is not None:
             queries = extractor.features(task.queries.dataset, task.query_indices)
@@ -140,12 +145,12 @@ class OnlineEvaluator:
         for warning in self._history.warnings(progress=step / self._config.total_steps):
             log.warning("%s", warning)
 
-    def _keep_as_best(self, teacher: Teacher, step: int, top1: float) -> None:
+    def _keep_as_best(self, teacher: TeacherWeights, step: int, top1: float) -> None:
         """The history changes only if the file could be written, so that the verdict never names a lost teacher."""
         best = BestTeacher(self._history.best_file, top1, step)
         written = False
         if self._dist_ctx.is_main:
-            written = write_best(self._folder, self._basis, best, teacher)
+            written = write_best(self._folder, self._history_key, best, teacher)
         if self._dist_ctx.broadcast_object(written):
             self._set_best(best)
 

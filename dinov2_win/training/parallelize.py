@@ -68,7 +68,7 @@ class SingleRank:
 
     def zero_grad(self) -> None:
         """Clear the gradients after a step."""
-        for weight in self._trained.parameters.values():
+        for weight in self._trained.params_by_name.values():
             weight.grad = None
 
 
@@ -79,7 +79,7 @@ class DDP(SingleRank):
         super().__init__(method, dist_ctx)
         # DDP turns gradients that exist into views of its buckets at once. Any others become views only in the first
         # backward pass that it synchronizes, so the first step would accumulate into a second copy.
-        for weight in self._trained.parameters.values():
+        for weight in self._trained.params_by_name.values():
             weight.grad = torch.zeros_like(weight)
         self._ddp = nn.parallel.DistributedDataParallel(
             self._trained.module, process_group=dist_ctx.device_group, gradient_as_bucket_view=True, init_sync=False

@@ -1,6 +1,7 @@
 """What happens before the first step: opening the data, finding a checkpoint, and resolving the settings."""
 
 import logging
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,11 @@ class RunSetup:
     tensors: Mapping[str, Tensor]  # on the main rank: that checkpoint's tensors, or else any pretrained weights
     data_is_new: bool  # to this run
 
+    @property
+    def run_id(self) -> str:
+        """A random name that the run's weights carry, by which an export knows an earlier one of the same run."""
+        return self.settings_record["run_id"]
+
 
 def set_up_run(dist_ctx: DistContext, request: TrainRequest) -> RunSetup:
     """Resume from the newest intact checkpoint in the output folder, or else begin a new run."""
@@ -61,7 +67,8 @@ def set_up_run(dist_ctx: DistContext, request: TrainRequest) -> RunSetup:
         data_is_new = bool(data_changes)
 
     _introduce(config, dataset)
-    record = record | {"settled": flatten(config)} | data_record.record(dataset)
+    run_id = record.get("run_id") or dist_ctx.broadcast_object(secrets.token_hex(8))
+    record = record | {"settled": flatten(config), "run_id": run_id} | data_record.record(dataset)
     return RunSetup(config, folder, dataset, val_dataset, record, saved_values, tensors, data_is_new)
 
 

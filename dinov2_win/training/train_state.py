@@ -15,13 +15,12 @@ from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.distributed.dtensors import copy_tensors_, full_tensor, shard_like, to_local
 from dinov2_win.errors import UserError
-from dinov2_win.method.base import Role
 from dinov2_win.method.network import BackboneWithHeads
 from dinov2_win.training.train_step import TrainStep
-from dinov2_win.weights.backbone import BackboneWeights, Tensors
+from dinov2_win.weights.backbone import RUN_ID, BackboneWeights, Tensors
 
 
-class Teacher(NamedTuple):
+class TeacherWeights(NamedTuple):
     """A copy on the CPU of the network that is the run's result."""
 
     backbone: BackboneWeights
@@ -35,10 +34,10 @@ def initialize(train_step: TrainStep, pretrained: Tensors | None = None) -> None
         torch.manual_seed(train_step.config.train.seed)
         weights = BackboneWithHeads(train_step.config).state_dict() | (pretrained or {})
     trained = train_step.method.trained
-    _broadcast_into(train_step.dist_ctx, trained.parameters, weights)
+    _broadcast_into(train_step.dist_ctx, trained.params_by_name, weights)
     for network in train_step.method.networks.values():
-        if network.role is Role.AVERAGED:
-            copy_tensors_(network.parameters, trained.parameters)
+        if network is not trained:
+            copy_tensors_(network.params_by_name, trained.params_by_name)
 
 
 def restore(train_step: TrainStep, values: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
@@ -61,19 +60,19 @@ def gather_tensors(tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
         yield name, full_tensor(tensor)
 
 
-def gather_teacher(train_step: TrainStep) -> Teacher:
+def gather_teacher(train_step: TrainStep, run_id: str) -> TeacherWeights:
     """Copy the network that the method exports to every rank's CPU."""
     method = train_step.method
-    tensors = {name: tensor.cpu() for name, tensor in gather_tensors(method.networks[method.exported].parameters)}
+    tensors = {name: tensor.cpu() for name, tensor in gather_tensors(method.networks[method.exported].params_by_name)}
     backbone_tensors = {
         name.removeprefix("backbone."): tensor for name, tensor in tensors.items() if name.startswith("backbone.")
     }
-    return Teacher(describe_backbone(train_step.config, backbone_tensors), tensors)
+    return TeacherWeights(describe_backbone(train_step.config, backbone_tensors, run_id), tensors)
 
 
-def describe_backbone(config: Config, tensors: Tensors) -> BackboneWeights:
+def describe_backbone(config: Config, tensors: Tensors, run_id: str) -> BackboneWeights:
     """Attach to a backbone's `tensors` what is needed to use them."""
-    return BackboneWeights(config.architecture, Preprocessing.from_config(config), tensors)
+    return BackboneWeights(config.architecture, Preprocessing.from_config(config), tensors, notes={RUN_ID: run_id})
 
 
 @torch.no_grad()

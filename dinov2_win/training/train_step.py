@@ -37,11 +37,14 @@ class TrainStep:
         self.clock = StepClock(dist_ctx.device)
         self.method: Method = DINOv2(config, dist_ctx.device, self._all_gather)
         self.parallel = parallelize(self.method, dist_ctx, plan, self.clock)
-        self.optimizer = Optimizer(self.method.trained.parameters, config)
+        self.optimizer = Optimizer(self.method.trained.params_by_name, config)
         self.loss_scaler = LossScaler(enabled=plan.precision == "fp16")
 
     def __call__(self, micro_batches: Sequence[MicroBatch]) -> dict[str, float]:
-        """Learn from this rank's share of a step. Return values to log, which are the same on all ranks."""
+        """Learn from this rank's share of a step. Return values to log, which are the same on all ranks.
+
+        `StepRunner` calls the two halves itself: after a failure in the first, the state can still be saved.
+        """
         return self.update(self.forward_backward(micro_batches))
 
     def forward_backward(self, micro_batches: Sequence[MicroBatch]) -> StepLosses:

@@ -44,6 +44,7 @@ class Trainer:
         self.config = config
         self.folder = setup.folder
         self.dataset = setup.dataset
+        self.run_id = setup.run_id
         self.settings_record = setup.settings_record
         self.corrupt_images = CorruptImageReport(len(setup.dataset), config.data.max_damaged_fraction)
         self.report = Report(self.folder / run_folder.REPORT, self.folder / run_folder.PICTURES, config, setup.dataset)
@@ -82,7 +83,8 @@ class Trainer:
             if not interrupted:
                 raise stop.cause from None
         self._finish(interrupted)
-        return self.step == total_steps or not interrupted
+        cut_short = interrupted and self.step < total_steps
+        return not cut_short
 
     def _loop(self, last_step: int) -> bool:
         """Take steps until `last_step` or an interrupt. Return whether there was one."""
@@ -103,37 +105,41 @@ class Trainer:
                 if should_log or scores:
                     self._log(result.metrics | progress.mean_times()._asdict(), scores)
 
-                is_healthy = self.train_step.loss_scaler.failures == 0  # or good checkpoints would be rotated out
-                should_save = is_healthy and self.checkpointer.is_due(self.step, result.elapsed_seconds)
-                if should_save or stopping:
-                    self.checkpointer.save(self.step, self.state_dict(), result.elapsed_seconds)
                 self._keep_teacher_if_due()
                 if stopping:
+                    self.checkpointer.save(self.step, self.state_dict())
                     return result.stop_requested
-
-                if should_save:
-                    self._try_to_export_teacher(self.folder / TEACHER_FILE)
-                if should_save or scores:
+                saved = self._save_if_due(result.elapsed_seconds)
+                if saved or scores:
                     self._update_report()
                 scores = {}
 
     def state_dict(self) -> dict[str, Any]:
         """Return everything that a checkpoint holds, by its stored names."""
         return self.train_step.state_dict() | {
-            "backbone": train_state.describe_backbone(self.config, {}).metadata(),
+            "backbone": train_state.describe_backbone(self.config, {}, self.run_id).metadata(),
             "settings": self.settings_record,
             "histories": self.evaluator.state_dict(),
         }
 
     def export_teacher(self, path: Path) -> None:
         """Write the teacher in the original's format."""
-        teacher = train_state.gather_teacher(self.train_step)
+        teacher = train_state.gather_teacher(self.train_step, self.run_id)
         if self.dist_ctx.is_main:
             write_teacher(files.writable_folder(path.parent) / path.name, teacher.tensors, teacher.backbone)
 
     def _try_to_export_teacher(self, path: Path) -> None:
         with files.best_effort("export the teacher"):
             self.export_teacher(path)
+
+    def _save_if_due(self, elapsed_seconds: float) -> bool:
+        """Write a checkpoint and the teacher if it is time, and return whether it was."""
+        is_healthy = self.train_step.loss_scaler.failures == 0  # or good checkpoints would be rotated out
+        if not (is_healthy and self.checkpointer.is_due(self.step, elapsed_seconds)):
+            return False
+        self.checkpointer.save(self.step, self.state_dict(), elapsed_seconds)
+        self._try_to_export_teacher(self.folder / TEACHER_FILE)
+        return True
 
     def _keep_teacher_if_due(self) -> None:
         period = self.config.evaluation.eval_period_iterations
@@ -143,7 +149,7 @@ class Trainer:
     def _evaluate_if_due(self) -> dict[str, float]:
         if not self.evaluator.is_due(self.step):
             return {}
-        teacher = train_state.gather_teacher(self.train_step)
+        teacher = train_state.gather_teacher(self.train_step, self.run_id)
         return self.evaluator.run(teacher, self.step, workers=self.train_step.plan.workers)
 
     def _log(self, metrics: dict[str, float], scores: dict[str, float]) -> None:

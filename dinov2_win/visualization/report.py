@@ -55,6 +55,7 @@ class Report:
         pca = _pca_picture(extractor, dataset, bank, decoding)
         if pca is not None:
             self._keep(f"pca_{moment}", pca)
+        # Stored runs have a picture by this name, in this spelling.
         self._keep(f"neighbours_{moment}", samples.neighbor_grid(dataset, bank, decoding, _EXAMPLES))
 
     def write(self, step: int, verdict: str, rows: list[dict[str, float]]) -> None:

@@ -16,6 +16,7 @@ from dinov2_win.model.vit import VisionTransformer, resize_positions
 
 METADATA_KEY = "dinov2_win"
 METADATA_VERSION = 1
+RUN_ID = "run_id"  # the note that all weights of one training run share
 
 Tensors = dict[str, Tensor]
 
@@ -109,8 +110,7 @@ class BackboneWeights:
         return self._derive(arch, defaults)
 
     def _derive(self, arch: Architecture, changed_tensors: Tensors) -> "BackboneWeights":
-        """Return changed weights. They get no notes, since those describe the file that was read."""
-        return BackboneWeights(arch, self.preprocessing, self.tensors | changed_tensors)
+        return dataclasses.replace(self, arch=arch, tensors=self.tensors | changed_tensors)
 
 
 def build_on_meta(arch: Architecture) -> VisionTransformer:

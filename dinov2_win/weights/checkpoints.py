@@ -132,7 +132,7 @@ def saved_folders(parent: Path) -> list[Path]:
 def write(parent: Path, step: int, state: dict[str, Any], tensors: Iterable[tuple[str, Tensor]], keep: int) -> Path:
     """Save a checkpoint in `parent`, delete all but the newest `keep`, and return the new one's folder.
 
-    Nothing is deleted until the new checkpoint has been read back and has its final name.
+    Nothing is deleted until the new checkpoint has been read back.
     """
     final = parent / f"step_{step:07d}"
     partial = final.with_suffix(".partial")
@@ -143,18 +143,19 @@ def write(parent: Path, step: int, state: dict[str, Any], tensors: Iterable[tupl
 
     try:
         Checkpoint.open(partial)
-        for folder in saved_folders(parent):
-            # A run repeats a step only if that step's checkpoint, and every later one, was damaged.
-            if folder != partial and _step_of(folder) >= step:
-                _rename_aside(folder, ".damaged", files.A_MINUTE)
-        files.retry(lambda: partial.rename(final), files.A_MINUTE)
     except DamagedCheckpoint as error:
         raise _discard(partial, error) from error
-    except (OSError, UserError) as error:
-        log.warning("Another program holds %s, so it keeps that name. It resumes all the same. (%s)", partial, error)
+    except UserError as error:
+        log.warning("Could not check the new checkpoint, so all earlier ones are kept. (%s)", error)
         return partial
 
-    _delete_old(parent, keep)
+    try:
+        _set_aside_from(step, parent, spare=partial)
+        files.retry(lambda: partial.rename(final), files.A_MINUTE)
+    except OSError as error:
+        log.warning("Another program holds %s, so it keeps that name. It resumes all the same. (%s)", partial, error)
+        final = partial
+    _delete_old(parent, step, keep)
     return final
 
 
@@ -202,9 +203,18 @@ def _discard(partial: Path, error: Exception) -> UserError:
     )
 
 
-def _delete_old(parent: Path, keep: int) -> None:
+def _set_aside_from(step: int, parent: Path, spare: Path) -> None:
+    """A run repeats a step only if that step's checkpoint, and every later one, was damaged."""
+    for folder in saved_folders(parent):
+        if folder != spare and _step_of(folder) >= step:
+            _rename_aside(folder, ".damaged", files.A_MINUTE)
+
+
+def _delete_old(parent: Path, step: int, keep: int) -> None:
+    """Keep `keep` checkpoints, counting back from that of `step`."""
+    newest_first = [folder for folder in reversed(saved_folders(parent)) if _step_of(folder) < step]
     # Renaming comes first, so that a half-deleted checkpoint does not look like a checkpoint.
-    for folder in saved_folders(parent)[:-keep]:
+    for folder in newest_first[keep - 1 :]:
         with files.best_effort(f"remove {folder}"):
             _rename_aside(folder, ".old", files.BRIEFLY)
 

@@ -1,72 +1,85 @@
 """Keeping an export from replacing the user's files.
 
 Without `--overwrite`, an export may replace an earlier export of the same model or run, and nothing else. To be
-recognized later, each export notes where it came from and which text files it wrote.
+recognized later, each export notes the run that it came from, and which text files it wrote.
 """
 
 import hashlib
-import os
 from pathlib import Path
 from typing import Any
 
 from dinov2_win.errors import UserError
-from dinov2_win.weights.backbone import BackboneWeights
+from dinov2_win.weights import hf_layout, timm_layout
+from dinov2_win.weights.backbone import RUN_ID, BackboneWeights
 from dinov2_win.weights.locate import HUB_FILE, SAFETENSORS_FILE, weights_files
 from dinov2_win.weights.reading import read_weights
+from dinov2_win.weights.tensor_files import read_tensor_file
 
 _ADVICE = "Choose another --output-dir, or pass --overwrite."
 
 
-def export_notes(source: str, texts: dict[str, str]) -> dict[str, Any]:
-    """Return what an export records about itself. `source` is hashed, since exports get published."""
+def export_notes(backbone: BackboneWeights, texts: dict[str, str]) -> dict[str, Any]:
+    """Return what an export of `backbone` with the text files `texts` records about itself."""
     return {
-        "source": _digest(os.fsencode(source)) if source else "",
+        RUN_ID: backbone.notes.get(RUN_ID),
         "files": {name: _digest(text.encode()) for name, text in texts.items()},
     }
 
 
 def check_nothing_is_lost(backbone: BackboneWeights, folder: Path, texts: dict[str, str]) -> None:
     """Refuse to export `backbone` and the text files `texts` to `folder`, unless that replaces only our own work."""
-    earlier_exports = []
+    our_texts: set[tuple[str, str]] = set()  # the name and digest of each text file that an earlier export wrote
     other_weights = []
     for path in weights_files(folder):
         earlier = _read_if_same_origin(path, backbone)
         if earlier is None:
             other_weights.append(path.name)
         elif path.name in (HUB_FILE, SAFETENSORS_FILE):
-            earlier_exports.append(earlier)
+            our_texts.update(_texts_written_with(path, earlier).items())
     if other_weights:
         raise UserError(f"{folder} holds other weights: {', '.join(other_weights)}. {_ADVICE}")
 
-    users_files = [name for name, text in texts.items() if not _may_replace(folder / name, text, earlier_exports)]
+    users_files = [name for name, text in texts.items() if not _may_replace(folder / name, text, our_texts)]
     if users_files:
         raise UserError(f"{folder} has its own {' and '.join(users_files)}, which the export would replace. {_ADVICE}")
 
 
 def _read_if_same_origin(path: Path, backbone: BackboneWeights) -> BackboneWeights | None:
-    """Return the weights in `path` if they are the same model as `backbone`, or came from the same source."""
+    """Return the weights in `path` if they are the same model as `backbone`, or came from the same run."""
     try:
         earlier = read_weights(str(path), {"num_heads": backbone.arch.num_heads})
     except UserError:
         return None
-    source = backbone.notes["source"]
-    if source and earlier.notes.get("source") == source:  # The run may have trained on since.
+    run_id = backbone.notes.get(RUN_ID)
+    if run_id and earlier.notes.get(RUN_ID) == run_id:  # The run may have trained on since.
         return earlier
     return earlier if earlier.is_same_model(backbone) else None
 
 
-def _may_replace(path: Path, new_text: str, earlier_exports: list[BackboneWeights]) -> bool:
+def _texts_written_with(path: Path, export: BackboneWeights) -> dict[str, str]:
+    """Return the digests of the text files that were exported with the weights in `path`, by name."""
+    if "files" in export.notes:
+        return export.notes["files"]
+
+    # The first release's exports list no files, so those with the names that it wrote are taken for ours.
+    tensors, metadata = read_tensor_file(path)
+    if metadata is None:  # Another program wrote the weights.
+        return {}
+    if path.name == HUB_FILE:
+        names = ["example.py", "backbone.json"]
+    elif hf_layout.matches(tensors):
+        names = ["example.py", hf_layout.CONFIG_FILE, hf_layout.PROCESSOR_FILE]
+    else:
+        names = ["example.py", timm_layout.CONFIG_FILE]
+    return {name: _digest(path.with_name(name).read_bytes()) for name in names if path.with_name(name).is_file()}
+
+
+def _may_replace(path: Path, new_text: str, our_texts: set[tuple[str, str]]) -> bool:
     """Return whether the text file is absent, already has `new_text`, or is just as an earlier export wrote it."""
     if not path.exists():
         return True
     digest = _digest(path.read_bytes())
-    if digest == _digest(new_text.encode()):
-        return True
-    for export in earlier_exports:
-        # The first release's exports list no files. Beside one of those, a file with one of our names is ours.
-        if "files" not in export.notes or export.notes["files"].get(path.name) == digest:
-            return True
-    return False
+    return digest == _digest(new_text.encode()) or (path.name, digest) in our_texts
 
 
 def _digest(data: bytes) -> str:

@@ -17,7 +17,7 @@ import torch
 from safetensors import safe_open
 
 from dinov2_win.errors import UserError
-from dinov2_win.system.files import write_atomically
+from dinov2_win.system import files
 from dinov2_win.weights.backbone import METADATA_KEY, Tensors
 
 CHECKSUM_KEY = "dinov2_win_crc32"
@@ -38,7 +38,11 @@ class TensorFile(NamedTuple):
 def read_tensor_file(path: Path) -> TensorFile:
     """Read a safetensors or `torch.save` file, whatever its name."""
     try:
-        with path.open("rb") as file:  # torch's own opening of non-ASCII paths is unreliable on Windows.
+        file = files.retry(lambda: path.open("rb"))  # torch's own opening of non-ASCII paths is unreliable on Windows.
+    except OSError as error:  # This says nothing about the content.
+        raise UserError(f"Cannot read {path}: {files.describe(error)}") from error
+    try:
+        with file:
             if _is_safetensors(file):
                 return read_safetensors(path)
             _check_zip_checksums(file)
@@ -74,7 +78,7 @@ def write_safetensors(path: Path, tensors: Tensors, metadata: dict[str, Any]) ->
     """Write a safetensors file whose header has `metadata` and a checksum."""
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     header = {"format": "pt", METADATA_KEY: json.dumps(metadata), CHECKSUM_KEY: _checksum(tensors)}
-    write_atomically(path, safetensors.torch.save(tensors, header))
+    files.write_atomically(path, safetensors.torch.save(tensors, header))
 
 
 def write_torch_file(path: Path, tensors: Tensors, metadata: dict[str, Any], wrapper_key: str | None = None) -> None:
@@ -83,7 +87,7 @@ def write_torch_file(path: Path, tensors: Tensors, metadata: dict[str, Any], wra
     state_dict: Any = OrderedDict(tensors)
     state_dict._metadata = {METADATA_KEY: metadata}
     content = {wrapper_key: state_dict} if wrapper_key else state_dict
-    write_atomically(path, lambda file: torch.save(content, file))
+    files.write_atomically(path, lambda file: torch.save(content, file))
 
 
 def _is_safetensors(file: BinaryIO) -> bool:

@@ -58,8 +58,8 @@ def weights_file(layout: str) -> str:
     return HUB_FILE if layout == "hub" else SAFETENSORS_FILE
 
 
-def export(backbone: BackboneWeights, layout: str, folder: Path, source: str = "", overwrite: bool = False) -> None:
-    """Write `backbone`, which was read from `source`, with its settings and an example that loads it."""
+def export(backbone: BackboneWeights, layout: str, folder: Path, overwrite: bool = False) -> None:
+    """Write `backbone` with its settings and an example that loads it."""
     if layout == "hub":
         tensors = backbone.tensors
         settings = {_HUB_SETTINGS_FILE: dataclasses.replace(backbone, notes={}).metadata()}
@@ -72,7 +72,7 @@ def export(backbone: BackboneWeights, layout: str, folder: Path, source: str = "
     texts = {name: json.dumps(content, indent=2) + "\n" for name, content in settings.items()}
     texts[EXAMPLE_FILE] = _EXAMPLE_TEMPLATE.format(arch=backbone.arch, **_EXAMPLE_FIELDS[layout])
 
-    backbone = dataclasses.replace(backbone, notes=overwriting.export_notes(source, texts))
+    backbone = dataclasses.replace(backbone, notes=overwriting.export_notes(backbone, texts))
     if not overwrite:
         overwriting.check_nothing_is_lost(backbone, folder, texts)
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, TINY, command, here, run
+from helpers import ROOT, TINY, command, command_here, run
 
 from dinov2_win.__main__ import COMMANDS
 from dinov2_win.config import parse_overrides
@@ -41,23 +41,25 @@ def test_the_package_lists_its_commands():
     ],
 )
 def test_a_mistake_ends_with_one_message(line, message):
-    assert message in here(*line.split(), status=2)
+    assert message in command_here(*line.split(), status=2)
 
 
 def test_the_originals_spellings_and_flags_after_overrides(photos):
     dataset = f"train.dataset_path={photos}"
     length = ("optim.epochs=1", "train.OFFICIAL_EPOCH_LENGTH=2")
-    here("train", "--config-file", TINY, dataset, "--output_dir", "run", *length, "--device", "cpu")
+    command_here("train", "--config-file", TINY, dataset, "--output_dir", "run", *length, "--device", "cpu")
 
     data = ("--train-dataset", photos, "--val-dataset", photos, "--output-dir", "run", "--device", "cpu")
     settings = Path("run/config.yaml").read_bytes()
-    here("evaluate", "knn", "--config-file", "run/config.yaml", "--pretrained-weights", "run", *data, "--nb_knn", 3)
+    command_here(
+        "evaluate", "knn", "--config-file", "run/config.yaml", "--pretrained-weights", "run", *data, "--nb_knn", 3
+    )
     assert Path("run/checkpoints/step_0000002").exists()
     assert Path("run/config.yaml").read_bytes() == settings
 
 
 def test_a_preset_without_data_is_a_trial_that_saves_nothing(tmp_path):
-    output = here("train", "--config", TINY, "--device", "cpu")
+    output = command_here("train", "--config", TINY, "--device", "cpu")
     assert "This is a trial" in output
     assert "images/s" in output
     assert "GiB" in output
@@ -65,7 +67,9 @@ def test_a_preset_without_data_is_a_trial_that_saves_nothing(tmp_path):
 
 
 def test_the_demo_needs_no_arguments_and_prints_knn_before_and_after():
-    output = here("train", "--config", "demo.yaml", "--steps", 3, "--device", "cpu", "evaluation.max_images=100")
+    output = command_here(
+        "train", "--config", "demo.yaml", "--steps", 3, "--device", "cpu", "evaluation.max_images=100"
+    )
     assert re.search(r"k-NN went from \d+\.\d+% before to \d+\.\d+% after", output)
     assert "Expected time" in output
     assert Path("runs/demo-fashion_mnist/report.html").exists()

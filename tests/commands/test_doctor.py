@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, command, command_line, here, run
+from helpers import ROOT, command, command_here, command_line, run
 
 from dinov2_win.diagnostics import checks
 from dinov2_win.system import gpus
@@ -48,7 +48,7 @@ def test_unpinned_memory_is_a_problem_that_does_not_end_the_checks(monkeypatch):
     monkeypatch.setattr(checks, "launch", lambda *_, **__: [backend] * 2)
     monkeypatch.setattr(checks, "_check_training", lambda _: checks.Finding("Training was checked."))
 
-    output = here("doctor", "--device", "cpu", status=1)
+    output = command_here("doctor", "--device", "cpu", status=1)
     assert f"PROBLEM  Two ranks add up a tensor, over {backend}.\n         Fix: " in output
     assert "ok       Training was checked." in output
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, TINY, command, command_line, here, run
+from helpers import ROOT, TINY, command, command_here, command_line, run
 from PIL import Image
 
 from dinov2_win import load_backbone
@@ -34,7 +34,7 @@ def read_features(path):
 def test_evaluate_scores_as_the_cpu_does(options, pair, finished_run, photos, other_photos, tmp_path):
     data = ("--weights", finished_run, "--train-data", photos, "--val-data", other_photos, NO_WORKERS)
     pair.command("evaluate", *options.split(), *data, "--output-dir", tmp_path / "cards")
-    here("evaluate", *options.split(), *data, "--output-dir", "cpu", "--device", "cpu")
+    command_here("evaluate", *options.split(), *data, "--output-dir", "cpu", "--device", "cpu")
 
     on_cards = json.loads(Path("cards/results.json").read_text())
     on_cpu = json.loads(Path("cpu/results.json").read_text())
@@ -50,7 +50,7 @@ def test_embed_gives_the_cpus_features(precision, workers, tolerance, pair, fini
     source = ("--weights", finished_run, "--data", photos, "--batch-size", 5)
     settings = (f"train.precision={precision}", f"train.num_workers={workers}")
     pair.command("embed", *source, *settings, "--output", tmp_path / "cards.npz")
-    here("embed", *source, "--output", "cpu.npz", "--device", "cpu")
+    command_here("embed", *source, "--output", "cpu.npz", "--device", "cpu")
 
     names, actual = read_features("cards.npz")
     expected_names, expected = read_features("cpu.npz")
@@ -61,7 +61,7 @@ def test_embed_gives_the_cpus_features(precision, workers, tolerance, pair, fini
 @pytest.mark.cuda
 @pytest.mark.parametrize("layout", ["hub", "timm", "hf"])
 def test_an_export_gives_the_runs_features_on_a_card(layout, finished_run):
-    here("export", "--weights", finished_run, "--format", layout, "--output-dir", "exported")
+    command_here("export", "--weights", finished_run, "--format", layout, "--output-dir", "exported")
     images = torch.randn(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         actual = load_backbone("exported").cuda()(images.cuda())
@@ -73,7 +73,7 @@ def test_an_export_gives_the_runs_features_on_a_card(layout, finished_run):
 def test_visualize_draws_the_cpus_picture(kind, finished_run, photos):
     source = ("--config", TINY) if kind == "crops" else ("--weights", finished_run)
     for device in ("cuda", "cpu"):
-        here("visualize", kind, *source, "--data", photos, "--output", f"{device}.png", "--device", device)
+        command_here("visualize", kind, *source, "--data", photos, "--output", f"{device}.png", "--device", device)
 
     actual = np.asarray(Image.open("cuda.png"), dtype=float)
     expected = np.asarray(Image.open("cpu.png"), dtype=float)
@@ -99,7 +99,7 @@ def assert_figures(path, sections, output):
 
 
 def benchmark_in_own_folder(*arguments):
-    output = here("benchmark", "--config", TINY, "--device", "cuda", "--rounds", 1, *arguments)
+    output = command_here("benchmark", "--config", TINY, "--device", "cuda", "--rounds", 1, *arguments)
     return Path("benchmark.json").resolve(), output
 
 

@@ -8,7 +8,7 @@ import tarfile
 import numpy as np
 import pytest
 import tifffile
-from helpers import assert_identical, here, losses, picture, train_here
+from helpers import assert_identical, command_here, losses, picture, train_here
 from PIL import Image
 
 import dinov2_win
@@ -139,7 +139,7 @@ def test_odd_images_and_odd_paths_train(tmp_path):
     # The run's folder lies among the images, and its files must not count as new data.
     assert "is complete" in train_here(root, root / "run", "--steps", 3)
 
-    here("export", "--weights", root / "run", "--format", "hf", "--output-dir", root / "hf")
+    command_here("export", "--weights", root / "run", "--format", "hf", "--output-dir", root / "hf")
     assert dinov2_win.load_backbone(root / "hf").arch.embed_dim == 32
 
 
@@ -164,10 +164,12 @@ def test_other_channel_counts_train_evaluate_and_export(channels, from_rgb, fini
     train_here("data", "run", "--steps", 2, f"student.in_chans={channels}", *init)
 
     datasets = ["--train-data", "data", "--val-data", "data"]
-    output = here("evaluate", "knn", "--weights", "run", *datasets, "--output-dir", "eval", "--temperature", 1e-4)
+    output = command_here(
+        "evaluate", "knn", "--weights", "run", *datasets, "--output-dir", "eval", "--temperature", 1e-4
+    )
     assert "Top-1 100" in output
 
-    here("export", "--weights", "run", "--format", "timm", "--output-dir", "timm")
+    command_here("export", "--weights", "run", "--format", "timm", "--output-dir", "timm")
     exported = read_weights("timm")
     assert exported.arch.in_chans == channels
     # Dim channels keep their contrast.

@@ -73,6 +73,26 @@ def blocking_call_in_a_callback(group, device):
     return [chained.wait()]
 
 
+def callback_with_a_later_call_queued(group, device):
+    first, second, third = (ramp(group, device, 3) * factor for factor in (1, 10, 100))
+    started = []
+
+    def start_third(_):
+        started.append(dist.all_reduce(third, group=group, async_op=True))
+
+    # The first rank attaches its callback before any collective has run, and the others after both have.
+    with others_held_back(group):
+        first_work = dist.all_reduce(first, group=group, async_op=True)
+        second_work = dist.all_reduce(second, group=group, async_op=True)
+        if group.rank() != 0:
+            second_work.wait()
+        chained = first_work.get_future().then(start_third)
+    chained.wait()
+    second_work.wait()
+    started[0].wait()
+    return [first, second, third]
+
+
 def sparse_gradients(group, device):
     torch.manual_seed(0)
     model = nn.parallel.DistributedDataParallel(nn.Embedding(9, 3, sparse=True).to(device), process_group=group)
@@ -143,6 +163,7 @@ def one_strided_element(group, device):
 AS_ON_GLOO = [
     power_sgd,
     blocking_call_in_a_callback,
+    callback_with_a_later_call_queued,
     sparse_gradients,
     receiving,
     waiting_with_a_limit,

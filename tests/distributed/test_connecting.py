@@ -38,13 +38,6 @@ def launch_options(words):
     ("words", "message"),
     [
         ("--nodes 4", "--nodes describes a Slurm job, so it needs --slurm. Without Slurm, --nnodes"),
-        ("--ngpus 2", "--ngpus .* needs --slurm. Without Slurm, --nproc"),
-        ("--mem 20G", "--mem .* needs --slurm"),
-        ("--timeout 20", "--timeout .* needs --slurm"),
-        ("--partition gpu", "--partition .* needs --slurm"),
-        ("--use-volta32", "--use-volta32 .* needs --slurm"),
-        ("--comment x", "--comment .* needs --slurm"),
-        ("--exclude n1", "--exclude .* needs --slurm"),
         (f"--nodes 4 {IN_A_JOB}", "--nodes .* needs --slurm"),
         ("--slurm --nnodes 4", "Give the number of nodes as --nodes"),
         ("--slurm --mem lots", "such as 200G"),
@@ -59,6 +52,15 @@ def launch_options(words):
 def test_options_for_another_job_than_would_run_are_refused(words, message):
     with pytest.raises(UserError, match=message):
         launch_options(words)
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["--ngpus 2", "--mem 20G", "--timeout 20", "--partition gpu", "--use-volta32", "--comment x", "--exclude n"],
+)
+def test_slurm_options_without_slurm_get_a_warning(words, printed):
+    assert launch_options(words).nodes == 1
+    assert f"{words.split()[0]} has no effect without --slurm" in printed()
 
 
 def test_submitting_refuses_them_too(tmp_path):

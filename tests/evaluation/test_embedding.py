@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import here, picture
+from helpers import command_here, picture
 from PIL import Image
 from torchvision import transforms
 
@@ -20,7 +20,7 @@ ON_CPU = ("--device", "cpu")
 
 def embed(weights, data, *options, output="out.npz", status=0):
     """Run `embed`, and return what it printed."""
-    return here("embed", "--weights", weights, "--data", data, "--output", output, *options, status=status)
+    return command_here("embed", "--weights", weights, "--data", data, "--output", output, *options, status=status)
 
 
 def features_of(weights, data, *options):

@@ -93,7 +93,7 @@ def replay(dist_ctx, case, plan):
                 assert_near(full_tensor(student_weights[name].grad), grad, 1e-4, name)
         assert_logged(train_step.update(step_losses), expected, step)
 
-    for name, weight in train_state.gather_teacher(train_step).tensors.items():
+    for name, weight in train_state.gather_teacher(train_step, run_id="").tensors.items():
         if not name.endswith("attn.qkv.bias"):  # the keys' bias has no true gradient, and moves by rounding errors
             assert_near(weight, tensors[f"final_teacher.{name}"], 2e-5, name)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, here, metrics, saved_tensors
+from helpers import ROOT, command_here, metrics, saved_tensors
 from safetensors.torch import load_file
 
 from dinov2_win.config import loading
@@ -38,8 +38,8 @@ def finish_in_two_resumes(name):
     paused_at = recorded["paused_at"]
     shutil.copytree(f"{name}/paused", "run")
 
-    first_output = here("train", *arguments, "--stop-at", paused_at + 2)
-    second_output = here("train", *arguments)
+    first_output = command_here("train", *arguments, "--stop-at", paused_at + 2)
+    second_output = command_here("train", *arguments)
 
     assert f"Resuming at step {paused_at}" in first_output
     assert f"Resuming at step {paused_at + 2}" in second_output
@@ -103,7 +103,7 @@ def test_another_preset_is_refused_and_not_taken_for_a_changed_one():
     arguments = read_json("continued/run.json")["arguments"].replace("finetune", "vits14").split()
     shutil.copytree("continued/paused", "run")
 
-    assert "optim.backbone_lr_mult: was 0.1" in here("train", *arguments, status=2)
+    assert "optim.backbone_lr_mult: was 0.1" in command_here("train", *arguments, status=2)
 
 
 def test_a_paused_probe_resumes_twice_and_ends_as_recorded(monkeypatch):
@@ -121,8 +121,8 @@ def test_a_paused_probe_resumes_twice_and_ends_as_recorded(monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(Classifiers, "save", save_and_stop)
-        assert f"probe at step {paused_at}." in here("evaluate", *arguments, status=130)
-    assert f"probe at step {paused_at + 3}." in here("evaluate", *arguments)
+        assert f"probe at step {paused_at}." in command_here("evaluate", *arguments, status=130)
+    assert f"probe at step {paused_at + 3}." in command_here("evaluate", *arguments)
 
     torch.testing.assert_close(load_file(path), load_file("probe/end.safetensors"), atol=1e-5, rtol=1e-3)
     assert read_json("scores/results.json")["top1"] == recorded["top1"]
@@ -133,7 +133,7 @@ def test_a_paused_probe_resumes_twice_and_ends_as_recorded(monkeypatch):
     ["scratch/paused", "scratch/paused/checkpoints", "exports/hub", "exports/timm", "exports/hf"],
 )
 def test_stored_weights_give_the_stored_features(weights):
-    here("embed", "--weights", weights, "--data", "val", "--output", "new.npz", "--device", "cpu")
+    command_here("embed", "--weights", weights, "--data", "val", "--output", "new.npz", "--device", "cpu")
 
     with np.load("new.npz") as new, np.load("features.npz") as old:
         assert set(old) <= set(new)
@@ -143,5 +143,7 @@ def test_stored_weights_give_the_stored_features(weights):
 
 @pytest.mark.parametrize("layout", ["hub", "timm", "hf"])
 def test_a_stored_export_can_be_repeated(layout):
-    output = here("export", "--weights", "scratch/paused", "--format", layout, "--output-dir", f"exports/{layout}")
+    output = command_here(
+        "export", "--weights", "scratch/paused", "--format", layout, "--output-dir", f"exports/{layout}"
+    )
     assert "Exported" in output

@@ -10,10 +10,10 @@ import pytest
 from helpers import (
     OWN_CONSOLE,
     ROOT,
+    all_ended,
     assert_identical,
     background,
     command_line,
-    gone,
     metrics,
     press_ctrl_c,
     run,
@@ -100,7 +100,7 @@ def test_nothing_outlives_a_killed_launcher_and_all_listen_on_loopback(photos):
         if os.name != "nt":  # Wine does not list sockets by process
             addresses = {socket.laddr.ip for member in family for socket in member.net_connections()}
             assert addresses == {"127.0.0.1"}
-    wait_until(lambda: gone(family), 30)
+    wait_until(lambda: all_ended(family), 30)
 
 
 def usage_at(process, step):

@@ -1,6 +1,7 @@
 """A full disk, or a virus scanner that holds a file, costs a run as little as possible."""
 
 import contextlib
+import dataclasses
 import errno
 import os
 import shutil
@@ -78,6 +79,23 @@ def test_logging_recovers_from_a_full_disk(tmp_path, printed):
     assert [event.step for event in tensorboard_events(tmp_path, "iter_time")] == [0, 3, 4]
 
 
+def test_a_failing_sink_is_reported_once(printed):
+    @dataclasses.dataclass  # This makes it unhashable.
+    class FullSink:
+        calls: int = 0
+
+        def log(self, iteration, values):
+            self.calls += 1
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    sink = FullSink()
+    logger = MetricsLogger([sink])
+    for iteration in range(3):
+        logger.log(iteration, {})
+    assert sink.calls == 3
+    assert printed().count("Could not log") == 1
+
+
 def test_foreign_lines_among_the_metrics_stay_and_do_no_harm(photos):
     train_here(photos, "run", "--stop-at", 2)
     foreign = '{"note": "lowered the rate"}\n[1, 2]\n7\n{"iteration": "x"}\n{"iteration": 1}\nplain text\n'
@@ -124,6 +142,37 @@ def test_a_best_teacher_that_is_newer_than_the_checkpoint_counts(photos, other_p
     shutil.rmtree("run/checkpoints/step_0000006")  # as if it had been killed before that save
     output = train_here(photos, "run", "--val-data", other_photos, "evaluation.knn_every=0")
     assert "6.00%, at step 6: best_teacher_checkpoint.pth" in output
+
+
+def test_a_best_teacher_that_a_scanner_holds_is_not_taken_for_damaged(photos, other_photos, monkeypatch):
+    settings = ("--val-data", other_photos, "evaluation.knn_every=2")
+    train_here(photos, "run", *settings, "--stop-at", 2)
+    best = Path("run/best_teacher_checkpoint.pth").read_bytes()
+    path_open = Path.open
+
+    def open_unless_held(path, *arguments, **options):
+        if path.name == "best_teacher_checkpoint.pth":
+            raise PermissionError(errno.EACCES, "Access is denied")
+        return path_open(path, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", open_unless_held)
+        assert "Another program may hold it open" in train_here(photos, "run", *settings, status=2)
+    assert Path("run/best_teacher_checkpoint.pth").read_bytes() == best
+
+
+def test_checkpoints_that_keep_their_temporary_names_do_not_pile_up(tmp_path, monkeypatch):
+    rename = Path.rename
+
+    def rename_unless_new(path, target):
+        if not target.suffix:
+            raise PermissionError(errno.EACCES, "Access is denied")
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", rename_unless_new)
+    for step in range(1, 5):
+        checkpoints.write(tmp_path, step, {}, TENSORS, keep=2)
+    assert names_in(tmp_path) == ["step_0000003.partial", "step_0000004.partial"]
 
 
 def test_a_new_run_keeps_a_lone_best_teacher(photos, other_photos, finished_run):

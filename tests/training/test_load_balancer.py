@@ -57,7 +57,7 @@ def gradient_addresses(dist_ctx, photos):
     snapshots = []
 
     def take_snapshot(*_):
-        grads = [weight.grad for weight in student.parameters.values()]
+        grads = [weight.grad for weight in student.params_by_name.values()]
         snapshots.append([None if grad is None else grad.data_ptr() for grad in grads])
 
     student.module.register_forward_pre_hook(take_snapshot)

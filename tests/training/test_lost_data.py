@@ -1,5 +1,7 @@
 """Images that go away or change, during a run or between two starts."""
 
+import multiprocessing
+import os
 import shutil
 import threading
 from pathlib import Path
@@ -9,8 +11,10 @@ import torch
 from helpers import (
     assert_identical,
     background,
+    class_folders,
     command_line,
     metrics,
+    on_ranks,
     picture,
     saved_tensors,
     train_arguments,
@@ -19,9 +23,14 @@ from helpers import (
 )
 from run_files import SAME_BATCH, names_in
 
+from dinov2_win import train
 from dinov2_win.data import availability
 from dinov2_win.data.specs import open_dataset
+from dinov2_win.errors import RunError
+from dinov2_win.evaluation import features
+from dinov2_win.training import trainer
 from dinov2_win.training.train_step import TrainStep
+from dinov2_win.weights.reading import read_weights
 
 
 @pytest.fixture
@@ -82,6 +91,79 @@ def test_a_failed_evaluation_does_not_end_a_run(photos, other_photos, finished_r
     assert "Could not measure the teacher at step 8" in output
     assert "% at step 4. The best" in output
     assert_identical(finished_run, "run")
+
+
+def test_a_measurement_that_runs_out_of_host_memory_does_not_end_a_run(photos, other_photos, after_step, monkeypatch):
+    after_step(8, lambda: monkeypatch.setattr(features, "_class_tokens", lambda *_: torch.empty(1 << 50)))
+    assert "Could not measure the teacher at step 8" in train_here(photos, "run", "--val-data", other_photos)
+    assert names_in("run/checkpoints") == ["step_0000008"]
+
+
+def test_measurements_recover_when_missing_images_return(photos, after_step):
+    val = class_folders(Path("val"), {"red": 12, "green": 12, "blue": 12}, seed=1)
+    after_step(2, lambda: (val / "red").rename("away"))
+    after_step(3, lambda: Path("away").rename(val / "red"))
+    output = train_here(photos, "run", "--val-data", val, "evaluation.knn_every=2", "--stop-at", 4)
+    assert "Could not measure the teacher at step 2" in output
+    assert "Step 4: k-NN" in output
+
+
+def fail_on_the_last_rank(dist_ctx, request):
+    """Train. On the last rank, the measurement of step 2 overflows the card, and the workers die after step 4."""
+    update = TrainStep.update
+    extractor_encode = features.FeatureExtractor._encode
+    steps_done = 0
+
+    def update_then_kill(train_step, *arguments):
+        nonlocal steps_done
+        steps_done += 1
+        if steps_done == 4:
+            for worker in multiprocessing.active_children():
+                worker.kill()
+        return update(train_step, *arguments)
+
+    def encode_or_overflow(*arguments):
+        if steps_done == 2:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return extractor_encode(*arguments)
+
+    if dist_ctx.rank == dist_ctx.size - 1:
+        TrainStep.update = update_then_kill
+        features.FeatureExtractor._encode = encode_or_overflow
+    trainer.train(dist_ctx, request)
+
+
+def test_one_ranks_failures_are_handled_by_all():
+    data = class_folders(Path("data"), {"red": 40, "green": 40})  # more than one batch, so that both ranks measure
+    settings = ("--steps", 1000, "evaluation.knn_every=2", "train.num_workers=1", "parallel.strategy=fsdp")
+    args = train.build_parser().parse_intermixed_args(list(map(str, train_arguments(data, "run", *settings))))
+    with pytest.raises(RunError, match="worker"):
+        on_ranks(fail_on_the_last_rank, 2, train._build_request(args))
+
+    assert "Could not measure the teacher at step 2" in Path("run/logs/log.txt").read_text()
+    assert names_in("run/checkpoints") == [f"step_{len(metrics('run')):07d}"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Making links needs a privilege on Windows")
+def test_images_behind_a_link_to_a_lost_drive_are_not_blamed(photos, after_step):
+    drive = Path(shutil.copytree(photos, "drive")).resolve()
+    Path("data").mkdir()
+    for folder in drive.iterdir():
+        Path("data", folder.name).symlink_to(folder)
+    after_step(3, lambda: drive.rename("away"))
+    output = train_here("data", "run", "data.wait_seconds=0", status=1)
+    assert "is gone" in output
+    assert "Skipping" not in output
+    assert names_in("run/checkpoints") == ["step_0000003"]
+
+
+def test_scores_against_a_changed_bank_are_kept_apart(photos, other_photos):
+    data = Path(shutil.copytree(photos, "data"))
+    settings = ("--val-data", other_photos, "evaluation.knn_every=2")
+    train_here(data, "run", *settings, "--stop-at", 2)
+    picture(0).save(data / "blue" / "new.jpg")
+    train_here(data, "run", *settings, "--accept-changed-data", "--stop-at", 4)
+    assert read_weights("run/best_teacher_checkpoint.2.pth").notes["step"] == 4
 
 
 def test_too_many_corrupt_images_stop_a_run_after_a_save(photos, after_step):

@@ -73,7 +73,7 @@ def poison_second_rank(dist_ctx, photos, strategy, *settings):
     # The loss is finite, but a gradient is not.
     step_losses = train_step.forward_backward([batches[2]])
     if dist_ctx.rank == 1:
-        train_step.method.trained.parameters["backbone.norm.bias"].grad.mul_(torch.inf)
+        train_step.method.trained.params_by_name["backbone.norm.bias"].grad.mul_(torch.inf)
     train_step.update(step_losses)
 
     assert train_step.loss_scaler.failures == 2

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import TINY, here
+from helpers import TINY, command_here
 
 from dinov2_win.config import build_config, find_config, parse_overrides, read_settings, resolve
 from dinov2_win.data import loader
@@ -153,6 +153,6 @@ def test_workers_beyond_the_commit_memory_get_a_warning(monkeypatch, printed):
 def test_a_trial_prints_the_number_of_workers_that_it_starts(monkeypatch):
     monkeypatch.setattr(trial, "_MAX_WORKERS", 0)  # each would take seconds to start
     with mock.patch.object(loader, "WorkerPool", wraps=loader.WorkerPool) as pool:
-        output = here("train", "--config", TINY, "--device", "cpu", "train.num_workers=10")
+        output = command_here("train", "--config", TINY, "--device", "cpu", "train.num_workers=10")
     assert pool.call_args.args[0] == 0
     assert ", 0 loader workers" in output

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, TINY, assert_identical, here, train_here
+from helpers import ROOT, TINY, assert_identical, command_here, train_here
 from run_files import SAME_BATCH, contents
 
 from dinov2_win.config import loading
@@ -62,7 +62,7 @@ def test_a_changed_preset_leaves_a_paused_run_as_it_was(photos, finished_run, mo
 def test_data_may_move_and_the_runs_own_config_resumes_it(photos):
     train_here(photos, "run", "--stop-at", 2)
     shutil.copytree(photos, "moved")
-    output = here("train", "--config", "run/config.yaml", "--data", "moved", "--device", "cpu")
+    output = command_here("train", "--config", "run/config.yaml", "--data", "moved", "--device", "cpu")
     assert "Resuming at step 2" in output
 
 
@@ -81,5 +81,5 @@ def test_runs_stored_by_earlier_releases_open_and_resume(stored):
     shutil.copytree(stored, "run")
     assert read_weights("run").digest() == read_weights("run/checkpoints").digest()
 
-    output = here("train", "--config", "run/config.yaml", "--output-dir", "run", "--device", "cpu")
+    output = command_here("train", "--config", "run/config.yaml", "--output-dir", "run", "--device", "cpu")
     assert "Resuming at step 2" in output

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import TINY, here, picture
+from helpers import TINY, command_here, picture
 from PIL import Image
 
 GAP = 4  # pixels between the cells of a picture
@@ -19,7 +19,7 @@ GAP = 4  # pixels between the cells of a picture
 def test_a_feature_map_keeps_the_shape_of_its_image(kind, rows, columns, size, finished_run):
     picture(0, size).save("a.png")
 
-    here("visualize", kind, "--weights", finished_run, "--data", "a.png", "--device", "cpu")
+    command_here("visualize", kind, "--weights", finished_run, "--data", "a.png", "--device", "cpu")
 
     pixels = np.asarray(Image.open(f"{kind}.png"))
     cell_height = (pixels.shape[0] + GAP) // rows - GAP
@@ -33,7 +33,7 @@ def test_a_feature_map_keeps_the_shape_of_its_image(kind, rows, columns, size, f
 def test_crops_show_their_masks(photos):
     options = ("--config", TINY, "--data", photos, "--device", "cpu", "ibot.mask_sample_probability=1")
 
-    here("visualize", "crops", "--output", "a.png", *options)
+    command_here("visualize", "crops", "--output", "a.png", *options)
 
     pixels = np.asarray(Image.open("a.png"))
     two_cells = 2 * (112 + GAP)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import here, run, train_here
+from helpers import ROOT, command_here, run, train_here
 
 from dinov2_win.errors import UserError
 from dinov2_win.weights.reading import read_weights
@@ -23,7 +23,9 @@ def other_run(photos, tmp_path_factory):
 
 def export(weights, layout, *options, status=0):
     """Export to the folder "out", and return what was printed."""
-    return here("export", "--weights", weights, "--format", layout, "--output-dir", "out", *options, status=status)
+    return command_here(
+        "export", "--weights", weights, "--format", layout, "--output-dir", "out", *options, status=status
+    )
 
 
 def damage(path):
@@ -95,6 +97,24 @@ def test_an_export_spares_another_model_and_two_models_are_ambiguous(finished_ru
         read_weights("out")
 
 
+def test_another_model_from_the_same_path_is_another_model(finished_run, other_run):
+    export(shutil.copy(finished_run / "teacher_checkpoint.pth", "model.pth"), "hub")
+    shutil.copy(other_run / "teacher_checkpoint.pth", "model.pth")
+    assert "holds other weights" in export("model.pth", "hub", status=2)
+
+
+@pytest.mark.parametrize("ours", [True, False], ids=["first release", "another program"])
+def test_weights_that_list_no_files_do_not_make_every_file_ours(ours):
+    shutil.copytree(ROOT / "tests/fixtures/releases/0.1.0/exports/hub", "out")
+    shutil.copy("out/backbone.pth", "model.pth")
+    if not ours:
+        torch.save(dict(read_weights("model.pth").tensors), "out/backbone.pth")
+    Path("out/config.json").write_text('{"mine": 1}')
+
+    expected = "its own config.json, which" if ours else "its own config.json and example.py, which"
+    assert expected in export("model.pth", "timm", status=2)
+
+
 def test_a_run_may_repeat_its_export_in_any_layout_and_after_more_steps(photos):
     for step in (2, 4):
         train_here(photos, "run", "--stop-at", step)
@@ -108,7 +128,7 @@ def test_a_run_may_repeat_its_export_in_any_layout_and_after_more_steps(photos):
 def test_a_second_evaluation_keeps_the_first(protocol, finished_run, other_run, photos, other_photos):
     def evaluate(weights):
         data = ("--train-data", photos, "--val-data", other_photos)
-        here("evaluate", *protocol, "--weights", weights, *data, "--output-dir", "out", "--device", "cpu")
+        command_here("evaluate", *protocol, "--weights", weights, *data, "--output-dir", "out", "--device", "cpu")
         return file_contents("out")
 
     first = evaluate(finished_run)

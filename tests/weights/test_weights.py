@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import here, saved_tensors, train_here
+from helpers import command_here, saved_tensors, train_here
 
 import dinov2_win
 from dinov2_win.data.preprocessing import Preprocessing
@@ -78,7 +78,7 @@ def test_exports_load_strictly_give_our_features_and_read_back(arch_name, layout
     backbone = random_backbone(ARCHITECTURES[arch_name])
     export(backbone, "hub", tmp_path)
 
-    here("export", "--weights", tmp_path, "--format", layout, "--output-dir", "out", "--image-size", 84)
+    command_here("export", "--weights", tmp_path, "--format", layout, "--output-dir", "out", "--image-size", 84)
     example = runpy.run_path("out/example.py")
 
     images = example["images"]

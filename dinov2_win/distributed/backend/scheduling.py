@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.futures import Future
 
 _HIGH_PRIORITY = -1  # of a CUDA stream
 
@@ -19,9 +21,10 @@ blocked_seconds = 0.0  # how long this process has stood in synchronous collecti
 class Work(dist.Work):
     """The handle of a collective. Unlike torch's own wrapper of a future, it raises a failed collective's error."""
 
-    def __init__(self, future: torch.futures.Future) -> None:
+    def __init__(self, future: Future, future_for_callbacks: Callable[[], Future] | None = None) -> None:
         super().__init__()
         self.future = future
+        self._future_for_callbacks = future_for_callbacks
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Wait for the collective. As in torch, a `timeout` of zero means no limit.
@@ -44,10 +47,11 @@ class Work(dist.Work):
         """Wait for the collective, and return its output tensors."""
         return self.future.wait()
 
-    def get_future(self) -> torch.futures.Future:
+    def get_future(self) -> Future:
         """Return a future of the output tensors."""
+        future = self._future_for_callbacks() if self._future_for_callbacks else self.future
         # DDP reads the future from C++, which sees an error only if a callback raised it.
-        return self.future.then(lambda finished: finished.wait())
+        return future.then(lambda finished: finished.wait())
 
 
 class Scheduler:
@@ -62,6 +66,7 @@ class Scheduler:
             initargs=(self._thread_state, "is_worker", True),
         )
         self._last_queued: concurrent.futures.Future[None] | None = None
+        self._submitted = 0  # collectives, not counting those that ran ahead of the queue
         self._stream: torch.cuda.Stream | None = None
 
     def submit(self, action: Callable[[], None], outputs: list[Tensor], inputs: list[Tensor], overlap: bool) -> Work:
@@ -69,7 +74,7 @@ class Scheduler:
         global blocked_seconds
         device = (outputs or inputs)[0].device
         on_gpu = device.type == "cuda"
-        future: torch.futures.Future = torch.futures.Future(devices=[device] if on_gpu else None)
+        future = _new_future(device)
         inputs_ready = torch.cuda.current_stream(device).record_event() if on_gpu else None
         borrowed = inputs + outputs if overlap else []
 
@@ -82,11 +87,14 @@ class Scheduler:
             except Exception as error:
                 future.set_exception(error)
 
-        if getattr(self._thread_state, "is_worker", False):
+        if self._on_worker_thread():
             # The caller is an earlier collective's callback, and may wait for this one, so this one cannot queue.
             # Running it ahead of the queue also gives every rank the same order, however their timing differs.
             run()
-        elif overlap:
+            return Work(future)
+
+        self._submitted += 1
+        if overlap:
             self._last_queued = self._worker.submit(run)
         else:
             start = time.perf_counter()
@@ -95,11 +103,27 @@ class Scheduler:
             run()
             future.wait()
             blocked_seconds += time.perf_counter() - start
-        return Work(future)
+        return Work(future, functools.partial(self._behind_the_queue, future, device, self._submitted))
 
     def close(self) -> None:
         """Finish the queued collectives, and end the worker thread."""
         self._worker.shutdown()
+
+    def _on_worker_thread(self) -> bool:
+        return getattr(self._thread_state, "is_worker", False)
+
+    def _behind_the_queue(self, future: Future, device: torch.device, number: int) -> Future:
+        """Return a future like that of collective `number`, which also waits for all that has been queued since.
+
+        A callback may start a collective. On a rank whose queue is already empty, that one follows all earlier calls.
+        It must do so on every rank.
+        """
+        queue_is_empty = self._last_queued is None or self._last_queued.done()
+        if queue_is_empty or number == self._submitted or self._on_worker_thread():
+            return future
+        queue_done = _new_future(device)
+        self._last_queued = self._worker.submit(queue_done.set_result, None)
+        return queue_done.then(lambda _: future.wait())
 
     @contextlib.contextmanager
     def _on_own_stream(
@@ -121,3 +145,7 @@ class Scheduler:
                 tensor.record_stream(self._stream)
         with torch.cuda.stream(self._stream):
             yield
+
+
+def _new_future(device: torch.device) -> Future:
+    return Future(devices=[device] if device.type == "cuda" else None)
