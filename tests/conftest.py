@@ -1,6 +1,7 @@
 """The fixtures that all tests share, and the rules for tests that need a GPU."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -20,6 +21,8 @@ HF_HOME = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 # The card simulator is compiled once, although each test has a cache folder of its own.
 os.environ.setdefault("CARDSIM_CACHE", os.path.expanduser(os.environ.get("XDG_CACHE_HOME", "~/.cache") + "/cardsim"))
 os.environ.setdefault("CARDSIM_PYTHON", sys.executable)
+# A shell's background job ignores Ctrl+C, and the programs that the tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

@@ -5,7 +5,7 @@ import os
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 
 import torch
-from helpers import here
+from helpers import command_here
 
 from dinov2_win import init_distributed
 
@@ -44,7 +44,7 @@ class RankPair:
 
     def command(self, name, *arguments):
         """Run a command on the cards, and return what the first rank printed."""
-        return self.call(here, name, *arguments, "--device", "cuda")[0]
+        return self.call(command_here, name, *arguments, "--device", "cuda")[0]
 
     def close(self):
         """End both ranks."""

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import class_folders, command, here
+from helpers import class_folders, command, command_here
 from safetensors.torch import load_file
 
 from dinov2_win.evaluation.classifiers import Classifiers
@@ -20,7 +20,7 @@ SHORT_PROBE = ("--epochs", 3, "--epoch-length", 4, "--batch-size", 7)
 def evaluate(finished_run, photos, other_photos):
     """A function that runs `evaluate`. It returns the results, or what was printed if `status` is not 0."""
 
-    def evaluate(protocol, *options, folder="out", train=photos, val=other_photos, via=here, status=0):
+    def evaluate(protocol, *options, folder="out", train=photos, val=other_photos, via=command_here, status=0):
         data = ("--train-data", train, "--val-data", val, "--output-dir", folder, "--device", "cpu")
         output = via("evaluate", protocol, "--weights", finished_run, *data, *options, status=status)
         if status != 0:
