@@ -24,8 +24,6 @@ from dinov2_win.training.planner import MemoryStrategy, StrategySearch
 
 CARDSIM = Path(__file__).resolve().parent.parent / "tests" / "cardsim" / "cardsim"
 CONTEXT_BYTES = 300 << 20  # what the CUDA context takes of a simulated card
-# With a fixed threshold, glibc gives freed tensors back to the system. The largest presets would need far more RAM.
-ENVIRONMENT = {"CARDSIM_PYTHON": sys.executable, "MALLOC_MMAP_THRESHOLD_": str(1 << 20)}
 TOLERANCE = 0.1
 CAPABILITIES = {"bf16": 8.9, "fp16": 7.5}  # of cards that choose each precision
 ROW = "{:<14}{:<7}{:<11}{:<14}{:<26}{:>8}{:>10}{:>8}{:>8}  {}"
@@ -64,7 +62,7 @@ def dry_run(case: Case, gib: int, strategy: MemoryStrategy) -> tuple[int, int]:
     with tempfile.TemporaryDirectory() as folder:
         done = subprocess.run(
             [*simulator, *train, "--output-dir", folder],
-            env=os.environ | ENVIRONMENT,
+            env=os.environ | {"CARDSIM_PYTHON": sys.executable},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

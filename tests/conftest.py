@@ -1,5 +1,6 @@
 """The fixtures that all tests share, and the rules for tests that need a GPU."""
 
+import compileall
 import os
 import signal
 import sys
@@ -21,6 +22,8 @@ HF_HOME = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 # The card simulator is compiled once, although each test has a cache folder of its own.
 os.environ.setdefault("CARDSIM_CACHE", os.path.expanduser(os.environ.get("XDG_CACHE_HOME", "~/.cache") + "/cardsim"))
 os.environ.setdefault("CARDSIM_PYTHON", sys.executable)
+# Where Python is told to write no bytecode, every process that a test starts would compile the package again.
+compileall.compile_dir(ROOT / "dinov2_win", quiet=2)
 # A shell's background job ignores Ctrl+C, and the programs that the tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -177,7 +177,8 @@ class FeatureExtractor:
         """Return a batch's features in fp32. A batch that overflows half precision is computed again in fp32."""
         encode = _probe_features if for_probe else _class_tokens
         features = encode(self.model, images.to(self.resources.dtype)).float()
-        if self.resources.dtype == torch.float32 or features.isfinite().all():
+        overflowed = self.resources.dtype != torch.float32 and (~features.isfinite()).any()
+        if not overflowed:
             return features
         if self._fp32_model is None:
             log.info("Some features are not finite in half precision, so their batches are computed in fp32.")

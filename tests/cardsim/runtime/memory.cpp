@@ -1,9 +1,20 @@
 // The CUDA runtime's allocations, page-locked memory and copies.
 #include <sys/mman.h>
 
+#include <utility>
+
 #include "machine.h"
 
 using namespace cardsim;
+
+// Once a run has gone dry, nothing reads its large blocks again, so the host can have their pages back.
+static void release_large_blocks(Machine& m) {
+  constexpr size_t kLargeBytes = 8 << 20;  // torch keeps small tensors in blocks of 2 MiB
+  static bool released = false;
+  if (std::exchange(released, true)) return;
+  for (auto& [address, block] : m.blocks)
+    if (block.bytes >= kLargeBytes) madvise(bytes_of((void*)address), block.bytes, MADV_DONTNEED);
+}
 
 extern "C" {
 
@@ -101,6 +112,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   Access when = enqueue(stream, "a copy");
   m.counters->launches++;
   if (cardsim_dry()) {
+    release_large_blocks(m);
     if (bytes <= kSmallBytes)
       memmove(bytes_of(to), bytes_of(from), bytes);
     else if (down && !is_pinned(to))
