@@ -39,6 +39,7 @@ def wait_for_steps(process, count):
     wait_until(lambda: len(metrics("run")) >= count or process.poll() is not None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_random_kills_end_with_the_weights_of_an_undisturbed_run(strategy):
     output = run([sys.executable, ROOT / "scripts" / "soak.py", "--kills", "2", "--strategy", strategy])
