@@ -12,6 +12,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 if sys.version_info < (3, 11):  # noqa: UP036
@@ -43,6 +44,12 @@ def torch_steps(python: str, index: str | None) -> list[list[str]]:
     ]
 
 
+def add_triton(python: str, cards: Sequence[gpus.GPU]) -> None:
+    """Try to install what `torch.compile` lacks on Windows. It is optional, so a failure does not stop set-up."""
+    if windows.WINDOWS and cards:
+        subprocess.run([python, "-m", "dinov2_win.system.triton_windows"], cwd=ROOT)
+
+
 def environment(for_tests: bool) -> str:
     """Return the interpreter in .venv. A setup that was cut short, or that setup.cfg has outdated, is redone."""
     folder = ROOT / ".venv"
@@ -68,6 +75,7 @@ def environment(for_tests: bool) -> str:
     for step in steps:
         if subprocess.run(step, cwd=ROOT).returncode:
             raise UserError(f"Set-up failed at: {' '.join(step)}\nFix what is reported above, and run this again.")
+    add_triton(python, cards)
     marker.touch()
     return python
 

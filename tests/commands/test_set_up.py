@@ -1,8 +1,10 @@
 """What set-up installs, and the Pythons that it starts from."""
 
 import configparser
+import ensurepip
 import functools
 import http.server
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -11,23 +13,29 @@ import sysconfig
 import threading
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 from helpers import ROOT, metrics, run, train_arguments
 from packaging.requirements import Requirement
 
+from dinov2_win.system import gpus, triton_windows
 from dinov2_win.system.versions import TESTED_TORCH
 
 BOOTSTRAP = ROOT / "scripts" / "bootstrap.py"
 
 
-def torch_steps(python, index):
-    """Return the commands with which set-up installs torch from `index`."""
+def load_bootstrap():
     spec = importlib.util.spec_from_file_location("bootstrap", BOOTSTRAP)
     bootstrap = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(bootstrap)
-    return bootstrap.torch_steps(str(python), index)
+    return bootstrap
+
+
+def torch_steps(python, index):
+    """Return the commands with which set-up installs torch from `index`."""
+    return load_bootstrap().torch_steps(str(python), index)
 
 
 def conda_dependencies():
@@ -119,3 +127,146 @@ def test_two_ranks_with_workers_train_in_the_conda_environment(photos, tmp_path)
     output = run([python, "-m", "dinov2_win", "train", *arguments], env=environment)
     assert "Backend: shm" in output
     assert len(metrics("run")) == 8
+
+
+CARDS = (gpus.GPU("NVIDIA GeForce RTX 4090", 24564, "581.15", 8.9),)
+BUILD_WITH_BACKEND_PY = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+
+
+@pytest.fixture(scope="module")
+def empty_environment(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("empty") / ".venv"
+    run([sys.executable, "-m", "venv", folder])
+    return folder
+
+
+class Desktop:
+    """A checkout on Windows with a card. Its .venv is real, and its pip sees only the wheels in one local folder."""
+
+    def __init__(self, root, monkeypatch):
+        self.root = root
+        self.python = root / ".venv" / "Scripts" / "python.exe"
+        self.library = Path(sysconfig.get_path("purelib", vars={"base": root / ".venv"}))
+        if os.name != "nt":
+            self.python.parent.mkdir()
+            self.python.symlink_to(root / ".venv" / "bin" / "python")
+
+        self.bootstrap = load_bootstrap()
+        self.bootstrap.ROOT = root
+        self.bootstrap.windows = SimpleNamespace(WINDOWS=True)
+        monkeypatch.setattr(gpus, "find_gpus", lambda: CARDS)
+        monkeypatch.setattr(gpus, "torch_index", lambda cards: None)
+
+        self.index = root / "index"
+        for version in ("3.6.0.post26", "3.7.1.post27", "3.8.0.post28", "3.8.0.post29"):
+            publish(self.index, "triton_windows", version, ["torch>=2.16"])  # which must not replace an older torch
+        publish(self.index, "torch", "2.16.0")
+        publish(self.index, "torchvision", "1.0")
+        for name in [name for name in os.environ if name.startswith("PIP_")]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+        monkeypatch.setenv("PIP_NO_INDEX", "1")
+        monkeypatch.setenv("PIP_FIND_LINKS", " ".join(folder.as_uri() for folder in self.index.iterdir()))
+        monkeypatch.setenv("PYTHONPATH", str(ROOT))
+
+    def put(self, name, version, requires=()):
+        """Make a package an installed one."""
+        publish(self.root / "installed", name, version, requires)
+        [wheel] = (self.root / "installed" / name).glob("*.whl")
+        shutil.unpack_archive(wheel, self.library, "zip")
+
+    def installed(self):
+        packages = importlib.metadata.distributions(path=[str(self.library)])
+        return {package.name: package.version for package in packages if package.name.startswith(("torch", "triton"))}
+
+
+@pytest.fixture
+def desktop(empty_environment, tmp_path, monkeypatch):
+    shutil.copytree(empty_environment, tmp_path / "checkout" / ".venv", symlinks=True)
+    return Desktop(tmp_path / "checkout", monkeypatch)
+
+
+def test_every_tested_torch_has_its_triton():
+    tested = Requirement(TESTED_TORCH).specifier.filter(f"2.{minor}" for minor in range(100))
+    assert list(triton_windows.TRITON_OF_TORCH) == list(tested)
+
+
+def test_the_table_agrees_with_the_installed_torch():
+    torch = importlib.metadata.distribution("torch")
+    named = [requirement for requirement in map(Requirement, torch.requires) if requirement.name == "triton"]
+    release = ".".join(torch.version.split(".")[:2])
+    if not named or release not in triton_windows.TRITON_OF_TORCH:
+        pytest.skip("this build of torch names no Triton, or is newer than the tested ones")
+    [rule] = named[0].specifier
+    assert rule.version.startswith(triton_windows.TRITON_OF_TORCH[release] + ".")
+    assert triton_windows.triton_series() == triton_windows.TRITON_OF_TORCH[release]
+
+
+@pytest.mark.parametrize(
+    ("torch", "requires", "triton"),
+    [
+        ("2.11.0+cu130", [], "3.6.0.post26"),
+        ("2.11.9", ['triton==3.7.1; platform_system == "Linux"'], "3.7.1.post27"),
+        ("2.11.9", ["filelock", 'triton~=3.8.0; platform_system == "Linux"'], "3.8.0.post29"),
+    ],
+    ids=["from the table", "named exactly", "named as a series"],
+)
+def test_set_up_adds_the_matching_triton_and_keeps_torch(torch, requires, triton, desktop, capfd):
+    desktop.put("torch", torch, requires)
+    desktop.bootstrap.add_triton(str(desktop.python), CARDS)
+    assert desktop.installed() == {"torch": torch, "triton_windows": triton}
+    assert "Going without" not in capfd.readouterr().out
+
+
+def test_set_up_adds_no_triton_on_linux_or_without_cards_or_for_an_unknown_torch(desktop, capfd):
+    desktop.put("torch", "2.99.0")
+    for on_windows, cards in ((False, CARDS), (True, ())):
+        desktop.bootstrap.windows.WINDOWS = on_windows
+        desktop.bootstrap.add_triton(str(desktop.python), cards)
+        assert capfd.readouterr() == ("", "")
+
+    desktop.bootstrap.add_triton(str(desktop.python), CARDS)
+    assert "No triton-windows is known to match torch 2.99.0" in capfd.readouterr().out
+    assert desktop.installed() == {"torch": "2.99.0"}
+
+
+def test_set_up_builds_no_triton_and_its_advice_works_once_there_is_a_wheel(desktop, tmp_path, capfd):
+    desktop.put("torch", "2.16.0+cu130")
+    with zipfile.ZipFile(desktop.index / "triton-windows" / "triton_windows-3.9.0.zip", "w") as source:
+        source.writestr("source/pyproject.toml", BUILD_WITH_BACKEND_PY)
+        source.writestr("source/backend.py", f"open({str(tmp_path / 'built')!r}, 'w').close()")
+
+    desktop.bootstrap.add_triton(str(desktop.python), CARDS)
+    printed = capfd.readouterr()
+    _, going_without = (printed.out + printed.err).splitlines()
+    assert "could not install triton-windows 3.9, which torch 2.16.0+cu130 needs" in going_without
+    assert not (tmp_path / "built").exists()
+
+    publish(desktop.index, "triton_windows", "3.9.0.post30")
+    run(going_without.partition("Run: ")[2], shell=True)
+    assert desktop.installed() == {"torch": "2.16.0+cu130", "triton_windows": "3.9.0.post30"}
+
+
+@pytest.mark.slow
+def test_an_earlier_environment_tries_triton_once_and_is_ready_without_it(desktop, capfd):
+    if ensurepip.version() not in Requirement("pip>=23.2").specifier:
+        pytest.skip("set-up would download a newer pip")
+    desktop.put("torch", "2.15.0+cu130")
+    (desktop.root / ".venv" / "ready-0123456789ab").touch()  # left by a set-up with another setup.cfg
+    shutil.copy(ROOT / "setup.cfg", desktop.root)
+    publish(desktop.index, "project", "1.0")
+    [wheel] = (desktop.index / "project").glob("*.whl")
+    (desktop.root / "pyproject.toml").write_text(BUILD_WITH_BACKEND_PY)
+    (desktop.root / "backend.py").write_text(
+        "import os, shutil\n"
+        "def build_editable(folder, *_, **__):\n"
+        f"    return os.path.basename(shutil.copy({str(wheel)!r}, folder))\n"
+    )
+
+    assert desktop.bootstrap.environment(for_tests=False) == str(desktop.python)
+    assert "could not install triton-windows 3.9" in capfd.readouterr().out
+
+    publish(desktop.index, "triton_windows", "3.9.0.post30")
+    assert desktop.bootstrap.environment(for_tests=False) == str(desktop.python)
+    assert capfd.readouterr() == ("", "")
+    assert desktop.installed() == {"torch": "2.15.0+cu130", "torchvision": "1.0"}
