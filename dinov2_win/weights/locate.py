@@ -21,6 +21,10 @@ HUB_FILE = "backbone.pth"
 SAFETENSORS_FILE = "model.safetensors"
 _OLD_HF_FILE = "pytorch_model.bin"
 
+# Text files that an export writes beside its weights.
+EXAMPLE_FILE = "example.py"
+HUB_SETTINGS_FILE = "backbone.json"
+
 # The fields of an architecture that its tensors cannot show. The user may give them for a file that does not.
 ARCH_OVERRIDE_KEYS = ("num_heads", "interpolate_offset", "interpolate_antialias")
 

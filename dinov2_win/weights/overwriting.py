@@ -11,7 +11,7 @@ from typing import Any
 from dinov2_win.errors import UserError
 from dinov2_win.weights import hf_layout, timm_layout
 from dinov2_win.weights.backbone import RUN_ID, BackboneWeights
-from dinov2_win.weights.locate import HUB_FILE, SAFETENSORS_FILE, weights_files
+from dinov2_win.weights.locate import EXAMPLE_FILE, HUB_FILE, HUB_SETTINGS_FILE, SAFETENSORS_FILE, weights_files
 from dinov2_win.weights.reading import read_weights
 from dinov2_win.weights.tensor_files import read_tensor_file
 
@@ -62,15 +62,15 @@ def _texts_written_with(path: Path, export: BackboneWeights) -> dict[str, str]:
         return export.notes["files"]
 
     # The first release's exports list no files, so those with the names that it wrote are taken for ours.
-    tensors, metadata = read_tensor_file(path)
+    tensors, metadata = read_tensor_file(path)  # `export` shows neither the file's layout nor who wrote it.
     if metadata is None:  # Another program wrote the weights.
         return {}
     if path.name == HUB_FILE:
-        names = ["example.py", "backbone.json"]
+        names = [EXAMPLE_FILE, HUB_SETTINGS_FILE]
     elif hf_layout.matches(tensors):
-        names = ["example.py", hf_layout.CONFIG_FILE, hf_layout.PROCESSOR_FILE]
+        names = [EXAMPLE_FILE, hf_layout.CONFIG_FILE, hf_layout.PROCESSOR_FILE]
     else:
-        names = ["example.py", timm_layout.CONFIG_FILE]
+        names = [EXAMPLE_FILE, timm_layout.CONFIG_FILE]
     return {name: _digest(path.with_name(name).read_bytes()) for name in names if path.with_name(name).is_file()}
 
 

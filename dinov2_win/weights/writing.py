@@ -7,11 +7,8 @@ from pathlib import Path
 from dinov2_win.system.files import write_atomically
 from dinov2_win.weights import hf_layout, overwriting, timm_layout
 from dinov2_win.weights.backbone import BackboneWeights, Tensors
-from dinov2_win.weights.locate import HUB_FILE, SAFETENSORS_FILE
+from dinov2_win.weights.locate import EXAMPLE_FILE, HUB_FILE, HUB_SETTINGS_FILE, SAFETENSORS_FILE
 from dinov2_win.weights.tensor_files import write_safetensors, write_torch_file
-
-EXAMPLE_FILE = "example.py"
-_HUB_SETTINGS_FILE = "backbone.json"
 
 _EXAMPLE_TEMPLATE = '''"""Loads the backbone in this folder. It takes normalised images: see {settings_file}."""
 
@@ -30,7 +27,7 @@ print(features.shape)
 '''
 _EXAMPLE_FIELDS = {
     "hub": {
-        "settings_file": _HUB_SETTINGS_FILE,
+        "settings_file": HUB_SETTINGS_FILE,
         "imports": "\nimport dinov2_win",
         "load": (
             "# A plain state dict with the released models' names: the original's ViT loads it too.\n"
@@ -62,7 +59,7 @@ def export(backbone: BackboneWeights, layout: str, folder: Path, overwrite: bool
     """Write `backbone` with its settings and an example that loads it."""
     if layout == "hub":
         tensors = backbone.tensors
-        settings = {_HUB_SETTINGS_FILE: dataclasses.replace(backbone, notes={}).metadata()}
+        settings = {HUB_SETTINGS_FILE: dataclasses.replace(backbone, notes={}).metadata()}
     else:
         backbone = backbone.with_default_params()
         converter = {"timm": timm_layout, "hf": hf_layout}[layout]
