@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-_HIGH_PRIORITY = -1  # of a CUDA stream
+HIGH_PRIORITY = -1  # of a CUDA stream
 
 blocked_seconds = 0.0  # how long this process has stood in synchronous collectives
 
@@ -138,7 +138,7 @@ class Scheduler:
             return
         torch.cuda.set_device(device)
         if self._stream is None:
-            self._stream = torch.cuda.Stream(device, priority=_HIGH_PRIORITY)
+            self._stream = torch.cuda.Stream(device, priority=HIGH_PRIORITY)
         self._stream.wait_event(inputs_ready)
         for tensor in borrowed:
             if not tensor.is_sparse:  # A sparse one has been copied to the host by the time the action returns.

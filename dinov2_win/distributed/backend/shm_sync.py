@@ -11,6 +11,7 @@ import math
 import sys
 import time
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -53,7 +54,12 @@ def counter_bytes(members: int) -> int:
 
 
 class HostSignals:
-    """Counters that the host posts and waits for. `me` is this process's index into `members`."""
+    """Counters that the host posts and waits for. `me` is this process's index into `members`.
+
+    A post must not come before the GPU has done the copies that it announces. Waiting for them at once would leave the
+    bus idle, so the post is put off until this member waits for the same post of a peer. All members make the same
+    waits in the same order, so that is early enough.
+    """
 
     def __init__(
         self, memory: np.ndarray, me: int, members: Sequence[Member], device: torch.device, timeout: float
@@ -63,19 +69,22 @@ class HostSignals:
         self.members = members
         self.device = device
         self.timeout = timeout
+        self._put_off: list[deque[tuple[int, torch.cuda.Event]]] = [deque() for _ in range(_KINDS)]
 
     def index(self, kind: int, member: int) -> int:
         """Return where in `counters` a member's counter of this kind lies."""
         return (kind * len(self.members) + member) * _COUNTER_STRIDE
 
     def post(self, kind: int, value: int) -> None:
-        """Set this member's counter, once the copies that it has queued on the GPU are done."""
+        """Set this member's counter, once the copies that it has queued on the current stream are done."""
         if self.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
-        self.counters[self.index(kind, self.me)] = value & _COUNTER_MASK
+            self._put_off[kind].append((value, torch.cuda.current_stream().record_event()))
+        else:
+            self._set(kind, value)
 
     def wait(self, kind: int, member: int, value: int) -> None:
         """Block until the counter of `member` has reached `value`. Raise `PeerError` if it is late or dead."""
+        self._post_up_to(kind, value)
         index = self.index(kind, member)
         if self._has_reached(index, value):
             return
@@ -88,6 +97,16 @@ class HostSignals:
             if peer_has_ended and not self._has_reached(index, value):  # It may have posted just before it left.
                 raise PeerError(f"Rank {rank} (process {pid}) has ended.")
             time.sleep(_backoff_seconds(deadline.waited))
+
+    def _post_up_to(self, kind: int, last_value: int) -> None:
+        put_off = self._put_off[kind]
+        while put_off and put_off[0][0] <= last_value:
+            value, copies_done = put_off.popleft()
+            copies_done.synchronize()
+            self._set(kind, value)
+
+    def _set(self, kind: int, value: int) -> None:
+        self.counters[self.index(kind, self.me)] = value & _COUNTER_MASK
 
     def _has_reached(self, index: int, value: int) -> bool:
         """Compare modulo 2**32, as the CUDA driver does, so that counters may wrap."""
