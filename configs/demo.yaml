@@ -29,7 +29,7 @@ crops:
   local_crops_number: 2
 train:
   dataset_path: FashionMNIST:split=TRAIN
-  batch_size_per_gpu: 32  # Images that a card takes at a time. Lower this if memory runs out.
+  batch_size_per_gpu: 32  # The micro-batch. It is split or joined with others to suit the memory.
   global_batch_size: 64  # Images in each step, on any number of cards.
   steps: 600
   centering: sinkhorn_knopp  # Spreads each batch evenly over the prototypes.

@@ -21,7 +21,7 @@ crops:
   local_crops_scale: [0.2, 0.6]
   local_crops_number: 2
 train:
-  batch_size_per_gpu: 32  # Images that a card takes at a time. Lower this if memory runs out.
+  batch_size_per_gpu: 32  # The micro-batch. It is split or joined with others to suit the memory.
   centering: sinkhorn_knopp  # Spreads each batch evenly over the prototypes.
   passes: 10  # How often each image is seen, within the limits on steps below.
   steps_min_max: [300, 20000]

@@ -23,5 +23,5 @@ optim:
 crops:
   local_crops_size: 98  # Crop sizes must be multiples of the patch size.
 train:
-  batch_size_per_gpu: 12  # Images that a card takes at a time. Lower this if memory runs out.
+  batch_size_per_gpu: 12  # The micro-batch. It is split or joined with others to suit the memory.
   centering: sinkhorn_knopp  # Spreads each batch evenly over the prototypes.

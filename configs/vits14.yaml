@@ -13,7 +13,7 @@ teacher:
 crops:
   local_crops_size: 98  # Crop sizes must be multiples of the patch size.
 train:
-  batch_size_per_gpu: 32  # Images that a card takes at a time. Lower this if memory runs out.
+  batch_size_per_gpu: 32  # The micro-batch. It is split or joined with others to suit the memory.
   global_batch_size: 256  # Images in each step, on any number of cards.
   centering: sinkhorn_knopp  # Spreads each batch evenly over the prototypes.
   passes: 100  # How often each image is seen, within the limits on steps below.

@@ -10,7 +10,7 @@ from dinov2_win.config import build_config
 from dinov2_win.config.validation import check_image_settings
 from dinov2_win.diagnostics.machine import describe_machine
 from dinov2_win.diagnostics.measurement import format_table
-from dinov2_win.diagnostics.suite import DEFAULT_SECTIONS, SECTIONS, Suite
+from dinov2_win.diagnostics.suite import DEFAULT_SECTIONS, SECTIONS, Suite, as_projections
 from dinov2_win.system import files, gpus
 
 JSON_VERSION = 1
@@ -49,11 +49,17 @@ def main(argv: list[str]) -> None:
     for heading, text in machine.items():
         print(f"{heading}: {text}")
 
-    results: dict[str, object] = {"version": JSON_VERSION, "machine": machine}
+    is_simulated = device == "cuda" and any(gpus.is_simulated(gpu.name) for gpu in gpus.find_gpus())
+    if is_simulated:
+        print("These cards are simulated. Their times are projections, and not measurements of a GPU.")
+
+    results: dict[str, object] = {"version": JSON_VERSION, "machine": machine, "simulated": is_simulated}
     with files.scratch_folder() as scratch:
         suite = Suite(config, from_cli, device, ranks, rounds=args.rounds or default_rounds, scratch=Path(scratch))
         for name in args.only or DEFAULT_SECTIONS:
             rows = SECTIONS[name](suite)
+            if is_simulated:
+                rows = as_projections(name, rows)
             print(format_table(name, rows))
             results[name] = [row._asdict() for row in rows]
             files.write_atomically(json_path, json.dumps(results, indent=2))  # kept even if a later section fails

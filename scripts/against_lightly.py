@@ -58,8 +58,10 @@ def train_with_dinov2_win(photos: str, activation_checkpointing: bool) -> None:
     from dinov2_win.distributed.context import DistContext
 
     settings = [f"train.batch_size_per_gpu={BATCH_SIZE}", "student.drop_path_rate=0", "train.centering=centering"]
+    settings.append(f"train.activation_checkpointing={activation_checkpointing}")
     config = build_config(read_settings(find_config("vits14")), parse_overrides(settings))
-    train_step = build_train_step(DistContext(), config, activation_checkpointing=activation_checkpointing)
+    train_step = build_train_step(DistContext(), config)
+    assert train_step, "The step does not fit in this machine's memory."
     with build_step_runner(train_step, photos) as runner:
         while True:
             runner.step()

@@ -19,14 +19,16 @@ from typing import NamedTuple
 from dinov2_win.config import build_config, find_config, read_settings, resolve
 from dinov2_win.config.loading import PRESETS
 from dinov2_win.system.hardware import DTYPES, GIB, KERNEL_BYTES
-from dinov2_win.training.memory import MemoryModel
-from dinov2_win.training.planner import MemoryStrategy, StrategySearch
+from dinov2_win.training.plan import Candidate
+from dinov2_win.training.search import CandidateSearch
+from dinov2_win.training.speed import card_rates
 
 CARDSIM = Path(__file__).resolve().parent.parent / "tests" / "cardsim" / "cardsim"
 CONTEXT_BYTES = 300 << 20  # what the CUDA context takes of a simulated card
+MULTIPROCESSORS = 82  # which every simulated card reports
 TOLERANCE = 0.1
 CAPABILITIES = {"bf16": 8.9, "fp16": 7.5}  # of cards that choose each precision
-ROW = "{:<14}{:<7}{:<11}{:<14}{:<26}{:>8}{:>10}{:>8}{:>8}  {}"
+ROW = "{:<14}{:<7}{:<11}{:<14}{:<38}{:>8}{:>10}{:>8}{:>8}  {}"
 
 
 class Case(NamedTuple):
@@ -39,20 +41,21 @@ class DryRunFailed(Exception):
     pass
 
 
-def sizes_by_strategy(case: Case, card_sizes: list[int]) -> dict[MemoryStrategy | None, list[int]]:
-    """Return the sizes in GiB, smallest first, at which the planner chooses each strategy. None is a refusal."""
+def sizes_by_plan(case: Case, card_sizes: list[int]) -> dict[Candidate | None, list[int]]:
+    """Return the sizes in GiB, smallest first, at which the planner chooses each plan. None is a refusal."""
     config = build_config(read_settings(find_config(case.preset)))
     config = resolve(config, ranks=case.cards)
-    memory = MemoryModel(config, case.cards, DTYPES[case.precision], "cuda")
+    dtype = DTYPES[case.precision]
+    rates = card_rates(MULTIPROCESSORS, dtype)
     sizes = defaultdict(list)
     for gib in sorted(card_sizes):
         budget = gib * GIB - CONTEXT_BYTES - KERNEL_BYTES
-        sizes[StrategySearch(config, case.cards, memory, budget).fastest()].append(gib)
+        sizes[CandidateSearch(config, case.cards, budget, dtype, "cuda", rates).fastest()].append(gib)
     return sizes
 
 
-def dry_run(case: Case, gib: int, strategy: MemoryStrategy) -> tuple[int, int]:
-    """Return the run's own estimate and its largest rank's peak, in bytes. The run must choose `strategy` itself."""
+def dry_run(case: Case, gib: int, plan: Candidate) -> tuple[int, int]:
+    """Return the run's own estimate and its largest rank's peak, in bytes. The run must choose `plan` itself."""
     card = f"card:{gib}:{CAPABILITIES[case.precision]}:100000:1000000"  # so fast that the host never waits for it
     simulator = [str(CARDSIM), "--dry", "--link", "10000", "--cards", ",".join([card] * case.cards)]
     train = [sys.executable, "-m", "dinov2_win.train", "--config", case.preset, "--steps", "2"]
@@ -70,7 +73,7 @@ def dry_run(case: Case, gib: int, strategy: MemoryStrategy) -> tuple[int, int]:
         logs = "".join(path.read_text("utf-8") for path in Path(folder).glob("logs/log.txt*"))
     if done.returncode:
         raise DryRunFailed(f"It exited with {done.returncode}:\n{done.stdout}")
-    for expected in (f"Using {case.precision}", f"for {strategy}", "Step 2: k-NN", "Saved "):
+    for expected in (f"Using {case.precision}", f"for {plan}", "Step 2: k-NN", "Saved "):
         if expected not in logs:
             raise DryRunFailed(f"Its log lacks {expected!r}:\n{logs}")
     # The console rounds these figures, too coarsely for a small model.
@@ -81,16 +84,16 @@ def dry_run(case: Case, gib: int, strategy: MemoryStrategy) -> tuple[int, int]:
     return int(estimates[0]), max(map(int, peaks))
 
 
-def check(case: Case, strategy: MemoryStrategy | None, sizes: list[int]) -> bool:
+def check(case: Case, plan: Candidate | None, sizes: list[int]) -> bool:
     """Print one row of the table, and return whether it passed."""
     cells = [*case, ", ".join(map(str, sizes))]
-    if strategy is None:
+    if plan is None:
         print(ROW.format(*cells, "refused", *[""] * 5), flush=True)
         return True
-    sharding = strategy.strategy if case.cards > 1 else "one rank"
-    cells += [f"{sharding}, checkpointing" if strategy.activation_checkpointing else sharding, sizes[0]]
+    sharding = plan.strategy if case.cards > 1 else "one rank"
+    cells += [f"{sharding}, {plan.images_per_pass} images, {plan.recomputed_blocks} recomputed", sizes[0]]
     try:
-        estimate, peak = dry_run(case, sizes[0], strategy)
+        estimate, peak = dry_run(case, sizes[0], plan)
     except DryRunFailed as failure:
         print(ROW.format(*cells, "", "", "", f"FAILED. {failure}"), flush=True)
         return False
@@ -115,8 +118,8 @@ def main() -> int:
     cases = itertools.starmap(Case, itertools.product(args.preset, args.cards, args.precision))
     results = []
     for case in cases:
-        for strategy, sizes in sizes_by_strategy(case, args.gib).items():
-            results.append(check(case, strategy, sizes))
+        for plan, sizes in sizes_by_plan(case, args.gib).items():
+            results.append(check(case, plan, sizes))
     return 0 if all(results) else 1
 
 

@@ -289,8 +289,8 @@ class Train:
     )
     batch_size_per_gpu: int = setting(
         64,
-        "The micro-batch: how many images a rank takes at a time. Lower it to save memory. As an exception, it may "
-        "shrink on resume.",
+        "The micro-batch: the images that KoLeo compares and that masks are spread over, as on one card of the "
+        "original. It need not fit in memory. As an exception, it may shrink on resume.",
         bounds=POSITIVE,
     )
     global_batch_size: int | None = setting(
@@ -327,14 +327,22 @@ class Train:
     )
     attention: str = setting(
         "auto",
-        "What computes attention: PyTorch (`sdpa`) or xFormers. `auto` takes xFormers on a GPU where it works.",
-        choices=("auto", "sdpa", "xformers"),
+        "What computes attention: PyTorch for each crop size (`sdpa`), PyTorch for all at once (`packed`), or "
+        "xFormers. On a GPU, `auto` takes `packed`, unless another measures faster.",
+        choices=("auto", "sdpa", "packed", "xformers"),
         on_resume=OnResume.LOCAL,
     )
     activation_checkpointing: bool | None = setting(
         None,
         "Whether to recompute intermediate results instead of storing them, which saves memory and costs time. `auto` "
-        "does so if the run would not fit otherwise.",
+        "does so in as many blocks as the run needs to fit.",
+        on_resume=OnResume.FREE,
+    )
+    images_per_pass: int | None = setting(
+        None,
+        "The most images that go through the model at a time: several micro-batches, or a part of one. It changes "
+        "memory and speed, but the result only by rounding. `auto` follows the free memory.",
+        bounds=POSITIVE,
         on_resume=OnResume.FREE,
     )
     compile: bool | None = setting(
@@ -409,7 +417,7 @@ class Parallel:
     strategy: str = setting(
         "auto",
         "With `ddp`, every card holds the whole model. With `fsdp`, the cards divide the weights and the optimizer's "
-        "state. `fsdp_full` saves the most memory, for the most traffic. `auto` takes the first that fits.",
+        "state. `fsdp_full` saves the most memory, for the most traffic. `auto` takes the fastest that fits.",
         choices=("auto", "ddp", "fsdp", "fsdp_full"),
         on_resume=OnResume.FREE,
     )

@@ -5,37 +5,59 @@ its input. views.py says which operations run, how often and how strongly.
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinov2_win.system.transfer import upload
+from dinov2_win.system.transfer import upload, upload_together
 
 _BLUR_RADIUS = 4  # The kernel is 9 x 9.
+_BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = range(4)  # The jitters, as their order and their strengths list them.
 
 
-def apply_where(selected: np.ndarray, operation: Callable[..., Tensor], x: Tensor, *strengths: np.ndarray) -> None:
-    """Replace the `selected` crops of `x` by `operation(those crops, *their strengths)`."""
-    if not selected.any():
-        return
-    rows = upload(np.flatnonzero(selected), x.device)
-    arguments = [upload(values[selected].astype(np.float32), x.device).view(-1, 1, 1, 1) for values in strengths]
-    x.index_copy_(0, rows, operation(x.index_select(0, rows), *arguments))
+class Step(NamedTuple):
+    """Replaces the `selected` crops by `operation(those crops, *their strengths)`. Arrays have a row for each crop."""
+
+    selected: np.ndarray
+    operation: Callable[..., Tensor]
+    strengths: Sequence[np.ndarray] = ()
 
 
-def color_jitter_where(selected: np.ndarray, x: Tensor, order: np.ndarray, strengths: np.ndarray) -> None:
-    """Adjust the brightness, contrast, saturation and hue of the `selected` crops, each crop in its own order.
+def apply_steps(x: Tensor, steps: Sequence[Step]) -> None:
+    """Apply `steps` to the crops `x`, in order and in place."""
+    steps = [step for step in steps if step.selected.any()]
+    on_host = []
+    for selected, _, strengths in steps:
+        on_host.append(np.flatnonzero(selected))
+        on_host += [values[selected].astype(np.float32).reshape(-1, 1, 1, 1) for values in strengths]
 
-    `order` and `strengths` are [crops, 4]. Saturation and hue apply only to RGB.
+    uploaded = iter(upload_together(on_host, x.device))
+    for step in steps:
+        rows = next(uploaded)
+        arguments = [next(uploaded) for _ in step.strengths]
+        x.index_copy_(0, rows, step.operation(x.index_select(0, rows), *arguments))
+
+
+def color_jitter_steps(selected: np.ndarray, order: np.ndarray, strengths: np.ndarray, is_rgb: bool) -> list[Step]:
+    """Return steps that adjust brightness, contrast, saturation and hue, for each crop in its own `order`.
+
+    `order` and `strengths` are [crops, 4]. Saturation and hue apply only to RGB. The first three are all a `blend`, so
+    one step serves crops that are at different ones of them. Each crop waits for the others before its hue is turned.
     """
-    operations: list[Callable[..., Tensor]] = [adjust_brightness, adjust_contrast]
-    if x.shape[1] == 3:
-        operations += [adjust_saturation, adjust_hue]
-    for next_operation in order.T:
-        for index, operation in enumerate(operations):
-            apply_where(selected & (next_operation == index), operation, x, strengths[:, index])
+    blends = order[order != _HUE].reshape(-1, 3)  # in each crop's order
+    blends_before_hue = (order == _HUE).argmax(1)
+    before_hue = []
+    after_hue = []
+    for position, kind in enumerate(blends.T):
+        applies = selected & (is_rgb | (kind != _SATURATION))
+        factor = strengths[np.arange(len(kind)), kind]
+        blend_strengths = [factor, kind == _CONTRAST, kind == _SATURATION]
+        before_hue.append(Step(applies & (position < blends_before_hue), blend, blend_strengths))
+        after_hue.append(Step(applies & (position >= blends_before_hue), blend, blend_strengths))
+    return [*before_hue, Step(selected & is_rgb, adjust_hue, [strengths[:, _HUE]]), *after_hue]
 
 
 def normalize(x: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
@@ -59,20 +81,14 @@ def solarize(x: Tensor) -> Tensor:
     return torch.minimum(x, 1 - x)
 
 
-def adjust_brightness(x: Tensor, factor: Tensor) -> Tensor:
-    """Scale the distance from black."""
-    return x.mul_(factor).clamp_(0, 1)
+def blend(x: Tensor, factor: Tensor, is_contrast: Tensor, is_saturation: Tensor) -> Tensor:
+    """Scale each pixel's distance from a gray by `factor`.
 
-
-def adjust_contrast(x: Tensor, factor: Tensor) -> Tensor:
-    """Scale the distance from the crop's mean gray."""
-    mean_gray = _luma(x).mean((2, 3), keepdim=True)
-    return torch.lerp(mean_gray, x, factor).clamp_(0, 1)
-
-
-def adjust_saturation(x: Tensor, factor: Tensor) -> Tensor:
-    """Scale the distance from each pixel's own gray."""
-    return torch.lerp(_luma(x), x, factor).clamp_(0, 1)
+    For contrast, that is the crop's mean gray. For saturation, it is the pixel's own. For brightness, it is black.
+    """
+    luma = _luma(x)
+    gray = torch.addcmul(is_contrast * luma.mean((2, 3), keepdim=True), is_saturation, luma)
+    return torch.lerp(gray, x, factor).clamp_(0, 1)
 
 
 def adjust_hue(x: Tensor, shift: Tensor) -> Tensor:
@@ -85,14 +101,14 @@ def adjust_hue(x: Tensor, shift: Tensor) -> Tensor:
     chroma = value - x.amin(1, keepdim=True)
 
     # The hue is in sixths of a turn: 0 is red, 2 is green and 4 is blue. The largest channel says which is nearest.
-    hue = torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    hue = torch.where(value == green, (blue - red).add_(chroma, alpha=2), (red - green).add_(chroma, alpha=4))
     hue = torch.where(value == red, green - blue, hue)
-    hue = hue / chroma.clamp(min=1e-12) + 6 * shift
+    hue = torch.addcdiv(6 * shift, hue, chroma.clamp(min=1e-12))
 
     # Back to RGB: channel = value - chroma * clamp(min(k, 4 - k), 0, 1), with k = (hue + offset) mod 6.
     offsets = torch.arange(5, 0, -2, device=x.device).view(1, 3, 1, 1)  # 5, 3 and 1 for red, green and blue
     k = (hue + offsets).remainder_(6)
-    return value - chroma * torch.minimum(k, 4 - k).clamp_(0, 1)
+    return torch.addcmul(value, chroma, torch.minimum(k, 4 - k).clamp_(0, 1), value=-1)
 
 
 def gaussian_blur(x: Tensor, sigma: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """Training micro-batches, ready on the device. Their content depends on (seed, step, micro-batch) alone."""
 
 import functools
+import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -12,43 +12,17 @@ from dinov2_win.config import ResolvedConfig
 from dinov2_win.data import multi_crop
 from dinov2_win.data.augment import normalize
 from dinov2_win.data.availability import map_patiently
-from dinov2_win.data.corrupt_images import Skipped
+from dinov2_win.data.batches import MicroBatch
 from dinov2_win.data.dataset import Dataset
 from dinov2_win.data.multi_crop import CropJob
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.data.sampler import Purpose, Sampler, random_stream
 from dinov2_win.data.views import augment, dinov2_views, draw_params, group_views
 from dinov2_win.data.worker_pool import WorkerPool
-from dinov2_win.system.transfer import upload
+from dinov2_win.model.drop_path import block_drop_rates, draw_branch_scales
+from dinov2_win.system.transfer import upload_beside_kernels
 
 _SPARE_IMAGES = 16  # For each micro-batch, to stand in for corrupt ones.
-
-
-@dataclass
-class MicroBatch:
-    """The crops and masks of B images. In each tensor of crops, row v * B + b is view v of image b."""
-
-    crops: list[Tensor]  # The global crops [2B, C, S, S], and then any local ones [LB, C, s, s].
-    masks: Tensor  # [2B, patches] bool: the patches of the global crops that are hidden from the student
-    masked_patches: Tensor  # [M]: those patches, as positions in masks.flatten()
-    drop_path_rng: np.random.Generator  # The random numbers for the student's stochastic depth.
-    corrupt_images: Skipped = field(default_factory=dict)  # The images that had to be replaced by others.
-
-    @classmethod
-    def of(cls, crops: list[Tensor], masks: np.ndarray, drop_path_rng: np.random.Generator) -> "MicroBatch":
-        """Make a micro-batch from masks that are on the host, where listing their patches waits for no device."""
-        device = crops[0].device
-        return cls(
-            crops=crops,
-            masks=upload(masks, device),
-            masked_patches=upload(np.flatnonzero(masks), device),
-            drop_path_rng=drop_path_rng,
-        )
-
-    @property
-    def global_crops(self) -> Tensor:
-        """Return the crops that the teacher sees, [2B, C, S, S]."""
-        return self.crops[0]
 
 
 class Loader:
@@ -66,12 +40,17 @@ class Loader:
         workers: int,
         ahead: int = 1,
     ) -> None:
+        self.waited_seconds = 0.0  # for the workers, or without any, for decoding in this process
         self._dataset = dataset
         self._config = config
         self._device = device
         self._dtype = dtype
         self._view_groups = group_views(dinov2_views(config.crops))
         self._preprocessing = Preprocessing.from_config(config)
+        student = config.student
+        self._drop_rates = block_drop_rates(
+            student.drop_path_rate, config.architecture.depth, student.drop_path_uniform
+        )
         self._sampler = Sampler(len(dataset), config.train.seed)
         self._workers = WorkerPool(workers, multi_crop.buffer_bytes(config), ahead)
 
@@ -85,11 +64,14 @@ class Loader:
         """Yield these micro-batches of each of `steps`. Starting a new stream ends the one before."""
         jobs = (self.job(step, micro_batch) for step in steps for micro_batch in micro_batch_ids)
         results = map_patiently(self._workers, multi_crop.make_micro_batch, jobs, self._config.data.wait_seconds)
+        asked_at = time.perf_counter()
         for job, (masks, corrupt_images), buffer in results:
+            self.waited_seconds += time.perf_counter() - asked_at
             crops = self._augment(job, buffer)
-            batch = MicroBatch.of(crops, masks, drop_path_rng=job.stream(Purpose.DEPTH))
-            batch.corrupt_images = corrupt_images
-            yield batch
+            batch_sizes = [len(of_size) for of_size in crops]
+            branch_scales = draw_branch_scales(batch_sizes, self._drop_rates, job.stream(Purpose.DEPTH))
+            yield MicroBatch(crops, masks, branch_scales, corrupt_images)
+            asked_at = time.perf_counter()
 
     def job(self, step: int, micro_batch: int) -> CropJob:
         """Choose the images of one micro-batch, and return the worker's job for them."""
@@ -110,7 +92,7 @@ class Loader:
         groups = []
         for views, array in zip(self._view_groups, arrays, strict=True):
             params = draw_params(views, self._config.train.batch_size_per_gpu, stream)
-            crops = upload(array, self._device).flatten(0, 1)  # [views * B, size, size, C]
+            crops = upload_beside_kernels(array, self._device).flatten(0, 1)  # [views * B, size, size, C]
             crops = augment(crops, params)
             crops = normalize(crops, self._preprocessing.mean, self._preprocessing.std)
             groups.append(crops.to(self._dtype))

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dinov2_win.config.schema import Crops
 from dinov2_win.data import augment as ops
+from dinov2_win.data.augment import Step
 from dinov2_win.data.sampler import Purpose
 
 NUM_GLOBAL_VIEWS = 2
@@ -103,14 +105,16 @@ def draw_params(
 
 def augment(crops: Tensor, params: AugmentParams) -> Tensor:
     """Turn uint8 crops [crops, H, W, C] into augmented float crops [crops, C, H, W], with values from 0 to 1."""
-    x = crops.permute(0, 3, 1, 2).contiguous().float().div_(255)
-    channels = x.shape[1]
-
-    ops.apply_where(params.flip, ops.horizontal_flip, x)
-    ops.color_jitter_where(params.jitter, x, params.jitter_order, params.jitter_strengths)
-    if channels == 3:
-        ops.apply_where(params.grayscale, ops.grayscale, x)
-    ops.apply_where(params.blur, ops.gaussian_blur, x, params.blur_sigma)
-    if channels in (1, 3):  # Solarization would garble the spectra of multi-band images.
-        ops.apply_where(params.solarize, ops.solarize, x)
+    pixels = crops.permute(0, 3, 1, 2)
+    x = torch.div(pixels, 255, out=pixels.new_empty(pixels.shape, dtype=torch.float32))
+    is_rgb = x.shape[1] == 3
+    is_gray = x.shape[1] == 1
+    steps = [
+        Step(params.flip, ops.horizontal_flip),
+        *ops.color_jitter_steps(params.jitter, params.jitter_order, params.jitter_strengths, is_rgb),
+        Step(params.grayscale & is_rgb, ops.grayscale),
+        Step(params.blur, ops.gaussian_blur, [params.blur_sigma]),
+        Step(params.solarize & (is_rgb or is_gray), ops.solarize),  # It would garble the spectra of multi-band images.
+    ]
+    ops.apply_steps(x, steps)
     return x

@@ -3,47 +3,62 @@
 import contextlib
 import multiprocessing
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import psutil
 import torch
 
-from dinov2_win.config import Config, with_values
+from dinov2_win.config import Config, resolve, with_values
 from dinov2_win.data.specs import BUNDLED_TRAIN
-from dinov2_win.diagnostics.measurement import Candidates, Row, median_seconds, millisecond_rows, speedup_row
-from dinov2_win.diagnostics.training_step import build_step_runner, build_train_step, on_resident_batch
+from dinov2_win.diagnostics.measurement import (
+    Builder,
+    Row,
+    median_seconds,
+    median_seconds_in_memory,
+    millisecond_rows,
+    speedup_row,
+)
+from dinov2_win.diagnostics.training_step import build_step_runner, build_train_step, resident_step
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.system import interrupts
 from dinov2_win.training.step_runner import StepRunner
 
 _STEPS_TO_FIND_THE_SPLIT = 8
+_INDEPENDENT = "independent runs"
+_ALONE = "one rank alone"
 
 
-def measure_scaling(dist_ctx: DistContext, config: Config, photos: Path, strategy: str, rounds: int) -> list[Row]:
-    """Time one job on all ranks, against as many independent runs side by side, and against one of those alone."""
-    if dist_ctx.device.type == "cpu":
+def measure_scaling(dist_ctx: DistContext, config: Config, photos: Path, rounds: int) -> list[Row]:
+    """Time one job on all ranks under each strategy, against independent runs that each have one rank's images."""
+    on_gpu = dist_ctx.device.type == "cuda"
+    if not on_gpu:
         torch.set_num_threads(1)
-    independent_step = on_resident_batch(build_train_step(DistContext(dist_ctx.device), config), photos)
-    joint_step = on_resident_batch(build_train_step(dist_ctx, config, strategy=strategy), photos)
+    micro_batches = max(1, resolve(config).micro_batches // dist_ctx.size)
+    strategies = ("ddp", "fsdp", "auto") if on_gpu else ("ddp", "fsdp")
 
-    def step_on_main_rank() -> None:
-        if dist_ctx.is_main:
-            independent_step()
+    builders: dict[str, Builder] = {_INDEPENDENT: partial(_own_run, dist_ctx, config, micro_batches, photos)}
+    if on_gpu:  # ranks may share a card, and then runs side by side slow each other down
+        builders[_ALONE] = partial(_own_run, dist_ctx, config, micro_batches, photos, is_idle=not dist_ctx.is_main)
+    for strategy in strategies:
+        with_strategy = with_values(config, {"parallel.strategy": strategy})
+        builders[f"{strategy}, one job"] = partial(resident_step, dist_ctx, with_strategy, micro_batches, photos)
+    seconds_by_rank = dist_ctx.all_gather_object(median_seconds_in_memory(dist_ctx, builders, rounds))
 
-    candidates: Candidates = {"independent runs": independent_step, "one job": joint_step}
-    if dist_ctx.device.type == "cuda":  # ranks may share a card, and then runs side by side slow each other down
-        candidates["one rank alone"] = step_on_main_rank
-    seconds_by_rank = dist_ctx.all_gather_object(median_seconds(dist_ctx, candidates, rounds))
-    independent_seconds = statistics.mean(times["independent runs"] for times in seconds_by_rank)
-    seconds = seconds_by_rank[0] | {"independent runs": independent_seconds}
-
+    seconds = seconds_by_rank[0]
+    if _INDEPENDENT not in seconds:  # One rank cannot hold the model, so there is nothing to compare with.
+        return millisecond_rows(seconds)
+    seconds[_INDEPENDENT] = statistics.mean(times[_INDEPENDENT] for times in seconds_by_rank)
     rows = millisecond_rows(seconds)
-    rows.append(Row("efficiency", independent_seconds / seconds["one job"], "x"))
-    if "one rank alone" in seconds:
-        speedup = dist_ctx.size * seconds["one rank alone"] / seconds["one job"]
-        rows.append(Row("images/s against one rank's", speedup, "x"))
-    return [row._replace(name=f"{strategy}, {row.name}") for row in rows]
+    for strategy in strategies:
+        job_seconds = seconds.get(f"{strategy}, one job")
+        if job_seconds:
+            rows.append(Row(f"{strategy}, efficiency", seconds[_INDEPENDENT] / job_seconds, "x"))
+        if job_seconds and _ALONE in seconds:
+            speedup = dist_ctx.size * seconds[_ALONE] / job_seconds
+            rows.append(Row(f"{strategy}, images/s against one rank's", speedup, "x"))
+    return rows
 
 
 def measure_balancing(dist_ctx: DistContext, config: Config, rounds: int) -> list[Row]:
@@ -54,7 +69,8 @@ def measure_balancing(dist_ctx: DistContext, config: Config, rounds: int) -> lis
     process.cpu_affinity([cores[0] if dist_ctx.is_main else cores[-1]])
 
     def build_runner(balance: bool) -> StepRunner:
-        train_step = build_train_step(dist_ctx, with_values(config, {"parallel.balance": balance}), grad_accum_steps=3)
+        train_step = build_train_step(dist_ctx, with_values(config, {"parallel.balance": balance}), micro_batches=3)
+        assert train_step is not None, "The demo model fits wherever torch does."
         return build_step_runner(train_step, BUNDLED_TRAIN)
 
     slowdown = contextlib.nullcontext() if dist_ctx.is_main else _busy_process()
@@ -64,6 +80,17 @@ def measure_balancing(dist_ctx: DistContext, config: Config, rounds: int) -> lis
         seconds = median_seconds(dist_ctx, {"even split": even.step, "balanced": balanced.step}, rounds)
     speedup = speedup_row("balanced against even", seconds["balanced"], baseline_seconds=seconds["even split"])
     return [*millisecond_rows(seconds), speedup]
+
+
+@contextlib.contextmanager
+def _own_run(
+    dist_ctx: DistContext, config: Config, micro_batches: int, photos: Path, is_idle: bool = False
+) -> Iterator[Callable[[], object] | None]:
+    """Yield a step that this rank takes without the others. Unless it fits on all ranks, all yield None."""
+    alone = DistContext(dist_ctx.device, local_size=dist_ctx.local_size, device_ranks=dist_ctx.device_ranks)
+    built = contextlib.nullcontext(lambda: None) if is_idle else resident_step(alone, config, micro_batches, photos)
+    with built as step:
+        yield step if all(dist_ctx.all_gather_object(step is not None)) else None
 
 
 @contextlib.contextmanager

@@ -33,6 +33,16 @@ class MemoryCase(NamedTuple):
         label = "one rank" if self.ranks == 1 else f"each of {self.ranks}, {self.strategy}"
         return f"{label}, checkpointing" if self.activation_checkpointing else label
 
+    def applied_to(self, config: Config) -> Config:
+        """Return `config` with these choices, and with one micro-batch in a pass."""
+        settings = {
+            "parallel.strategy": self.strategy,
+            "train.activation_checkpointing": self.activation_checkpointing,
+            "train.images_per_pass": config.train.batch_size_per_gpu,
+            "train.compile": False,
+        }
+        return with_values(config, settings)
+
 
 _ONE_RANK_CASES = (
     MemoryCase(1, "ddp", activation_checkpointing=False),
@@ -71,18 +81,16 @@ class Suite:
             cases.append(MemoryCase(self.ranks, "fsdp", activation_checkpointing=True))
         rows = []
         for case in cases:
-            gib_by_rank = self._launch(_peak_gib_on_rank, self._step_config(), self._photos(), case, ranks=case.ranks)
-            rows.append(Row(case.label, max(gib_by_rank), "GiB"))
+            config = case.applied_to(self._step_config())
+            gib_by_rank = self._launch(_peak_gib_on_rank, config, self._photos(), ranks=case.ranks)
+            if None not in gib_by_rank:
+                rows.append(Row(case.label, max(filter(None, gib_by_rank)), "GiB"))
         return rows
 
     def scaling(self) -> list[Row]:
-        """Time several ranks under DDP and under FSDP."""
-        config = self._step_config(cpu_batch_size=2)
-        photos = self._photos()
-        rows = []
-        for strategy in ("ddp", "fsdp"):
-            rows += self._launch(_scaling_on_rank, config, photos, strategy, 2 * self.rounds, ranks=self.ranks)[0]
-        return rows
+        """Time several ranks under each strategy."""
+        config = with_values(self._step_config(cpu_batch_size=2), {"train.compile": bool(self.config.train.compile)})
+        return self._launch(_scaling_on_rank, config, self._photos(), 2 * self.rounds, ranks=self.ranks)[0]
 
     def balance(self) -> list[Row]:
         """Time two ranks of unequal speed, with and without load balancing."""
@@ -110,15 +118,15 @@ class Suite:
 
     def _step_config(self, cpu_batch_size: int = 8) -> Config:
         """Return the config to measure. A CPU gets the lighter settings at which other trainers are compared."""
-        changes: dict[str, object] = {"train.global_batch_size": None}
-        if self.device == "cpu":
-            lighter = {
-                "train.batch_size_per_gpu": cpu_batch_size,
-                "student.drop_path_rate": 0,
-                "train.centering": "centering",
-            }
-            changes |= {key: value for key, value in lighter.items() if key not in self.cli_settings}
-        return with_values(self.config, changes)
+        if self.device == "cuda":
+            return self.config
+        lighter = {
+            "train.batch_size_per_gpu": cpu_batch_size,
+            "student.drop_path_rate": 0,
+            "train.centering": "centering",
+        }
+        changes = {key: value for key, value in lighter.items() if key not in self.cli_settings}
+        return with_values(self.config, changes | {"train.global_batch_size": None})
 
     def _photos(self) -> Path:
         folder = self.scratch / "photos"
@@ -156,6 +164,15 @@ SECTIONS: dict[str, Callable[[Suite], list[Row]]] = {
 }
 DEFAULT_SECTIONS = [name for name in SECTIONS if name not in ("dry_run", "index")]
 
+_TIMED_ON_THE_DEVICE = ("collectives", "step", "scaling")
+
+
+def as_projections(section: str, rows: list[Row]) -> list[Row]:
+    """Mark those of a section's rows that rest on a card's times. Memory and counts are exact on a simulated one."""
+    if section not in _TIMED_ON_THE_DEVICE:
+        return rows
+    return [row._replace(projected=row.unit != "launches") for row in rows]
+
 
 def _collectives_on_rank(dist_ctx: "DistContext", rounds: int) -> list[Row]:
     from dinov2_win.diagnostics.collectives import measure_collectives
@@ -170,21 +187,21 @@ def _loading_on_rank(dist_ctx: "DistContext", config: Config, scratch: Path, rou
 
 
 def _step_speed_on_rank(dist_ctx: "DistContext", config: Config, photos: Path, rounds: int) -> list[Row]:
-    from dinov2_win.diagnostics.training_step import measure_step_speed
+    from dinov2_win.diagnostics.step_speed import measure_step_speed
 
     return measure_step_speed(dist_ctx, config, photos, rounds)
 
 
-def _peak_gib_on_rank(dist_ctx: "DistContext", config: Config, photos: Path, case: MemoryCase) -> float:
+def _peak_gib_on_rank(dist_ctx: "DistContext", config: Config, photos: Path) -> float | None:
     from dinov2_win.diagnostics.training_step import measure_peak_gib
 
-    return measure_peak_gib(dist_ctx, config, photos, case.strategy, case.activation_checkpointing)
+    return measure_peak_gib(dist_ctx, config, photos)
 
 
-def _scaling_on_rank(dist_ctx: "DistContext", config: Config, photos: Path, strategy: str, rounds: int) -> list[Row]:
+def _scaling_on_rank(dist_ctx: "DistContext", config: Config, photos: Path, rounds: int) -> list[Row]:
     from dinov2_win.diagnostics.scaling import measure_scaling
 
-    return measure_scaling(dist_ctx, config, photos, strategy, rounds)
+    return measure_scaling(dist_ctx, config, photos, rounds)
 
 
 def _balancing_on_rank(dist_ctx: "DistContext", config: Config, rounds: int) -> list[Row]:

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from dinov2_win.system.torch_private import local_tensor
+
 
 def to_local(tensor: Tensor) -> Tensor:
     """Return this rank's shard of `tensor`, which shares its memory."""
-    if not isinstance(tensor, DTensor):
-        return tensor
-    with torch.no_grad():
-        return tensor.to_local()
+    return local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 @torch.no_grad()

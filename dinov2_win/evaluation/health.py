@@ -6,9 +6,12 @@ from torch import Tensor
 
 
 def spread(features: Tensor) -> Tensor:
-    """Return the root-mean-square distance of L2-normalized features from their mean: 0 if all are alike, at most 1."""
-    unit_features = F.normalize(features.float(), dim=1)
-    return unit_features.var(0, correction=0).sum().sqrt()
+    """Return the root-mean-square distance of L2-normalized features from their mean: 0 if all are alike, at most 1.
+
+    `features` is [N, D], or [groups, N, D] for a value for each group.
+    """
+    unit_features = F.normalize(features.float(), dim=-1)
+    return unit_features.var(-2, correction=0).sum(-1).sqrt()
 
 
 def effective_rank(features: Tensor) -> float:

@@ -6,34 +6,60 @@ parameters and their names stay as they are. `load_backbone` applies none of the
 
 from typing import cast
 
+from torch import Tensor
+
 from dinov2_win.fast_paths import cpu_tuning
 from dinov2_win.fast_paths.attention import KERNELS
+from dinov2_win.fast_paths.casting import WeightCaster
 from dinov2_win.fast_paths.compilation import BlockCompiler
 from dinov2_win.fast_paths.packed_vit import MatmulPatchEmbed, PackedBlock, PackedViT
+from dinov2_win.fast_paths.swiglu import LeanGatedSiLU
+from dinov2_win.model.head import DINOHead, Prototypes
+from dinov2_win.model.layers import SwiGLU
 from dinov2_win.model.vit import VisionTransformer
+from dinov2_win.system.torch_private import weight_norm
 
 
 def optimize_for_training(
     vit: VisionTransformer,
     device_type: str,
     attention: str = "sdpa",
-    activation_checkpointing: bool = False,
+    recomputed_blocks: int = 0,
     compile_blocks: bool = False,
-) -> None:
-    """Apply the fast paths, then activation checkpointing, then the compiler. Afterwards only `vit.encode` works."""
+) -> WeightCaster:
+    """Apply the fast paths, then activation checkpointing, then the compiler. Return what casts the blocks' weights.
+
+    Afterwards only `encode` and the `transform` methods work. The recomputed blocks are the first ones: by the time
+    that backward reaches them, it has freed what the others saved.
+    """
     vit.__class__ = PackedViT
     vit.patch_embed.__class__ = MatmulPatchEmbed
+    caster = WeightCaster()
     compiler = BlockCompiler()
-    for module in vit.blocks:
+    for index, module in enumerate(vit.blocks):
         module.__class__ = PackedBlock
         block = cast(PackedBlock, module)
+        block.caster = caster
         block.attention_kernel = KERNELS[attention]
+        if isinstance(block.mlp, SwiGLU):
+            block.mlp.act.__class__ = LeanGatedSiLU
         if device_type == "cpu":
             cpu_tuning.tune_block(block)
-        block.activation_checkpointing = activation_checkpointing
-        if compile_blocks:
+        block.activation_checkpointing = index < recomputed_blocks
+        if compile_blocks and block is not vit.blocks[-1]:  # whose number of rows changes with every batch
             # Compiling `forward` leaves the module's hooks outside the graph, where FSDP needs them.
             block.forward = compiler.wrap(block.forward)  # type: ignore[method-assign]
+    return caster
+
+
+def optimize_head(head: DINOHead) -> None:
+    """Normalize the prototypes in one kernel. They can outnumber the weights of several blocks."""
+    head.last_layer.__class__ = _FusedPrototypes
+
+
+class _FusedPrototypes(Prototypes):
+    def forward(self) -> Tensor:
+        return weight_norm(self.weight_v.float(), self.weight_g.float(), 0)
 
 
 def optimize_for_inference(vit: VisionTransformer, device_type: str) -> None:

@@ -1,41 +1,56 @@
-"""The attention kernels. Each maps q, k and v [B, N, heads, head_dim] to an output of the same shape."""
+"""The attention kernels. Each maps packed qkv [tokens, 3, heads, head_dim] to [tokens, heads, head_dim]."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-AttentionKernel = Callable[[Tensor, Tensor, Tensor], Tensor]
+from dinov2_win.fast_paths.packing import PackedLayout, pack, packed_layout, unpack
+from dinov2_win.system.torch_private import efficient_attention_backward, efficient_attention_forward
+
+AttentionKernel = Callable[[Tensor, PackedLayout], Tensor]
 
 _TOLERANCE = 0.05  # far above the rounding of half precision, and far below the error of a wrong kernel
 
 
-def sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Attend with PyTorch's own kernels, which want the heads before the tokens."""
-    mixed = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-    return mixed.transpose(1, 2)
+def sdpa(qkv: Tensor, layout: PackedLayout) -> Tensor:
+    """Attend with whichever kernel PyTorch picks, in one call for each crop size."""
+    mixed = []
+    for batch in unpack(qkv, layout):
+        q, k, v = (x.transpose(1, 2) for x in batch.unbind(2))  # [B, heads, N, head_dim]
+        mixed.append(F.scaled_dot_product_attention(q, k, v).transpose(1, 2))
+    return pack(mixed)
 
 
-def xformers(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def packed(qkv: Tensor, layout: PackedLayout) -> Tensor:
+    """Attend with PyTorch's memory-efficient kernel, which takes all crop sizes at once. Nothing is split or joined."""
+    if torch.compiler.is_compiling():  # The compiler fuses the joins into their neighbors.
+        return sdpa(qkv, layout)
+    return _PackedAttention.apply(qkv, layout)
+
+
+def xformers(qkv: Tensor, layout: PackedLayout) -> Tensor:
     """Attend with xFormers, which is optional."""
     from xformers.ops import memory_efficient_attention
 
-    return memory_efficient_attention(q, k, v)
+    return pack([memory_efficient_attention(*batch.unbind(2)) for batch in unpack(qkv, layout)])
 
 
-KERNELS: dict[str, AttentionKernel] = {"sdpa": sdpa, "xformers": xformers}
+KERNELS: dict[str, AttentionKernel] = {"sdpa": sdpa, "packed": packed, "xformers": xformers}
 
 
 def why_unusable(kernel: AttentionKernel, device: torch.device, dtype: torch.dtype, head_dim: int = 64) -> str | None:
     """Try `kernel` forward and backward against `sdpa`, and return what went wrong, if anything.
 
-    xFormers can import and still have no kernel for a card, so only a real call tells.
+    A library can import and still have no kernel for a card or a head size, so only a real call tells.
     """
-    qkv = torch.randn(3, 2, 50, 2, head_dim, device=device, dtype=dtype, requires_grad=True)
+    layout = packed_layout(((2, 70), (3, 10)), device)
+    qkv = torch.randn(2 * 70 + 3 * 10, 3, 2, head_dim, device=device, dtype=dtype, requires_grad=True)
 
     def gradient(attend: AttentionKernel) -> Tensor:
-        loss = attend(*qkv).square().sum()
+        loss = attend(qkv, layout).square().sum()
         return torch.autograd.grad(loss, qkv)[0].float()
 
     try:
@@ -45,3 +60,42 @@ def why_unusable(kernel: AttentionKernel, device: torch.device, dtype: torch.dty
         return f"{type(error).__name__}: {error}".splitlines()[0]
     agrees = (actual - expected).norm() <= _TOLERANCE * expected.norm()
     return None if agrees else "its results differ from PyTorch's"
+
+
+class _PackedAttention(torch.autograd.Function):
+    """Has the backward kernel write the gradients of q, k and v side by side, as the layer that made them needs."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, layout: PackedLayout) -> Tensor:
+        longest = max(length for _, length in layout.shapes)
+        ctx.options = {
+            "bias": None,
+            "cu_seqlens_q": layout.starts,
+            "cu_seqlens_k": layout.starts,
+            "max_seqlen_q": longest,
+            "max_seqlen_k": longest,
+            "dropout_p": 0.0,
+            "custom_mask_type": 0,
+        }
+        q, k, v = qkv[None].unbind(2)  # [1, tokens, heads, head_dim]
+        out, logsumexp, seed, offset, *_ = efficient_attention_forward(
+            q, k, v, compute_log_sumexp=ctx.needs_input_grad[0], **ctx.options
+        )
+        ctx.save_for_backward(qkv, out, logsumexp, seed, offset)
+        return out[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, None]:
+        qkv, out, logsumexp, seed, offset = ctx.saved_tensors
+        grad_q, *_ = efficient_attention_backward(
+            grad_out[None],
+            *qkv[None].unbind(2),
+            out=out,
+            logsumexp=logsumexp,
+            philox_seed=seed,
+            philox_offset=offset,
+            bias_requires_grad=False,
+            shared_storage_dqdkdv=True,
+            **ctx.options,
+        )
+        return grad_q.as_strided(qkv.shape, qkv.stride()), None  # It is the first third of one buffer, shaped like qkv.

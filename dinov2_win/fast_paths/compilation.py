@@ -38,7 +38,7 @@ class BlockCompiler:
                 raise
             except Exception as error:  # compilers fail in many ways
                 reason = describe_failure(error)
-            # A block leaves its inputs alone, so it can run again. If it fails again, the compiler was not to blame.
+            # Compiled, a block leaves its inputs alone, so it can run again. If that fails, no compiler is to blame.
             output = eager(*args, **kwargs)
             self.failed = True
             log.warning("Going without torch.compile: %s.", reason.rstrip("."))

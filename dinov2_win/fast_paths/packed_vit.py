@@ -1,11 +1,15 @@
-"""The vision transformer as training runs it. It differs from the plain one in three ways, none of them in its result.
+"""The vision transformer as training runs it. It differs from the plain one in these ways, but not in its result.
 
 1. Global and local crops share one matrix of tokens, so each linear layer is one large product.
 2. Sequences that stochastic depth drops are not computed.
 3. LayerScale is folded into the weights of the layer before it, which saves a pass over the tokens and their copy.
+4. The weights of a branch are cast together.
+5. The last feed-forward layer runs only on the tokens that the losses use, which are about a tenth.
 """
 
+import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +17,18 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from dinov2_win.fast_paths.attention import AttentionKernel, sdpa
-from dinov2_win.fast_paths.packing import DropPathRows, PackedLayout, PutRows, TakeRows, drop_path_rows, pack, unpack
-from dinov2_win.model.drop_path import Kept
+from dinov2_win.fast_paths.casting import WeightCaster
+from dinov2_win.fast_paths.packing import (
+    DropPathRows,
+    PackedLayout,
+    PutRows,
+    TakeRows,
+    drop_path_rows,
+    pack,
+    packed_layout,
+    unpack,
+)
+from dinov2_win.model.drop_path import BranchScales
 from dinov2_win.model.layers import Block, LayerScale, Mlp, PatchEmbed, SwiGLU
 from dinov2_win.model.vit import VisionTransformer
 
@@ -22,14 +36,27 @@ from dinov2_win.model.vit import VisionTransformer
 class PackedViT(VisionTransformer):
     """A `VisionTransformer` whose blocks are `PackedBlock`s."""
 
-    def transform(self, sequences: list[Tensor], kept: list[Kept]) -> list[Tensor]:
-        layout = tuple((batch.shape[0], batch.shape[1]) for batch in sequences)
+    def transform(self, sequences: list[Tensor], scales: BranchScales | None) -> list[Tensor]:
+        layout = _layout_of(sequences)
+        return unpack(self._transform_packed(sequences, layout, scales, wanted=None), layout)
+
+    def transform_and_select(self, sequences: list[Tensor], scales: BranchScales | None, patches: Tensor) -> Tensor:
+        layout = _layout_of(sequences)
+        crop = patches // (sequences[0].shape[1] - self.first_patch)
+        patch_rows = patches + (crop + 1) * self.first_patch  # skips the prefix of its own crop, and of earlier ones
+        cls_rows = layout.starts[:-1]
+        return self._transform_packed(sequences, layout, scales, wanted=torch.cat([cls_rows, patch_rows]))
+
+    def _transform_packed(
+        self, sequences: list[Tensor], layout: PackedLayout, scales: BranchScales | None, wanted: Tensor | None
+    ) -> Tensor:
         x = pack(sequences)
         sequences.clear()  # frees the unpacked copies
-        rows = drop_path_rows(kept, layout, x)
+        rows = drop_path_rows(scales, layout, x) if scales else [None] * (2 * len(self.blocks))
+        last_block = self.blocks[-1]
         for block, attn_rows, mlp_rows in zip(self.blocks, rows[::2], rows[1::2], strict=True):
-            x = block(x, layout, attn_rows, mlp_rows)
-        return unpack(self.norm(x), layout)
+            x = block(x, layout, attn_rows, mlp_rows, wanted if block is last_block else None)
+        return self.norm(x)
 
 
 class MatmulPatchEmbed(PatchEmbed):
@@ -43,71 +70,104 @@ class MatmulPatchEmbed(PatchEmbed):
         return F.linear(patches, weight.flatten(1), bias)
 
 
-class PackedBlock(Block):
-    """A `Block` on packed tokens [tokens, D]. `optimize_for_training` sets the attributes below."""
+class BranchWeights(NamedTuple):
+    """Both branches of a block are gamma * last(mix(first(norm(x)))), where `mix` is attention or an activation."""
 
+    norm_weight: Tensor
+    norm_bias: Tensor
+    first_weight: Tensor
+    last_weight: Tensor
+    first_bias: Tensor | None = None
+    last_bias: Tensor | None = None
+    gamma: Tensor | None = None
+
+
+class PackedBlock(Block):
+    """A `Block` on packed tokens [tokens, D], which it may overwrite. `optimize_for_training` sets the attributes."""
+
+    caster: WeightCaster
     attention_kernel: AttentionKernel = staticmethod(sdpa)
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = staticmethod(F.linear)
-    activation_checkpointing = False  # keep only the block's input, and compute the rest again in backward
+    activation_checkpointing = False  # keep only each branch's input, and compute the rest again in backward
     recompute_activation_above: int | None = None  # bytes from which the same is done for the activation function
 
     def forward(  # type: ignore[override]
-        self, x: Tensor, layout: PackedLayout, attn_rows: DropPathRows | None, mlp_rows: DropPathRows | None
+        self,
+        x: Tensor,
+        layout: PackedLayout,
+        attn_rows: DropPathRows | None,
+        mlp_rows: DropPathRows | None,
+        wanted: Tensor | None,
     ) -> Tensor:
-        if self.activation_checkpointing and torch.is_grad_enabled():
-            return _checkpoint(self._both_branches, x, layout, attn_rows, mlp_rows)
-        return self._both_branches(x, layout, attn_rows, mlp_rows)
-
-    def _both_branches(
-        self, x: Tensor, layout: PackedLayout, attn_rows: DropPathRows | None, mlp_rows: DropPathRows | None
-    ) -> Tensor:
+        """Return the `wanted` rows of the block's output, or else all."""
         attn_layout = attn_rows.layout if attn_rows else layout
-        x = _add_branch(x, lambda tokens: self._attention_branch(tokens, attn_layout), attn_rows)
-        return _add_branch(x, self._mlp_branch, mlp_rows)
+        x = self._add_branch(x, lambda tokens: self._attention_branch(tokens, attn_layout), attn_rows)
+        if wanted is None:
+            return self._add_branch(x, self._mlp_branch, mlp_rows)
+
+        wanted_x = x.index_select(0, wanted)
+        if mlp_rows is None:
+            return self._add_branch(wanted_x, self._mlp_branch, None)
+        # Few rows are left, so the dropped ones are computed too, and scaled by 0.
+        scale = x.new_zeros(len(x), 1).index_copy_(0, mlp_rows.rows, mlp_rows.scale)[wanted]
+        return self._add_branch(wanted_x, lambda tokens: self._mlp_branch(tokens) * scale, None)
+
+    def _add_branch(self, x: Tensor, branch: Callable[[Tensor], Tensor], kept: DropPathRows | None) -> Tensor:
+        """Return x + scale * branch(x) on the kept rows, and x on the others."""
+        if self.activation_checkpointing and torch.is_grad_enabled():
+            branch = functools.partial(_checkpoint, branch)
+        if kept is None:
+            return x + branch(x) if torch.is_grad_enabled() else branch(x).add_(x)
+        x, taken = TakeRows.apply(x, kept.rows)
+        return PutRows.apply(x, kept.rows, torch.addcmul(taken, branch(taken), kept.scale))
 
     def _attention_branch(self, x: Tensor, layout: PackedLayout) -> Tensor:
-        qkv = self._project(self.attn.qkv, self.norm1(x))
-        mixed = []
-        for batch in unpack(qkv, layout):  # sequences attend only to themselves, so each crop size has its own call
-            q, k, v = batch.unflatten(2, (3, self.attn.num_heads, -1)).unbind(2)
-            mixed.append(self.attention_kernel(q, k, v).flatten(2))
-        return self._project_and_scale(self.attn.proj, self.ls1, pack(mixed))
+        weights = self._cast(x.dtype, self.norm1, self.attn.qkv, self.attn.proj, self.ls1)
+        qkv = self._normalize_and_project(x, weights).unflatten(1, (3, self.attn.num_heads, -1))
+        return self._project_and_scale(self.attention_kernel(qkv, layout).flatten(1), weights)
 
     def _mlp_branch(self, x: Tensor) -> Tensor:
         if not isinstance(self.mlp, Mlp | SwiGLU):
             return self.ls2(self.mlp(self.norm2(x)))
         first_layer, activation, last_layer = self.mlp.children()
+        weights = self._cast(x.dtype, self.norm2, first_layer, last_layer, self.ls2)
 
         def activate_and_project(hidden: Tensor) -> Tensor:
-            return self._project_and_scale(last_layer, self.ls2, activation(hidden))
+            return self._project_and_scale(activation(hidden), weights)
 
-        hidden = self._project(first_layer, self.norm2(x))
+        hidden = self._normalize_and_project(x, weights)
         limit = self.recompute_activation_above
         if limit is not None and hidden.requires_grad and hidden.numel() * hidden.element_size() > limit:
             return _checkpoint(activate_and_project, hidden)
         return activate_and_project(hidden)
 
-    def _project_and_scale(self, layer: nn.Module, layer_scale: nn.Module, x: Tensor) -> Tensor:
-        """Return layer_scale(layer(x)). Since gamma * (W x + b) = (gamma W) x + gamma b, one product is enough."""
-        if isinstance(layer_scale, LayerScale) and x.dtype != torch.float16:  # in fp16, gamma W would underflow
-            return self._project(layer, x, layer_scale.gamma)
-        return layer_scale(self._project(layer, x))
+    def _normalize_and_project(self, x: Tensor, weights: BranchWeights) -> Tensor:
+        normalized = F.layer_norm(x, x.shape[1:], weights.norm_weight, weights.norm_bias, self.norm1.eps)
+        return self.linear(normalized, weights.first_weight, weights.first_bias)
 
-    def _project(self, layer: nn.Module, x: Tensor, gamma: Tensor | None = None) -> Tensor:
-        assert isinstance(layer, nn.Linear)
-        weight = layer.weight if gamma is None else layer.weight * gamma[:, None]
-        if layer.bias is None:
-            return self.linear(x, weight.to(x.dtype), None)
-        bias = layer.bias if gamma is None else layer.bias * gamma
-        return self.linear(x, weight.to(x.dtype), bias.to(x.dtype))
+    def _project_and_scale(self, x: Tensor, weights: BranchWeights) -> Tensor:
+        """Return gamma * (W x + b). Since that is (gamma W) x + gamma b, one product is enough."""
+        weight, bias, gamma = weights.last_weight, weights.last_bias, weights.gamma
+        if gamma is None:
+            return self.linear(x, weight, bias)
+        if x.dtype == torch.float16:  # Here gamma W would underflow.
+            return self.linear(x, weight, bias) * gamma
+        return self.linear(x, weight * gamma[:, None], None if bias is None else bias * gamma)
+
+    def _cast(
+        self, dtype: torch.dtype, norm: nn.LayerNorm, first: nn.Module, last: nn.Module, layer_scale: nn.Module
+    ) -> BranchWeights:
+        assert isinstance(first, nn.Linear) and isinstance(last, nn.Linear)
+        gamma = layer_scale.gamma if isinstance(layer_scale, LayerScale) else None
+        stored = BranchWeights(norm.weight, norm.bias, first.weight, last.weight, first.bias, last.bias, gamma)
+        present = {name: weight for name, weight in zip(BranchWeights._fields, stored) if weight is not None}
+        # A block is recomputed because memory is short, so it keeps no copies either.
+        cast = self.caster.cast(list(present.values()), dtype, may_keep=not self.activation_checkpointing)
+        return BranchWeights(**dict(zip(present, cast)))
 
 
-def _add_branch(x: Tensor, branch: Callable[[Tensor], Tensor], kept: DropPathRows | None) -> Tensor:
-    """Return x + scale * branch(x) on the kept rows, and x on the others."""
-    if kept is None:
-        return x + branch(x)
-    x, taken = TakeRows.apply(x, kept.rows)
-    return PutRows.apply(x, kept.rows, torch.addcmul(taken, branch(taken), kept.scale))
+def _layout_of(sequences: list[Tensor]) -> PackedLayout:
+    return packed_layout(tuple((batch.shape[0], batch.shape[1]) for batch in sequences), sequences[0].device)
 
 
 def _checkpoint(function: Callable[..., Tensor], *args: object) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from dinov2_win.data.loader import MicroBatch
+from dinov2_win.data.batches import Batch
 from dinov2_win.distributed.dtensors import copy_tensors_, to_local
 from dinov2_win.method.network import BackboneWithHeads, NetworkOutput
 from dinov2_win.system.torch_private import foreach_lerp_
@@ -51,18 +51,18 @@ class Network:
 
 
 class Method(ABC, Generic[TargetsT]):
-    """In each step the trainer calls `compute_targets`, then `loss` for each micro-batch, and then `after_step`."""
+    """In each step the trainer calls `compute_targets`, then `loss` for each batch, and then `after_step`."""
 
     networks: dict[str, Network]  # exactly one is trained; checkpoints store each under its name
     exported: str  # the name of the network that is the run's result
 
     @abstractmethod
-    def compute_targets(self, micro_batches: Sequence[MicroBatch], teacher_temp: float) -> list[TargetsT]:
-        """Return what the trained network is to predict for each micro-batch. No gradient is taken."""
+    def compute_targets(self, batches: Sequence[Batch], teacher_temp: float) -> list[TargetsT]:
+        """Return what the trained network is to predict for each batch. No gradient is taken."""
 
     @abstractmethod
-    def loss(self, batch: MicroBatch, targets: TargetsT) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return the objective on one micro-batch, and scalars to log. The names of its terms end in `_loss`."""
+    def loss(self, batch: Batch, targets: TargetsT) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the mean objective over a batch's images, and scalars to log. Its terms' names end in `_loss`."""
 
     @abstractmethod
     def after_step(self, targets: Sequence[TargetsT], teacher_momentum: float) -> None:

@@ -8,31 +8,46 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dinov2_win.model.head import FactoredLogits
+from dinov2_win.system.torch_private import log_softmax_backward
 
-CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 26}  # how many logits exist at once, by device type
+CHUNK_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}  # of the logits that exist at once, by device type
+
+
+def logits_dtype(device_type: str, compute_dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which logits are multiplied out. Every sum over them is taken in fp32.
+
+    In half precision on a GPU that is fp16, as in the original. Logits are cosines over a temperature, so they need
+    fp16's precision, and not bf16's range.
+    """
+    return torch.float16 if device_type == "cuda" and compute_dtype != torch.float32 else torch.float32
 
 
 def row_chunks(logits: FactoredLogits) -> list[slice]:
     """Cut the rows of `logits` into chunks that are small enough to multiply out."""
     bottleneck, prototypes = logits
-    rows = max(1, CHUNK_LOGITS[bottleneck.device.type] // len(prototypes))
+    row_bytes = len(prototypes) * prototypes.element_size()
+    rows = max(1, CHUNK_BYTES[bottleneck.device.type] // row_bytes)
     return [slice(start, start + rows) for start in range(0, len(bottleneck), rows)]
 
 
 def chunked_cross_entropy(
-    logits: FactoredLogits, target_probs: Callable[[slice], Tensor], weights: Tensor, temperature: float
+    logits: FactoredLogits,
+    target_probs: Callable[[slice], Tensor],
+    weights: Tensor,
+    temperature: float,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     """Return the sum over rows of weight * H(target, softmax(logits / temperature)), and its terms without gradient.
 
-    `target_probs` gives the target distributions [rows, K] of the rows that it is asked for.
+    `target_probs` gives the distributions [rows, K] of the rows that it is asked for, as a new tensor of `dtype`.
     """
-    return _ChunkedCrossEntropy.apply(logits.bottleneck, logits.prototypes, target_probs, weights, temperature)
+    return _ChunkedCrossEntropy.apply(logits.bottleneck, logits.prototypes, target_probs, weights, temperature, dtype)
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
     """Takes the gradient during the forward pass, chunk by chunk, so that no logits need be kept for backward.
 
-    With z = x P^T / T, the gradient of H by z is softmax(z) - target. The gradients by x and P follow from that.
+    With z = x P^T / T, the gradient of H by z is -(target - softmax(z)). The gradients by x and P follow from that.
     """
 
     @staticmethod
@@ -43,28 +58,42 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         target_probs: Callable[[slice], Tensor],
         weights: Tensor,
         temperature: float,
+        dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor]:
         sharpened = bottleneck / temperature
-        row_factors = weights[:, None] / temperature
-        terms = torch.zeros_like(weights)
+        factors = FactoredLogits(sharpened.to(dtype), prototypes.to(dtype))
+        # The weights of many rows are too small for fp16. Their mean is left out here, and put back in backward.
+        mean_weight = weights.sum() / max(len(weights), 1)
+        weighted = (sharpened * (weights / mean_weight)[:, None]).to(dtype)
+
+        log_likelihoods = torch.empty_like(weights)
         grad_bottleneck = torch.zeros_like(bottleneck)
         grad_prototypes = torch.zeros_like(prototypes)
-
-        for rows in row_chunks(FactoredLogits(bottleneck, prototypes)):
+        for rows in row_chunks(factors):
             targets = target_probs(rows)
-            log_probs = F.linear(sharpened[rows], prototypes).log_softmax(1)
-            terms[rows] = -weights[rows] * torch.linalg.vecdot(targets, log_probs)
-            grad_logits = log_probs.exp_().sub_(targets)
-            grad_bottleneck[rows] = grad_logits @ prototypes * row_factors[rows]
-            grad_prototypes.addmm_(grad_logits.T, bottleneck[rows] * row_factors[rows])
-            del targets, log_probs, grad_logits  # or the next chunk would be allocated beside this one
+            log_probs = F.linear(factors.bottleneck[rows], factors.prototypes).log_softmax(1)
+            residuals = log_softmax_backward(targets, log_probs, 1, dtype)  # target - softmax(z), in one kernel
+            torch.sum(targets.mul_(log_probs), 1, dtype=weights.dtype, out=log_likelihoods[rows])
+            _add_product_(grad_bottleneck[rows], residuals, factors.prototypes)
+            _add_product_(grad_prototypes, residuals.T, weighted[rows])
+            del targets, log_probs, residuals  # or the next chunk would be allocated beside this one
 
-        ctx.save_for_backward(grad_bottleneck, grad_prototypes)
+        grad_bottleneck *= weights[:, None] / -temperature
+        terms = -weights * log_likelihoods
+        ctx.save_for_backward(grad_bottleneck, grad_prototypes, -mean_weight)
         ctx.mark_non_differentiable(terms)
         return terms.sum(), terms
 
     @staticmethod
-    def backward(ctx: Any, grad_total: Tensor, _grad_terms: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
-        grad_bottleneck, grad_prototypes = ctx.saved_tensors
+    def backward(ctx: Any, grad_total: Tensor, _grad_terms: Tensor) -> tuple[Tensor | None, ...]:
+        grad_bottleneck, grad_prototypes, factor_left_out = ctx.saved_tensors
         # The large gradient is scaled in place, so backward can run only once.
-        return grad_bottleneck * grad_total, grad_prototypes.mul_(grad_total), None, None, None
+        return grad_bottleneck * grad_total, grad_prototypes.mul_(factor_left_out * grad_total), None, None, None, None
+
+
+def _add_product_(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """Add a @ b to `total`, without rounding the product to the dtype of its factors."""
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+    else:
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)

@@ -21,20 +21,24 @@ import torch
 from torch import Tensor
 
 from dinov2_win.config import Config
-from dinov2_win.data.loader import MicroBatch
+from dinov2_win.data.batches import Batch
 from dinov2_win.evaluation.health import spread
 from dinov2_win.method.base import Method, Network, Role
+from dinov2_win.method.cross_entropy import logits_dtype
 from dinov2_win.method.losses import dino_loss, ibot_loss, koleo_loss
+from dinov2_win.method.micro_batches import by_crop_and_micro_batch, join_images, rest_of_micro_batch
 from dinov2_win.method.network import BackboneWithHeads
-from dinov2_win.method.targets import AllGather, StepLogits, TeacherProbs, centered, sinkhorn_knopp, update_center_
+from dinov2_win.method.targets import AllGather, StepLogits, TeacherProbs, sinkhorn_knopp, update_centers_
 
 
 @dataclass
 class Targets:
-    """What the teacher made of one micro-batch of B images."""
+    """What is known of a batch of B images before the student learns from it."""
 
     cls_probs: TeacherProbs  # [2B, K]: a distribution for each global crop
-    patch_probs: TeacherProbs | None  # [masked patches, K], unless iBOT is off
+    patch_probs: TeacherProbs  # [masked patches, K]
+    rest_of_micro_batch: Tensor | None  # for KoLeo, if the batch is only a part of one: the student's other tokens
+    step_logits: list[StepLogits]  # of the class tokens and any patches, which all batches share
     feature_spread: Tensor  # only logged: a value near 0 shows that the features have collapsed
 
 
@@ -46,6 +50,7 @@ class DINOv2(Method[Targets]):
     def __init__(self, config: Config, device: torch.device, all_gather: AllGather) -> None:
         self.config = config
         self.all_gather = all_gather
+        self.micro_batch_size = config.train.batch_size_per_gpu
         with torch.device("meta"):  # the trainer decides where the weights live
             self.teacher = Network(BackboneWithHeads(config), Role.AVERAGED)
             self.student = Network(BackboneWithHeads(config), Role.TRAINED)
@@ -57,30 +62,35 @@ class DINOv2(Method[Targets]):
         self.patch_center = torch.zeros(patch_head.head_n_prototypes, device=device)
 
     @torch.no_grad()
-    def compute_targets(self, micro_batches: Sequence[MicroBatch], teacher_temp: float) -> list[Targets]:
+    def compute_targets(self, batches: Sequence[Batch], teacher_temp: float) -> list[Targets]:
         # The teacher sees the global crops, unmasked. The targets depend on the whole step, so it comes first.
-        cls_logits = StepLogits()
-        patch_logits = StepLogits()
-        spreads = []
-        for batch in micro_batches:
+        crops = batches[0].global_crops
+        dtype = logits_dtype(crops.device.type, crops.dtype)
+        cls_logits = StepLogits(dtype)
+        patch_logits = StepLogits(dtype)
+        cls_tokens = []
+        for batch in batches:
             teacher_out = self.teacher([batch.global_crops], score_patches=self._patches_to_score(batch))
             cls_logits.append(teacher_out.cls_logits)
-            patch_logits.append(teacher_out.patch_logits)
-            spreads.append(spread(teacher_out.cls_tokens))
+            patch_logits.append(teacher_out.patch_logits, batch.patch_shares)
+            cls_tokens.append(teacher_out.cls_tokens)
+            del teacher_out  # with its copy of the prototypes
 
-        cls_probs = self._to_probs(cls_logits, self.cls_center, teacher_temp)
-        patch_probs: Sequence[TeacherProbs | None] = [None] * len(micro_batches)
-        if self.config.ibot.loss_weight:
-            patch_probs = self._to_probs(patch_logits, self.patch_center, teacher_temp)
-        return [Targets(*fields) for fields in zip(cls_probs, patch_probs, spreads, strict=True)]
+        step_logits = [cls_logits, patch_logits] if self.config.ibot.loss_weight else [cls_logits]
+        biases = self._balancing_biases(step_logits, teacher_temp)
+        cls_probs = cls_logits.to_probs(teacher_temp, biases[0])
+        patch_probs = patch_logits.to_probs(teacher_temp, biases[-1])
+        of_batches = zip(cls_probs, patch_probs, self._rests_for_koleo(batches), strict=True)
+        feature_spread = self._mean_spread(cls_tokens)
+        return [Targets(*of_batch, step_logits, feature_spread) for of_batch in of_batches]
 
-    def loss(self, batch: MicroBatch, targets: Targets) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, batch: Batch, targets: Targets) -> tuple[Tensor, dict[str, Tensor]]:
         # The student sees every crop, with the global ones masked.
         student_out = self.student(
             batch.crops,
             score_patches=self._patches_to_score(batch),
             masks=batch.masks,
-            drop_path_rng=batch.drop_path_rng,
+            branch_scales=batch.branch_scales,
         )
 
         # The logged terms are scaled as the original logs them, so they do not add up to the total.
@@ -91,39 +101,57 @@ class DINOv2(Method[Targets]):
 
         if self.config.dino.koleo_loss_weight:
             # Each global crop has its own term. Together, an image's nearest neighbor would be its other crop.
-            first_crops, second_crops = student_out.cls_tokens.chunk(2)
-            koleo = self.config.dino.koleo_loss_weight * (koleo_loss(first_crops) + koleo_loss(second_crops))
-            total = total + koleo
-            logged["koleo_loss"] = koleo / 2  # for one global crop
+            groups = by_crop_and_micro_batch(student_out.cls_tokens, self.micro_batch_size, targets.rest_of_micro_batch)
+            koleo = self.config.dino.koleo_loss_weight * koleo_loss(groups)
+            total = total + 2 * koleo
+            logged["koleo_loss"] = koleo  # for one global crop
 
-        if targets.patch_probs is not None:
+        if self.config.ibot.loss_weight:
             ibot = ibot_loss(student_out.patch_logits, targets.patch_probs, batch.masks, batch.masked_patches)
             total = total + self.config.ibot.loss_weight * ibot
             logged["ibot_loss"] = ibot / 2  # for one global crop
 
         logged["total_loss"] = total
-        logged["teacher_entropy"] = torch.special.entr(teacher_probs).sum(1).mean()
+        logged["teacher_entropy"] = torch.special.entr(teacher_probs.float()).sum(1).mean()
         logged["feature_spread"] = targets.feature_spread
         return total, logged
 
     def after_step(self, targets: Sequence[Targets], teacher_momentum: float) -> None:
         if self.config.train.centering == "centering":
-            update_center_(self.cls_center, [target.cls_probs for target in targets], self.all_gather)
-            patch_probs = [target.patch_probs for target in targets if target.patch_probs is not None]
-            if patch_probs:
-                update_center_(self.patch_center, patch_probs, self.all_gather)
+            step_logits = targets[0].step_logits
+            update_centers_(self._centers(step_logits), step_logits, self.all_gather)
         self.teacher.update_ema(self.student, teacher_momentum)
 
     def state_dict(self) -> dict[str, Tensor]:
         # Stored checkpoints have these names, in this spelling.
         return super().state_dict() | {"centre.classes": self.cls_center, "centre.patches": self.patch_center}
 
-    def _to_probs(self, logits: StepLogits, center: Tensor, temperature: float) -> list[TeacherProbs]:
-        """Turn logits into targets that use all prototypes. Otherwise both networks could agree on just one."""
+    def _balancing_biases(self, step_logits: list[StepLogits], temperature: float) -> list[Tensor]:
+        """Return what makes the targets use all prototypes. Otherwise both networks could agree on just one."""
         if self.config.train.centering == "sinkhorn_knopp":
-            return sinkhorn_knopp(logits, temperature, self.all_gather)
-        return centered(logits, center, temperature)
+            return sinkhorn_knopp(step_logits, temperature, self.all_gather)
+        return [-center / temperature for center in self._centers(step_logits)]  # softmax((z - center) / temperature)
 
-    def _patches_to_score(self, batch: MicroBatch) -> Tensor:
+    def _centers(self, step_logits: list[StepLogits]) -> list[Tensor]:
+        return [self.cls_center, self.patch_center][: len(step_logits)]
+
+    def _rests_for_koleo(self, batches: Sequence[Batch]) -> Sequence[Tensor | None]:
+        """KoLeo compares all images of a micro-batch. If that comes in parts, the student must see them all first."""
+        if len(batches[0]) >= self.micro_batch_size or not self.config.dino.koleo_loss_weight:
+            return [None] * len(batches)
+        cls_tokens = []
+        for batch in batches:
+            no_patches = batch.masked_patches[:0]
+            cls_tokens.append(
+                self.student(batch.crops[:1], no_patches, batch.masks, batch.branch_scales[:1]).cls_tokens
+            )
+        return rest_of_micro_batch(cls_tokens, self.micro_batch_size)
+
+    def _mean_spread(self, cls_tokens: list[Tensor]) -> Tensor:
+        """Return the mean, over micro-batches, of how far apart the class tokens of their global crops lie."""
+        by_micro_batch = join_images(cls_tokens).unflatten(1, (-1, self.micro_batch_size))  # [2, count, size, D]
+        return spread(by_micro_batch.transpose(0, 1).flatten(1, 2)).mean()
+
+    def _patches_to_score(self, batch: Batch) -> Tensor:
         """Both networks score the patches that are hidden from the student, if iBOT is on."""
         return batch.masked_patches if self.config.ibot.loss_weight else batch.masked_patches[:0]

@@ -1,4 +1,4 @@
-"""The three losses of DINOv2, in fp32. H(p, s) = -sum_k p_k log softmax(s / 0.1)_k is the cross-entropy."""
+"""The three losses of DINOv2. H(p, s) = -sum_k p_k log softmax(s / 0.1)_k is the cross-entropy."""
 
 from typing import NamedTuple
 
@@ -40,7 +40,7 @@ def dino_loss(student: FactoredLogits, teacher_probs: Tensor) -> DINOLoss:
     weights = torch.where(is_local, 2 / num_pairs, 1 / num_pairs)
 
     total, terms = chunked_cross_entropy(
-        student, lambda rows: targets[target_of_row[rows]], weights, STUDENT_TEMPERATURE
+        student, lambda rows: targets[target_of_row[rows]], weights, STUDENT_TEMPERATURE, targets.dtype
     )
     return DINOLoss(total, global_crops=terms[: 2 * B].sum(), local_crops=terms[2 * B :].sum())
 
@@ -54,23 +54,25 @@ def ibot_loss(student: FactoredLogits, teacher_probs: TeacherProbs, masks: Tenso
     num_crops, patches_per_crop = masks.shape
     crop_of_row = masked_patches // patches_per_crop
     weights = 1 / (num_crops * masks.sum(1)[crop_of_row])
-    total, _ = chunked_cross_entropy(student, teacher_probs.compute, weights, STUDENT_TEMPERATURE)
+    total, _ = chunked_cross_entropy(student, teacher_probs.compute, weights, STUDENT_TEMPERATURE, teacher_probs.dtype)
     return total
 
 
 def koleo_loss(features: Tensor) -> Tensor:
-    """Return -mean_i log min_j |u_i - u_j|, for `features` [B, D] scaled to unit length (Sablayrolles et al., 2019).
+    """Return -mean_i log min_j |u_i - u_j|, for `features` scaled to unit length (Sablayrolles et al., 2019).
 
-    Minimizing it spreads the images of a micro-batch evenly over the sphere.
+    `features` is [groups, B, D], and neighbors are sought within each group. Minimizing the loss spreads a group evenly
+    over the sphere.
     """
-    if len(features) < 2:
+    if features.shape[1] < 2:
         return features.new_zeros((), dtype=torch.float32)
-    unit = F.normalize(features.float(), dim=1, eps=1e-8)
+    unit = F.normalize(features.float(), dim=2, eps=1e-8)
     with torch.no_grad():
-        cosines = (unit @ unit.T).fill_diagonal_(-2)  # below any cosine, so that no image is its own neighbor
-        nearest = cosines.argmax(1)
-    gaps = unit - unit.index_select(0, nearest)
+        cosines = unit @ unit.mT
+        cosines.diagonal(dim1=1, dim2=2).fill_(-2)  # below any cosine, so that no image is its own neighbor
+        nearest = cosines.argmax(2, keepdim=True)
+    gaps = unit - unit.gather(1, nearest.expand_as(unit))
     # Exact duplicates have no direction to part in. Their gradient would be about 1e7, which overflows fp16.
-    gaps = torch.where(gaps.any(1, keepdim=True), gaps, 0)
-    distances = (gaps + 1e-8).norm(dim=1)
+    gaps = torch.where(gaps.any(2, keepdim=True), gaps, 0)
+    distances = (gaps + 1e-8).norm(dim=2)
     return -(distances + 1e-8).log().mean()

@@ -27,6 +27,10 @@ class Architecture:
         """The number of patches along each side of the position embedding."""
         return self.image_size // self.patch_size
 
+    def sequence_length(self, size: int) -> int:
+        """Return the number of tokens of a square image with this side."""
+        return 1 + self.num_register_tokens + (size // self.patch_size) ** 2
+
     @property
     def hidden_dim(self) -> int:
         """The width of the feed-forward layer, after its activation."""

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dinov2_win.model.architecture import Architecture
-from dinov2_win.model.drop_path import Kept, branch_scale, draw_kept
+from dinov2_win.model.drop_path import BranchScales, draw_branch_scales
 from dinov2_win.model.layers import Block, LayerNorm, PatchEmbed
 
 
@@ -75,28 +75,35 @@ class VisionTransformer(nn.Module):
         `masks` [B, patches] hides patches of the first batch. With `rng`, each block applies stochastic depth at its
         rate in `drop_rates`.
         """
-        first, *others = crops
-        sequences = [self.prepare_tokens(first, masks), *map(self.prepare_tokens, others)]
-        if rng is None:
-            kept: list[Kept] = [[] for _ in range(2 * len(self.blocks))]
-        else:
-            kept = draw_kept([len(images) for images in crops], drop_rates, rng)
-        return self.transform(sequences, kept)
+        scales = None if rng is None else draw_branch_scales([len(images) for images in crops], drop_rates, rng)
+        return self.transform(self.prepare_crops(crops, masks), scales)
 
-    def transform(self, sequences: list[Tensor], kept: list[Kept]) -> list[Tensor]:
-        """Run each batch of `sequences` through the blocks and the final norm.
-
-        `kept` says which sequences each residual branch keeps: the first block's attention, then its MLP, and so on.
-        """
+    def transform(self, sequences: list[Tensor], scales: BranchScales | None) -> list[Tensor]:
+        """Run each batch of `sequences` through the blocks and the final norm. `scales` apply stochastic depth."""
         outputs = []
         for size_index, x in enumerate(sequences):
-            scales = [branch_scale(branch[size_index], x) if branch else None for branch in kept]
-            attn_scales = scales[0::2]
-            mlp_scales = scales[1::2]
-            for block, attn_scale, mlp_scale in zip(self.blocks, attn_scales, mlp_scales, strict=True):
-                x = block(x, attn_scale, mlp_scale)
+            if scales is None:
+                x = self.blocks(x)
+            else:
+                factors = x.new_tensor(scales[size_index]).view(len(self.blocks), 2, len(x), 1, 1)
+                for block, (attn_scale, mlp_scale) in zip(self.blocks, factors, strict=True):
+                    x = block(x, attn_scale, mlp_scale)
             outputs.append(self.norm(x))
         return outputs
+
+    def transform_and_select(self, sequences: list[Tensor], scales: BranchScales | None, patches: Tensor) -> Tensor:
+        """Return some rows [*, D] of `transform`: all class tokens, and then `patches` of the first batch.
+
+        The patches are counted through all sequences of that batch.
+        """
+        tokens = self.transform(sequences, scales)
+        patch_tokens = tokens[0][:, self.first_patch :].flatten(0, 1)[patches]
+        return torch.cat([*(batch[:, 0] for batch in tokens), patch_tokens])
+
+    def prepare_crops(self, crops: Sequence[Tensor], masks: Tensor | None) -> list[Tensor]:
+        """Return `prepare_tokens` of each batch in `crops`. The `masks` belong to the first."""
+        first, *others = crops
+        return [self.prepare_tokens(first, masks), *map(self.prepare_tokens, others)]
 
     def prepare_tokens(self, images: Tensor, masks: Tensor | None = None) -> Tensor:
         """Return the input [B, N, D] of the first block. Where `masks` is true, the mask token replaces the patch."""

@@ -115,3 +115,8 @@ def torch_advice(cards: Sequence[GPU]) -> str:
         return str(error)
     command = pip_install(f'--force-reinstall "{TESTED_TORCH}" torchvision --index-url {index}')
     return f"Run: {command}"
+
+
+def is_simulated(name: str) -> bool:
+    """Return whether a card of this name is one of the test suite's simulated ones, whose times are projections."""
+    return name.startswith("Simulated ")

@@ -17,13 +17,24 @@ METHOD_ALIASES = {
 }
 
 
-foreach_mul_ = torch._foreach_mul_
+foreach_copy_ = torch._foreach_copy_
+foreach_zero_ = torch._foreach_zero_
+fused_adamw_ = torch._fused_adamw_
+weight_norm = torch._weight_norm
+log_softmax_backward = torch._log_softmax_backward_data
+efficient_attention_forward = torch.ops.aten._efficient_attention_forward.default
+efficient_attention_backward = torch.ops.aten._efficient_attention_backward.default
 
 
 @torch.no_grad()
 def foreach_lerp_(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:
     """Move each tensor the fraction `weight` of the way to its end, in place and in few kernels."""
     torch._foreach_lerp_(tensors, ends, weight)
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """Return what `to_local` does without gradients. A step asks a thousand times, for which that is too slow."""
+    return dtensor._local_tensor
 
 
 def compile_block(function: Any) -> Any:
@@ -35,6 +46,8 @@ def compile_block(function: Any) -> Any:
     torch._dynamo.config.optimize_ddp = False
     # Compiling the backward pass inside autograd could fail where nothing can be undone.
     torch._functorch.config.force_non_lazy_backward_lowering = True
+    # Teacher and student, blocks that are recomputed or not, and passes of two sizes each have a graph of their own.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 16)
     return torch.compile(function, dynamic=False)
 
 

@@ -1,12 +1,52 @@
-"""Copying arrays from the host to the device."""
+"""Copying arrays from the host to the device, without waiting for the device. The arrays may be reused at once."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
+
+_ALIGNMENT = 16  # bytes, which the widest loads of a kernel need
 
 
-def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Return a copy of `array` on `device`, without waiting for the device. `array` may be reused at once."""
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Return a copy of `array` on `device`."""
     tensor = torch.from_numpy(array)
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.clone()
+
+
+def upload_together(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+    """Return a copy of each array on `device`, from one transfer. Each costs the host more than a kernel."""
+    sizes = [math.ceil(array.nbytes / _ALIGNMENT) * _ALIGNMENT for array in arrays]
+    starts = list(itertools.accumulate(sizes, initial=0))
+    packed = np.zeros(starts.pop() + _ALIGNMENT, np.uint8)  # An empty buffer could not be viewed as another type.
+    for array, start in zip(arrays, starts, strict=True):
+        packed[start : start + array.nbytes] = np.frombuffer(array.tobytes(), np.uint8)
+
+    uploaded = upload(packed, device)
+    return [
+        uploaded[start : start + array.nbytes].view(getattr(torch, array.dtype.name)).view(array.shape)
+        for array, start in zip(arrays, starts, strict=True)
+    ]
+
+
+def upload_beside_kernels(array: np.ndarray, device: torch.device) -> Tensor:
+    """Return a copy of a large `array` on `device`. It crosses the bus while the kernels queued earlier still run."""
+    if device.type != "cuda":
+        return upload(array, device)
+    with torch.cuda.stream(_upload_stream(device)):
+        tensor = upload(array, device)
+    compute_stream = torch.cuda.current_stream(device)
+    compute_stream.wait_stream(_upload_stream(device))
+    tensor.record_stream(compute_stream)
+    return tensor
+
+
+@functools.cache
+def _upload_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

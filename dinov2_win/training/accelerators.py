@@ -2,20 +2,29 @@
 
 import importlib.util
 import logging
+import sys
+import time
 
 import numpy as np
 import torch
 
 from dinov2_win.config import Config, ResolvedConfig
+from dinov2_win.data.views import dinov2_views, group_views
 from dinov2_win.fast_paths import optimize_for_training
-from dinov2_win.fast_paths.attention import KERNELS, why_unusable
+from dinov2_win.fast_paths.attention import KERNELS, AttentionKernel, why_unusable
 from dinov2_win.fast_paths.compilation import compile_with_own_cache, describe_failure
+from dinov2_win.fast_paths.packing import packed_layout
 from dinov2_win.model.architecture import Architecture
 from dinov2_win.model.vit import VisionTransformer
+from dinov2_win.system import hardware, triton_windows
 
 log = logging.getLogger(__name__)
 
 _STEPS_WORTH_COMPILING = 1000
+_KERNEL_NAMES = {"packed": "packed attention", "xformers": "xFormers"}
+_CLEARLY_FASTER = 0.9
+_TIMED_IMAGES = 16  # enough to fill a card, and little for its memory
+_TIMINGS = 7
 
 
 def choose_attention(config: Config, device: torch.device, dtype: torch.dtype) -> str:
@@ -24,20 +33,45 @@ def choose_attention(config: Config, device: torch.device, dtype: torch.dtype) -
     if wanted == "sdpa" or (wanted == "auto" and device.type == "cpu"):
         return "sdpa"
     arch = config.architecture
-    obstacle = why_unusable(KERNELS["xformers"], device, dtype, head_dim=arch.embed_dim // arch.num_heads)
-    if obstacle:
-        _report_going_without("xFormers", obstacle, was_asked_for=wanted != "auto")
-        return "sdpa"
-    return "xformers"
+    usable = []
+    for name in ("packed", "xformers") if wanted == "auto" else (wanted,):
+        obstacle = why_unusable(KERNELS[name], device, dtype, head_dim=arch.embed_dim // arch.num_heads)
+        if obstacle:
+            _report_going_without(_KERNEL_NAMES[name], obstacle, was_asked_for=wanted != "auto")
+        else:
+            usable.append(name)
+    if wanted != "auto":
+        return wanted if usable else "sdpa"
+
+    # Without flash attention, as on Windows, `sdpa` runs the same kernel as `packed`, and only adds copies.
+    has_flash = torch.backends.cuda.is_flash_attention_available() and torch.backends.cuda.flash_sdp_enabled()
+    if "packed" not in usable:
+        usable.insert(0, "sdpa")
+    elif has_flash:
+        usable.insert(1, "sdpa")
+    if len(usable) == 1:
+        return usable[0]
+    return clearly_fastest({name: _attention_seconds(KERNELS[name], config, device, dtype) for name in usable})
 
 
-def choose_compile(config: ResolvedConfig, device: torch.device, dtype: torch.dtype) -> bool:
+def clearly_fastest(seconds: dict[str, float]) -> str:
+    """Return the first name, unless a later one is faster by more than noise. So each start chooses the same."""
+    chosen, *others = seconds
+    for name in others:
+        if seconds[name] < _CLEARLY_FASTER * seconds[chosen]:
+            chosen = name
+    return chosen
+
+
+def choose_compile(config: ResolvedConfig, device: torch.device, dtype: torch.dtype, images_per_pass: int) -> bool:
     """Return whether to compile the blocks."""
     wanted = config.train.compile
     if wanted is None:
-        # Each drop rate gives a block other shapes, for which it would be compiled anew.
-        blocks_are_alike = config.student.drop_path_uniform or not config.student.drop_path_rate
-        wanted = device.type == "cuda" and config.total_steps >= _STEPS_WORTH_COMPILING and blocks_are_alike
+        # A block is compiled anew for each number of rows that stochastic depth leaves it. That number follows its drop
+        # rate, and in a part of a micro-batch also chance.
+        is_split = images_per_pass < config.train.batch_size_per_gpu
+        rows_vary = config.student.drop_path_rate and (is_split or not config.student.drop_path_uniform)
+        wanted = device.type == "cuda" and config.total_steps >= _STEPS_WORTH_COMPILING and not rows_vary
     if not wanted:
         return False
     obstacle = why_no_compile(device, dtype)
@@ -49,7 +83,8 @@ def choose_compile(config: ResolvedConfig, device: torch.device, dtype: torch.dt
 def why_no_compile(device: torch.device, dtype: torch.dtype) -> str | None:
     """Compile and run one tiny block, and return what went wrong, if anything."""
     if device.type == "cuda" and importlib.util.find_spec("triton") is None:
-        return "Triton is not installed (on Windows: pip install triton-windows)"
+        advice = triton_windows.advice() if sys.platform == "win32" else "Run: pip install triton"
+        return f"Triton is not installed. {advice}"
     model = VisionTransformer(Architecture(embed_dim=64, depth=1, num_heads=1, patch_size=4, image_size=8)).to(device)
     optimize_for_training(model, device.type)
     images = torch.randn(4, 3, 8, 8, device=device, dtype=dtype)
@@ -61,6 +96,28 @@ def why_no_compile(device: torch.device, dtype: torch.dtype) -> str | None:
     except Exception as error:  # compilers fail in many ways
         return describe_failure(error)
     return None
+
+
+def _attention_seconds(kernel: AttentionKernel, config: Config, device: torch.device, dtype: torch.dtype) -> float:
+    """Return the shortest time of a forward and a backward call, on crops like the run's."""
+    arch = config.architecture
+    shapes = tuple(
+        (_TIMED_IMAGES * len(views), arch.sequence_length(views[0].size))
+        for views in group_views(dinov2_views(config.crops))
+    )
+    layout = packed_layout(shapes, device)
+    tokens = sum(count * length for count, length in shapes)
+    head_dim = arch.embed_dim // arch.num_heads
+    qkv = torch.randn(tokens, 3, arch.num_heads, head_dim, device=device, dtype=dtype, requires_grad=True)
+    seconds = []
+    for _ in range(_TIMINGS):
+        hardware.synchronize(device)
+        start = time.perf_counter()
+        mixed = kernel(qkv, layout)
+        torch.autograd.grad(mixed, qkv, grad_outputs=mixed)
+        hardware.synchronize(device)
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)
 
 
 def _report_going_without(name: str, reason: str, was_asked_for: bool) -> None:

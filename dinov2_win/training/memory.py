@@ -3,80 +3,75 @@
 The peak is what a rank holds all the time, plus the largest of a few phases. All sizes are in bytes.
 """
 
-import math
-
 import torch
-from torch import nn
 
-from dinov2_win.config import ResolvedConfig
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.evaluation.features import Resources
-from dinov2_win.method.cross_entropy import CHUNK_LOGITS
-from dinov2_win.method.network import BackboneWithHeads
+from dinov2_win.method.cross_entropy import CHUNK_BYTES, logits_dtype
+from dinov2_win.training.fsdp import PENDING_REDUCTIONS
+from dinov2_win.training.plan import Candidate
+from dinov2_win.training.workload import Workload
 
 _FP32 = 4
 _CUBLAS_WORKSPACES = 17 << 20  # one for the main thread and one for autograd's
-_LAYERSCALE_SHARE = 0.4  # of a block's weights: the last linear layer of each branch
-
-
-def _count(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())
+_AUGMENTATION_COPIES = 4  # of a micro-batch's crops in fp32, while their hue is turned
 
 
 class MemoryModel:
-    """Estimates the peak for one config on `ranks` ranks, under any strategy and micro-batch size."""
+    """Estimates the peak of a workload under any `Candidate`."""
 
-    def __init__(self, config: ResolvedConfig, ranks: int, dtype: torch.dtype, device_type: str) -> None:
-        self._config = config
-        self._arch = config.architecture
-        self._ranks = ranks
+    def __init__(self, work: Workload, dtype: torch.dtype, device_type: str, attention: str = "packed") -> None:
+        self._work = work
+        self._config = work.config
+        self._arch = work.arch
         self._dtype = dtype
         self._device_type = device_type
-
-        with torch.device("meta"):
-            network = BackboneWithHeads(config)
-        heads = [head for head in (network.dino_head, network.ibot_head) if head is not None]
-        self.parameters = _count(network)
-        self._backbone_parameters = _count(network.backbone)
-        self._head_mlp_parameters = sum(_count(head.mlp) for head in heads)
-        self._prototypes = _FP32 * sum(head.last_layer.weight_v.numel() for head in heads)
-        self._keep_rates = [1 - rate for rate in network.drop_rates]
+        self._attention = attention
+        self._logits_size = logits_dtype(device_type, dtype).itemsize
         # The feed-forward layer's values for each token, before the activation.
-        self._ffn_width = self._arch.hidden_dim * (2 if self._arch.ffn_layer == "swiglu" else 1)
+        self._ffn_width = work.arch.hidden_dim * (2 if work.arch.ffn_layer == "swiglu" else 1)
 
-    def peak(self, strategy: str, activation_checkpointing: bool, batch: int) -> int:
-        """Return the peak for micro-batches of `batch` images."""
-        shards = 1 if strategy == "ddp" else self._ranks
-        state = 4 * _FP32 * self.parameters / shards  # the student, the teacher and AdamW's two moments
+    def peak(self, candidate: Candidate) -> int:
+        """Return the most that a rank holds during a run."""
+        work = self._work
+        shards = 1 if candidate.strategy == "ddp" else work.ranks
+        state = 4 * _FP32 * work.parameters / shards  # the student, the teacher and AdamW's two moments
         workspaces = _CUBLAS_WORKSPACES if self._device_type == "cuda" else 0
-        ddp_buckets = _FP32 * self.parameters if strategy == "ddp" and self._ranks > 1 else 0
-        return int(
-            state + workspaces + ddp_buckets + max(self._step(strategy, activation_checkpointing, batch), self._knn())
-        )
+        ddp_buckets = _FP32 * work.parameters if candidate.strategy == "ddp" and work.ranks > 1 else 0
+        return int(state + workspaces + ddp_buckets + max(*self.phases(candidate).values(), self._knn()))
 
-    def _step(self, strategy: str, activation_checkpointing: bool, batch: int) -> float:
-        """Return the most that a training step adds."""
-        accumulation_steps = math.ceil(self._config.global_batch / (batch * self._ranks))
+    def phases(self, candidate: Candidate) -> dict[str, float]:
+        """Return what a training step adds, at each of its high points."""
+        work = self._work
+        strategy = candidate.strategy
+        passes = work.passes(candidate.images_per_pass)
+        images = passes[0]
         # `fsdp` keeps a whole copy of each network in the compute dtype while the step uses it.
-        gathered = self._dtype.itemsize * self.parameters if strategy == "fsdp" else 0
+        gathered = self._dtype.itemsize * work.parameters if strategy == "fsdp" else 0
         # The targets are made from the teacher's normalized prototypes, which therefore last until the update.
-        whole_step = accumulation_steps * self._inputs(batch) + gathered + self._prototypes
+        targets = self._logits_size * (work.prototype_parameters + work.images * self._bottleneck_values())
+        whole_step = self._crops(work.images) + targets + gathered
 
-        gradients = self._gradients(strategy, accumulation_steps)
-        earlier_gradients = gradients if accumulation_steps > 1 else 0
-        saved = self._saved_by_backbone(activation_checkpointing, batch) + self._saved_weights(
-            strategy, activation_checkpointing
-        )
-        block = self._block_backward(activation_checkpointing, batch)
+        gradients = self._gradients(strategy, len(passes))
+        earlier_gradients = gradients if len(passes) > 1 else 0
+        casts = self._casts(candidate)
+        saved = casts + self._saved_by_backbone(candidate.recomputed_blocks, images)
+        later_casts = casts if len(passes) > 1 else 0
+        reductions = self._reductions(strategy)
+        first_block = self._block_backward(candidate.recomputed_blocks > 0, images)
+        last_block = self._block_backward(candidate.recomputed_blocks == self._arch.depth, images)
+        teacher = (gathered or casts) + max(self._inference(2 * images, self._arch.image_size), self._sinkhorn())
+        heads_gradients = 0 if earlier_gradients else gradients * (1 - work.backbone_parameters / work.parameters)
         phases = {
-            "teacher": gathered + self._prototypes / 2 + self._inference(2 * batch, self._arch.image_size),
-            "loss": earlier_gradients + saved + self._heads_and_loss(strategy, batch),
-            "start of backward": earlier_gradients + saved + self._prototypes + block,
-            "end of backward": gradients + block,
+            "teacher": teacher + _FP32 * work.prototype_parameters,
+            "loss": earlier_gradients + saved + self._heads_and_loss(strategy, images),
+            "start of backward": earlier_gradients + heads_gradients + saved + reductions + last_block,
+            "end of backward": gradients + later_casts + reductions + first_block,
+            "loading the next step": gradients + self._loading(),
         }
-        if strategy == "ddp" and self._ranks > 1:
-            phases["DDP's new buckets, in the second step"] = _FP32 * self.parameters
-        return whole_step + max(phases.values())
+        if strategy == "ddp" and work.ranks > 1:
+            phases["DDP's new buckets, in the second step"] = _FP32 * work.parameters - targets
+        return {name: whole_step + size for name, size in phases.items()}
 
     def _knn(self) -> float:
         """Return what a k-NN measurement adds: a copy of the teacher's backbone, at work on one batch.
@@ -85,100 +80,116 @@ class MemoryModel:
         """
         if self._config.evaluation.knn_every == 0:
             return 0
-        weights = self._dtype.itemsize * self._backbone_parameters
-        return weights + self._inference(Resources.batch_size, Preprocessing.from_config(self._config).image_size)
+        weights = self._dtype.itemsize * self._work.backbone_parameters
+        tokens = Resources.batch_size * self._arch.sequence_length(Preprocessing.from_config(self._config).image_size)
+        activations = self._dtype.itemsize * tokens * (4 * self._arch.embed_dim + 2 * self._ffn_width)
+        return self._crops(self._work.images) + weights + activations
 
-    def _gradients(self, strategy: str, accumulation_steps: int) -> float:
-        whole = _FP32 * self.parameters
+    def _gradients(self, strategy: str, passes: int) -> float:
+        whole = _FP32 * self._work.parameters
         if strategy == "ddp":
-            return whole if self._ranks == 1 else 0  # on several ranks they lie in DDP's buckets
-        if strategy == "fsdp" and accumulation_steps > 1:
-            return whole  # they are sharded only after the last micro-batch
-        return whole / self._ranks
+            return whole if self._work.ranks == 1 else 0  # on several ranks they lie in DDP's buckets
+        if strategy == "fsdp" and passes > 1:
+            return whole  # they are sharded only after the last pass
+        return whole / self._work.ranks
 
-    def _inputs(self, batch: int) -> float:
-        """Return the size of a micro-batch's crops, and of the teacher's bottleneck features for them."""
-        bottleneck = max(self._config.dino.head_bottleneck_dim, self._config.ibot.head_bottleneck_dim)
-        return self._crops(batch) + _FP32 * (2 * batch + self._masked_patches(batch)) * bottleneck
+    def _reductions(self, strategy: str) -> float:
+        """Return the size of the whole gradients that FSDP is still reducing."""
+        return 0 if strategy == "ddp" else _FP32 * (PENDING_REDUCTIONS + 1) * self._work.block_parameters
 
-    def _saved_by_backbone(self, activation_checkpointing: bool, batch: int) -> float:
-        """Return the size of the activations that the student's backbone saves for backward."""
+    def _casts(self, candidate: Candidate) -> float:
+        """Return the size of the blocks' weights in the compute dtype. Recomputed blocks keep none."""
+        if candidate.strategy != "ddp" or self._dtype == torch.float32:
+            return 0
+        return self._dtype.itemsize * (self._arch.depth - candidate.recomputed_blocks) * self._work.block_parameters
+
+    def _saved_by_backbone(self, recomputed_blocks: int, images: int) -> float:
+        """Return the size of what the student's backbone saves for backward."""
+        work = self._work
         width = self._arch.embed_dim
-        in_blocks = (
-            width * self._arch.depth if activation_checkpointing else self._saved_by_block() * sum(self._keep_rates)
-        )
-        final_norm = width
-        patch_embedding = self._crops(batch)  # it saves the crops again, cut into patches
-        return patch_embedding + self._dtype.itemsize * self._tokens(batch) * (in_blocks + final_norm)
+        folds_layerscale = self._arch.layerscale and self._dtype != torch.float16
+        folded_weights = width * (width + self._arch.hidden_dim) if folds_layerscale else 0
+        values = 0.0
+        for index, keep_rate in enumerate(work.keep_rates):
+            attention_tokens = images * work.tokens * keep_rate
+            is_last = index == self._arch.depth - 1
+            mlp_tokens = images * (work.class_tokens + work.masked_patches) if is_last else attention_tokens
+            if index < recomputed_blocks:
+                values += (attention_tokens + mlp_tokens) * width
+            else:
+                values += attention_tokens * self._saved_by_attention() + mlp_tokens * self._saved_by_mlp()
+                values += folded_weights
+        patch_embedding = self._crops(images)  # it saves the crops again, cut into patches
+        return patch_embedding + self._dtype.itemsize * values
 
-    def _saved_by_block(self) -> int:
-        """Return how many values a block saves for each token."""
-        width = self._arch.embed_dim
-        norms = 4 * width  # the input and the output of each
-        attention = 5 * width  # q, k, v, the output, and its packed copy
-        ffn = self._ffn_width * (1 if self._device_type == "cpu" else 2)  # a CPU does not keep it activated
-        # In fp16, LayerScale is not folded into the weights, so each branch's output is saved for it.
-        layerscale = 2 * width if self._dtype == torch.float16 and self._arch.layerscale else 0
-        return norms + attention + ffn + layerscale
+    def _saved_by_attention(self) -> int:
+        """Return how many values the attention branch saves for each token."""
+        joined_copy = 0 if self._attention == "packed" else 1
+        return self._saved_by_any_branch() + (4 + joined_copy) * self._arch.embed_dim  # q, k, v and the output
 
-    def _saved_weights(self, strategy: str, activation_checkpointing: bool) -> float:
-        """Return the size of the weights that backward keeps because they were cast, or had LayerScale folded in."""
-        in_backbone = 0 if activation_checkpointing else self._backbone_parameters
-        if strategy == "ddp" and self._dtype != torch.float32:
-            return self._dtype.itemsize * (in_backbone + self._head_mlp_parameters)
-        folded = self._arch.layerscale and self._dtype != torch.float16
-        return self._dtype.itemsize * in_backbone * _LAYERSCALE_SHARE if folded else 0
+    def _saved_by_mlp(self) -> int:
+        activated = 0 if self._device_type == "cpu" else self._arch.hidden_dim  # a CPU computes it again
+        return self._saved_by_any_branch() + self._ffn_width + activated
 
-    def _block_backward(self, activation_checkpointing: bool, batch: int) -> float:
+    def _saved_by_any_branch(self) -> int:
+        # Besides the norm's input and output: in fp16, LayerScale is not folded into the weights, and saves its input.
+        layerscale = 1 if self._dtype == torch.float16 and self._arch.layerscale else 0
+        return (2 + layerscale) * self._arch.embed_dim
+
+    def _block_backward(self, is_recomputed: bool, images: int) -> float:
         """Return what the backward pass of one block adds."""
-        recomputed = self._saved_by_block() if activation_checkpointing else 0
-        in_branches = (recomputed + self._ffn_width) * max(self._keep_rates)
+        recomputed = self._saved_by_mlp() if is_recomputed else 0
+        in_branch = (recomputed + self._ffn_width + self._arch.embed_dim) * max(self._work.keep_rates)
         residual_gradient = self._arch.embed_dim
-        return self._dtype.itemsize * self._tokens(batch) * (in_branches + residual_gradient)
+        return self._dtype.itemsize * images * self._work.tokens * (in_branch + residual_gradient)
 
-    def _heads_and_loss(self, strategy: str, batch: int) -> float:
+    def _heads_and_loss(self, strategy: str, images: int) -> float:
+        work = self._work
         dino = self._config.dino
         patch_head = self._config.ibot if self._config.ibot.separate_head else dino
-        class_rows = batch * (2 + self._config.crops.local_crops_number)
-        patch_rows = self._masked_patches(batch)
+        class_rows = images * work.class_tokens
+        patch_rows = images * work.masked_patches
 
         # Each hidden layer is saved before and after its activation.
-        hidden_width = 2 * (dino.head_nlayers - 1) * dino.head_hidden_dim
+        hidden_width = 2 * (dino.head_nlayers - 1) * dino.head_hidden_dim + 2 * self._arch.embed_dim
         hidden = self._dtype.itemsize * (class_rows + patch_rows) * hidden_width
+        is_half = self._dtype != torch.float32
+        cast_weights = self._dtype.itemsize * work.head_mlp_parameters if is_half and strategy == "ddp" else 0
 
-        normalized = self._prototypes
-        cast_to_fp32 = self._prototypes if strategy != "ddp" and self._dtype != torch.float32 else 0
+        normalized = _FP32 * work.prototype_parameters
+        cast_to_fp32 = normalized if strategy != "ddp" and is_half else 0
         # DINO and iBOT each take the gradient of their prototypes, even if they share them.
-        gradients = _FP32 * sum(head.head_n_prototypes * head.head_bottleneck_dim for head in (dino, patch_head))
+        sizes = [head.head_n_prototypes * head.head_bottleneck_dim for head in (dino, patch_head)]
+        gradients = _FP32 * sum(sizes)
+        cast_for_logits = self._logits_size * sizes[1] if self._logits_size != _FP32 else 0
 
-        # The targets, the logits and their log-softmax exist together, for one chunk of rows.
+        # The targets, the log-probabilities and their difference exist together, for one chunk of rows.
         all_logits = max(class_rows * dino.head_n_prototypes, patch_rows * patch_head.head_n_prototypes)
-        logits = 3 * _FP32 * min(all_logits, CHUNK_LOGITS[self._device_type])
-        class_targets = _FP32 * 2 * batch * dino.head_n_prototypes
-        return hidden + normalized + cast_to_fp32 + gradients + logits + class_targets
+        logits = 3 * min(self._logits_size * all_logits, CHUNK_BYTES[self._device_type])
+        class_targets = self._logits_size * 2 * images * dino.head_n_prototypes
+        of_prototypes = normalized + cast_to_fp32 + gradients + cast_for_logits
+        return hidden + cast_weights + of_prototypes + logits + class_targets
 
-    def _inference(self, images: int, size: int) -> float:
-        """Return what a forward pass without gradients holds, in a block's feed-forward layer."""
-        per_token = 4 * self._arch.embed_dim + 2 * self._ffn_width
-        return self._dtype.itemsize * images * self._sequence_length(size) * per_token
-
-    def _crops(self, batch: int) -> int:
-        crops = self._config.crops
-        pixels = 2 * crops.global_crops_size**2 + crops.local_crops_number * crops.local_crops_size**2
-        return self._dtype.itemsize * batch * pixels * self._arch.in_chans
-
-    def _tokens(self, batch: int) -> int:
-        crops = self._config.crops
-        in_global_crops = 2 * self._sequence_length(crops.global_crops_size)
-        in_local_crops = crops.local_crops_number * self._sequence_length(crops.local_crops_size)
-        return batch * (in_global_crops + in_local_crops)
-
-    def _sequence_length(self, size: int) -> int:
-        return 1 + self._arch.num_register_tokens + (size // self._arch.patch_size) ** 2
-
-    def _masked_patches(self, batch: int) -> float:
-        ibot = self._config.ibot
-        if not ibot.loss_weight:
+    def _sinkhorn(self) -> float:
+        if self._config.train.centering != "sinkhorn_knopp":
             return 0
-        mean_ratio = sum(ibot.mask_ratio_min_max) / 2
-        return 2 * batch * ibot.mask_sample_probability * mean_ratio * self._arch.grid**2
+        rows = self._work.images * max(2, self._work.masked_patches)
+        prototypes = max(self._config.dino.head_n_prototypes, self._config.ibot.head_n_prototypes)
+        return 2 * min(self._logits_size * rows * prototypes, CHUNK_BYTES[self._device_type])
+
+    def _inference(self, crops: int, size: int) -> float:
+        """Return what the teacher's forward pass holds, in a block's feed-forward layer."""
+        per_token = 2 * self._arch.embed_dim + self._ffn_width + self._arch.hidden_dim
+        return self._dtype.itemsize * crops * self._arch.sequence_length(size) * per_token
+
+    def _loading(self) -> float:
+        """Return the size of the crops while they are augmented or regrouped, besides their finished form."""
+        augmenting = _AUGMENTATION_COPIES * _FP32 * self._work.micro_batch * self._work.crop_values
+        return max(augmenting, self._crops(self._work.images))
+
+    def _crops(self, images: int) -> int:
+        return self._dtype.itemsize * images * self._work.crop_values
+
+    def _bottleneck_values(self) -> float:
+        width = max(self._config.dino.head_bottleneck_dim, self._config.ibot.head_bottleneck_dim)
+        return (2 + self._work.masked_patches) * width

@@ -2,15 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from dinov2_win.config import Config
 from dinov2_win.distributed.dtensors import copy_tensors_, to_local
-from dinov2_win.system.torch_private import foreach_mul_
+from dinov2_win.system.torch_private import fused_adamw_
 from dinov2_win.training.schedules import ScheduleValues
 
 
@@ -44,62 +44,72 @@ def param_group(name: str, config: Config) -> ParamGroup:
     return ParamGroup("backbone_lr", multiplier, has_weight_decay)
 
 
+@dataclass
+class _GroupShards:
+    """The parameters of one group, and this rank's shards of their moments."""
+
+    parameters: list[Tensor] = field(default_factory=list)
+    exp_avgs: list[Tensor] = field(default_factory=list)
+    exp_avg_sqs: list[Tensor] = field(default_factory=list)
+
+    def grads(self) -> list[Tensor]:
+        return [to_local(weight.grad) for weight in self.parameters if weight.grad is not None]
+
+
 class Optimizer:
     """Keeps AdamW's moments by parameter name, so that a checkpoint looks the same under every strategy."""
 
     def __init__(self, parameters: dict[str, Tensor], config: Config) -> None:
         self.updates = 0
-        self._parameters = parameters
+        self._device = next(iter(parameters.values())).device
         self._settings = config.optim
         self._exp_avg = {name: torch.zeros_like(weight) for name, weight in parameters.items()}
         self._exp_avg_sq = {name: torch.zeros_like(weight) for name, weight in parameters.items()}
-        self._local_exp_avg = {name: to_local(moment) for name, moment in self._exp_avg.items()}
-        self._local_exp_avg_sq = {name: to_local(moment) for name, moment in self._exp_avg_sq.items()}
 
-        self._names_by_group: dict[ParamGroup, list[str]] = defaultdict(list)
-        self._names_by_module: dict[str, list[str]] = {}  # the backbone and each head, which are clipped separately
+        # The backbone and each head are clipped separately.
+        self._groups_by_module: dict[str, dict[ParamGroup, _GroupShards]] = {}
         for name, weight in parameters.items():
-            module_names = self._names_by_module.setdefault(name.partition(".")[0], [])
+            groups = self._groups_by_module.setdefault(name.partition(".")[0], defaultdict(_GroupShards))
             if to_local(weight).numel():  # a shard may be empty
-                module_names.append(name)
-                self._names_by_group[param_group(name, config)].append(name)
+                shards = groups[param_group(name, config)]
+                shards.parameters.append(weight)
+                shards.exp_avgs.append(to_local(self._exp_avg[name]))
+                shards.exp_avg_sqs.append(to_local(self._exp_avg_sq[name]))
 
     def local_grad_norms(self) -> dict[str, Tensor]:
         """Return the norm of this rank's shard of each module's gradient."""
         return {
-            module: torch.nn.utils.get_total_norm(self._local_grads(names))
-            for module, names in self._names_by_module.items()
+            module: torch.nn.utils.get_total_norm([grad for shards in groups.values() for grad in shards.grads()])
+            for module, groups in self._groups_by_module.items()
         }
 
     @torch.no_grad()
     def clip_and_step(self, schedule: ScheduleValues, grad_norms: dict[str, float], loss_scale: float) -> None:
         """Unscale and clip the gradients, and update. `grad_norms` are unscaled, and of the whole modules."""
-        max_norm = self._settings.clip_grad
-        for module, names in self._names_by_module.items():
-            clip = min(1.0, max_norm / (grad_norms[module] + 1e-6)) if max_norm else 1.0
-            factor = clip / loss_scale
-            if names and factor != 1:
-                foreach_mul_(self._local_grads(names), factor)
-
-        for group, names in self._names_by_group.items():
-            weights = [to_local(self._parameters[name]) for name in names]
-            adamw(
-                params=weights,
-                grads=self._local_grads(names),
-                exp_avgs=[self._local_exp_avg[name] for name in names],
-                exp_avg_sqs=[self._local_exp_avg_sq[name] for name in names],
-                max_exp_avg_sqs=[],
-                state_steps=list(weights[0].new_full((len(names),), self.updates)),
-                lr=getattr(schedule, group.lr_name) * group.lr_multiplier,
-                weight_decay=schedule.wd if group.has_weight_decay else 0.0,
-                beta1=self._settings.adamw_beta1,
-                beta2=self._settings.adamw_beta2,
-                eps=1e-8,
-                amsgrad=False,
-                maximize=False,
-                fused=True,
-            )
         self.updates += 1
+        step = torch.full((), float(self.updates), device=self._device)
+        max_norm = self._settings.clip_grad
+        for module, groups in self._groups_by_module.items():
+            clip = min(1.0, max_norm / (grad_norms[module] + 1e-6)) if max_norm else 1.0
+            divisor = loss_scale / clip  # AdamW's kernel applies it, which saves a pass over the gradients.
+            grad_scale = None if divisor == 1 else torch.full_like(step, divisor)
+            for group, shards in groups.items():
+                fused_adamw_(
+                    [to_local(weight) for weight in shards.parameters],
+                    shards.grads(),
+                    shards.exp_avgs,
+                    shards.exp_avg_sqs,
+                    max_exp_avg_sqs=[],
+                    state_steps=[step] * len(shards.parameters),
+                    lr=getattr(schedule, group.lr_name) * group.lr_multiplier,
+                    weight_decay=schedule.wd if group.has_weight_decay else 0.0,
+                    beta1=self._settings.adamw_beta1,
+                    beta2=self._settings.adamw_beta2,
+                    eps=1e-8,
+                    amsgrad=False,
+                    maximize=False,
+                    grad_scale=grad_scale,
+                )
 
     def state_dict(self) -> dict[str, Any]:
         """Return the count of updates and the live moments, by their stored names."""
@@ -114,7 +124,3 @@ class Optimizer:
         first = {f"exp_avg.{name}": moment for name, moment in self._exp_avg.items()}
         second = {f"exp_avg_sq.{name}": moment for name, moment in self._exp_avg_sq.items()}
         return first | second
-
-    def _local_grads(self, names: list[str]) -> list[Tensor]:
-        grads = (self._parameters[name].grad for name in names)
-        return [to_local(grad) for grad in grads if grad is not None]

@@ -1,120 +1,25 @@
 """Turning `auto` settings into choices that fit the machine. The weakest card decides for all."""
 
 import logging
-from dataclasses import dataclass
-from typing import NamedTuple
 
-import torch
-
-from dinov2_win.config import ResolvedConfig
+from dinov2_win.config import ResolvedConfig, flatten, with_values
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.system import hardware
 from dinov2_win.system.hardware import GIB
 from dinov2_win.training.accelerators import choose_attention, choose_compile
-from dinov2_win.training.memory import MemoryModel
+from dinov2_win.training.plan import Candidate, Plan
+from dinov2_win.training.search import CandidateSearch
+from dinov2_win.training.speed import nominal_rates
 
 log = logging.getLogger(__name__)
 
-HEADROOM = 1.12  # for fragmentation, and the estimate's own error
-# FSDP allocates on several streams, and the allocator cannot give one stream's free blocks to another.
-FSDP_FRAGMENTATION = GIB // 2
-
-
-class MemoryStrategy(NamedTuple):
-    """The two choices that trade speed for memory."""
-
-    strategy: str
-    activation_checkpointing: bool
-
-
-_FASTEST_FIRST = [
-    MemoryStrategy("ddp", False),
-    MemoryStrategy("fsdp", False),
-    MemoryStrategy("ddp", True),
-    MemoryStrategy("fsdp", True),
-    MemoryStrategy("fsdp_full", False),
-    MemoryStrategy("fsdp_full", True),
-]
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How this start computes. None of these choices changes the result by more than rounding."""
-
-    precision: str = "fp32"
-    strategy: str = "ddp"
-    activation_checkpointing: bool = False
-    attention: str = "sdpa"
-    compile: bool = False
-    workers: int = 0
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The dtype of activations. Weights and the optimizer stay in fp32."""
-        return hardware.DTYPES[self.precision]
-
-
-class StrategySearch:
-    """Finds the candidates that fit in `budget` bytes on each rank. It touches no device."""
-
-    def __init__(self, config: ResolvedConfig, ranks: int, memory: MemoryModel, budget: int) -> None:
-        self._config = config
-        self._ranks = ranks
-        self._memory = memory
-        self._budget = budget
-        self._batch = config.train.batch_size_per_gpu
-
-    def fastest(self) -> MemoryStrategy | None:
-        """Return the fastest candidate that the settings allow and that fits, if there is one."""
-        return self._first_fitting(self._allowed(), self._batch)
-
-    def smallest(self) -> MemoryStrategy:
-        """Return the candidate that needs the least memory, of those that the settings allow."""
-        return min(self._allowed(), key=lambda candidate: self.need(candidate, self._batch))
-
-    def need(self, candidate: MemoryStrategy, batch: int) -> float:
-        """Return the free bytes with which `candidate` is admitted."""
-        fragmentation = 0 if candidate.strategy == "ddp" else FSDP_FRAGMENTATION
-        peak = self._memory.peak(candidate.strategy, candidate.activation_checkpointing, batch)
-        return HEADROOM * peak + fragmentation
-
-    def advice(self) -> str:
-        """Name settings that fit, with the same global batch and the largest micro-batch possible."""
-        for batch in (size for size in range(self._batch, 0, -1) if self._batch % size == 0):
-            candidate = self._first_fitting(self._possible(batch), batch)
-            if candidate:
-                settings = f"train.activation_checkpointing={str(candidate.activation_checkpointing).lower()}"
-                if self._ranks > 1:
-                    settings += f" parallel.strategy={candidate.strategy}"
-                if batch < self._batch:
-                    settings += f" train.batch_size_per_gpu={batch} train.global_batch_size={self._config.global_batch}"
-                return f"These settings would fit: {settings}"
-        return (
-            "No batch size is small enough. Close other programs, add cards, which share the weights among them, or "
-            "choose a smaller model such as vits14."
-        )
-
-    def _possible(self, batch: int) -> list[MemoryStrategy]:
-        if self._ranks == 1:
-            return [candidate for candidate in _FASTEST_FIRST if candidate.strategy == "ddp"]
-        equal_work = (self._config.global_batch // batch) % self._ranks == 0
-        return [candidate for candidate in _FASTEST_FIRST if equal_work or candidate.strategy != "fsdp_full"]
-
-    def _allowed(self) -> list[MemoryStrategy]:
-        strategy = self._config.parallel.strategy
-        if self._ranks > 1 and strategy != "auto":
-            candidates = [candidate for candidate in _FASTEST_FIRST if candidate.strategy == strategy]
-        else:
-            candidates = self._possible(self._batch)
-        return [
-            candidate
-            for candidate in candidates
-            if self._config.train.activation_checkpointing in (None, candidate.activation_checkpointing)
-        ]
-
-    def _first_fitting(self, candidates: list[MemoryStrategy], batch: int) -> MemoryStrategy | None:
-        return next((candidate for candidate in candidates if self.need(candidate, batch) <= self._budget), None)
+# The settings by which a user takes a choice from the search, with the values that leave it there.
+_LEFT_TO_THE_SEARCH = {
+    "parallel.strategy": "auto",
+    "train.activation_checkpointing": None,
+    "train.images_per_pass": None,
+}
 
 
 class Planner:
@@ -124,69 +29,95 @@ class Planner:
         self._dist_ctx = dist_ctx
         self._config = config
         self._precision = dist_ctx.precision(config.train.precision)
+        self._dtype = hardware.DTYPES[self._precision]
+        self._rates = nominal_rates(dist_ctx, self._dtype)
         self._own_budget = hardware.free_memory(dist_ctx.device, dist_ctx.device_ranks, dist_ctx.local_size)
         self._budget = min(dist_ctx.all_gather_object(self._own_budget))
-        self._memory = MemoryModel(config, dist_ctx.size, hardware.DTYPES[self._precision], dist_ctx.device.type)
-        self._search = StrategySearch(config, dist_ctx.size, self._memory, self._budget)
+        self._attention = choose_attention(config, dist_ctx.device, self._dtype)
+        # All ranks must reach the same plan, even if their kernels differ. Any other than `packed` takes more memory.
+        all_are_packed = set(dist_ctx.all_gather_object(self._attention)) == {"packed"}
+        self._attention_to_plan_for = "packed" if all_are_packed else "sdpa"
 
     def fits(self) -> bool:
-        """Return whether any strategy that the settings allow is expected to fit."""
-        return self._search.fastest() is not None
+        """Return whether anything that the settings allow is expected to fit."""
+        return self._search(self._config).fastest() is not None
 
     def plan(self) -> Plan:
         """Choose, say so, and set the device up accordingly."""
         config = self._config
         device = self._dist_ctx.device
-        dtype = hardware.DTYPES[self._precision]
         self._check_work_for_all_ranks()
-        chosen = self._search.fastest() or self._despite_estimate()
+        search = self._search(config)
+        chosen = search.fastest() or self._despite_estimate(search)
+
         hardware.cap_allocator(device, self._own_budget)
-        hardware.allow_tf32(device, dtype)
+        hardware.allow_tf32(device, self._dtype)
         plan = Plan(
             precision=self._precision,
-            strategy=chosen.strategy,
-            activation_checkpointing=chosen.activation_checkpointing,
+            **chosen._asdict(),
             workers=self._dist_ctx.workers(config.train.num_workers),
-            attention=choose_attention(config, device, dtype),
-            compile=choose_compile(config, device, dtype),
+            attention=self._attention,
+            compile=choose_compile(config, device, self._dtype, chosen.images_per_pass),
         )
-        self._announce(plan, chosen)
+        self._announce(plan, search, chosen)
         return plan
 
-    def _announce(self, plan: Plan, chosen: MemoryStrategy) -> None:
+    def _search(self, config: ResolvedConfig) -> CandidateSearch:
         dist_ctx = self._dist_ctx
-        batch = self._config.train.batch_size_per_gpu
+        return CandidateSearch(
+            config,
+            dist_ctx.size,
+            self._budget,
+            self._dtype,
+            dist_ctx.device.type,
+            self._rates,
+            self._attention_to_plan_for,
+        )
+
+    def _announce(self, plan: Plan, search: CandidateSearch, chosen: Candidate) -> None:
+        dist_ctx = self._dist_ctx
         log.info("Devices: %s.", ", ".join(dist_ctx.all_gather_object(hardware.device_name(dist_ctx.device))))
         log.info(
-            "Using %s, %s, activation checkpointing %s, %s attention, compile %s, %d loader workers for each rank.",
+            "Using %s, %s, %d images in a pass, %d of %d blocks recomputed, %s attention, compile %s, "
+            "%d loader workers for each rank.",
             plan.precision,
             plan.strategy if dist_ctx.size > 1 else "one rank",
-            "on" if plan.activation_checkpointing else "off",
+            search.work.passes(chosen.images_per_pass)[0],
+            plan.recomputed_blocks,
+            search.work.arch.depth,
             plan.attention,
             "on" if plan.compile else "off",
             plan.workers,
         )
         log.info(
             "The student has %.1f million parameters. Each rank needs about %.1f GiB, and has %.1f free.",
-            self._memory.parameters / 1e6,
-            self._search.need(chosen, batch) / GIB,
+            search.work.parameters / 1e6,
+            search.need(chosen) / GIB,
             self._budget / GIB,
         )
-        peak = self._memory.peak(chosen.strategy, chosen.activation_checkpointing, batch)
-        log.debug("Estimated peak: %d bytes, for %s.", peak, chosen)
+        log.debug("Estimated peak: %d bytes, for %s.", search.memory.peak(chosen), chosen)
 
-    def _despite_estimate(self) -> MemoryStrategy:
+    def _despite_estimate(self, search: CandidateSearch) -> Candidate:
         """Nothing seems to fit. An estimate can be wrong, so a candidate that the user chose is still tried."""
-        config = self._config
-        candidate = self._search.smallest()
-        need = self._search.need(candidate, config.train.batch_size_per_gpu)
+        candidate = search.smallest()
+        need = search.need(candidate)
         problem = f"This needs about {need / GIB:.1f} GiB for each rank, and {self._budget / GIB:.1f} GiB are free."
         problem += hardware.commit_advice(self._budget * self._dist_ctx.local_size)
-        advice = self._search.advice()
-        if config.parallel.strategy == "auto" and config.train.activation_checkpointing is None:
+        settings = flatten(self._config)
+        users_keys = [key for key, value in _LEFT_TO_THE_SEARCH.items() if settings[key] != value]
+        advice = self._advice(users_keys)
+        if not users_keys:
             raise UserError(f"{problem} To try it anyway, set train.activation_checkpointing=true. {advice}")
         log.warning("%s Trying the chosen settings anyway: memory may run out. %s", problem, advice)
         return candidate
+
+    def _advice(self, users_keys: list[str]) -> str:
+        if users_keys and self._search(with_values(self._config, _LEFT_TO_THE_SEARCH)).fastest():
+            return "These settings would fit: " + " ".join(f"{key}=auto" for key in users_keys)
+        return (
+            "No way to divide the step is small enough. Close other programs, add cards, which share the weights among "
+            "them, or choose a smaller model such as vits14."
+        )
 
     def _check_work_for_all_ranks(self) -> None:
         config = self._config

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from dinov2_win.data.corrupt_images import CorruptImageReport
+from dinov2_win.data.batches import Batch, MicroBatch
+from dinov2_win.data.corrupt_images import CorruptImageReport, Skipped
 from dinov2_win.data.dataset import Dataset
-from dinov2_win.data.loader import Loader, MicroBatch
+from dinov2_win.data.loader import Loader
 from dinov2_win.distributed.agreement import as_run_error, failing_together
 from dinov2_win.errors import PeerError, RunError
 from dinov2_win.system import waiting
@@ -53,6 +54,14 @@ class _RankStatus(NamedTuple):
         return StepTimes(self.iter_time, self.data_time, self.compute_time, self.communication_time)
 
 
+class _LoadedStep(NamedTuple):
+    """This rank's part of a step, on the device."""
+
+    micro_batch_ids: range
+    batches: list[Batch]
+    corrupt_images: Skipped
+
+
 class StepRunner:
     """A context manager that owns the loader's workers."""
 
@@ -71,6 +80,7 @@ class StepRunner:
         )
         self._micro_batch_ids = range(0)
         self._stream: Iterator[MicroBatch] = iter(())
+        self._next: _LoadedStep | Exception | None = None  # what came of loading the next step early
 
     def __enter__(self) -> "StepRunner":
         return self
@@ -78,15 +88,22 @@ class StepRunner:
     def __exit__(self, *_: object) -> None:
         self._loader.__exit__()
 
-    def step(self) -> StepResult:
-        """Load this rank's micro-batches, learn from them, and exchange news with the other ranks."""
-        clock = self._train_step.clock
-        clock.start()
-        with _between_steps(), failing_together(self._dist_ctx), clock.loading():
-            micro_batches = self._load()
-        metrics = self._train_step.update(self._forward_backward(micro_batches))
+    def step(self, is_last: bool = False) -> StepResult:
+        """Learn from this rank's micro-batches, load the next step's, and exchange news with the other ranks."""
+        train_step = self._train_step
+        train_step.clock.start()
+        self._loader.waited_seconds = 0.0
+        with _between_steps(), failing_together(self._dist_ctx):
+            _, batches, corrupt = self._take_loaded_step()
+        step_losses = self._forward_backward(batches)
+        batches.clear()  # which makes room for the next ones
 
-        corrupt = self._new_corrupt_images(micro_batches)
+        # A GPU still has most of the step to do. Whatever the host does now costs no time, unlike between two steps.
+        if self._dist_ctx.device.type == "cuda" and not is_last:
+            self._load_next_step()
+        metrics = train_step.update(step_losses)
+
+        corrupt = self._corrupt_images.unknown(corrupt)
         statuses = self._exchange_status(len(corrupt))
         self._report_corrupt_images(corrupt, statuses)
         self.balancer.observe([status.forward_seconds for status in statuses], statuses[0].iter_time)
@@ -97,23 +114,43 @@ class StepRunner:
             elapsed_seconds=statuses[0].elapsed_seconds,
         )
 
-    def _load(self) -> list[MicroBatch]:
+    def _take_loaded_step(self) -> _LoadedStep:
+        loaded = self._next
+        self._next = None
+        if isinstance(loaded, Exception):
+            raise loaded
+        if loaded and loaded.micro_batch_ids == self.balancer.micro_batch_ids(self._dist_ctx.rank):
+            return loaded
+        del loaded  # The balancer has given this rank other micro-batches.
+        return self._load(self._train_step.steps_done)
+
+    def _load_next_step(self) -> None:
+        try:
+            self._next = self._load(self._train_step.steps_done + 1)
+        except Exception as error:  # It is raised between the steps, where all ranks can still save.
+            self._next = error
+
+    def _load(self, step: int) -> _LoadedStep:
         micro_batch_ids = self.balancer.micro_batch_ids(self._dist_ctx.rank)
         if micro_batch_ids != self._micro_batch_ids:
             self._micro_batch_ids = micro_batch_ids
-            self._stream = self._loader.stream(itertools.count(self._train_step.steps_done), micro_batch_ids)
-        return list(itertools.islice(self._stream, len(micro_batch_ids)))
+            self._stream = self._loader.stream(itertools.count(step), micro_batch_ids)
+        micro_batches = list(itertools.islice(self._stream, len(micro_batch_ids)))
+        corrupt: Skipped = {}
+        for micro_batch in micro_batches:
+            corrupt |= micro_batch.corrupt_images
+        return _LoadedStep(micro_batch_ids, self._train_step.regroup(micro_batches), corrupt)
 
-    def _forward_backward(self, micro_batches: list[MicroBatch]) -> StepLosses:
+    def _forward_backward(self, batches: list[Batch]) -> StepLosses:
         try:
-            return self._train_step.forward_backward(micro_batches)
+            return self._train_step.forward_backward(batches)
         except torch.OutOfMemoryError as error:
             if self._dist_ctx.size > 1:  # the other ranks wait in a collective, and cannot be told
                 raise
             raise StoppedBetweenSteps(as_run_error(error)) from error
 
     def _exchange_status(self, new_corrupt_images: int) -> list[_RankStatus]:
-        times, forward_seconds = self._train_step.clock.read()
+        times, forward_seconds = self._train_step.clock.read(self._loader.waited_seconds)
         status = _RankStatus(
             **times._asdict(),
             forward_seconds=forward_seconds,
@@ -123,12 +160,6 @@ class StepRunner:
         )
         rows = self._dist_ctx.all_gather(torch.tensor(status)).tolist()
         return [_RankStatus._make(row) for row in rows]
-
-    def _new_corrupt_images(self, micro_batches: list[MicroBatch]) -> dict[str, str]:
-        reasons: dict[str, str] = {}
-        for batch in micro_batches:
-            reasons |= batch.corrupt_images
-        return self._corrupt_images.unknown(reasons)
 
     def _report_corrupt_images(self, own: dict[str, str], statuses: list[_RankStatus]) -> None:
         reasons: dict[str, str] = {}

@@ -15,7 +15,7 @@ class StepTimes(NamedTuple):
     """One rank's seconds for one step. The three parts add up to the first. The metrics file stores these names."""
 
     iter_time: float
-    data_time: float
+    data_time: float  # spent waiting for the loader's workers
     compute_time: float
     communication_time: float  # only what computation did not hide, including the wait for slower ranks
 
@@ -78,14 +78,6 @@ class StepClock:
         """Begin a step."""
         self._started = time.perf_counter()
         self._blocked_before = self._blocked_seconds()
-        self._loading_seconds = 0.0
-
-    @contextlib.contextmanager
-    def loading(self) -> Iterator[None]:
-        """Count a block as loading."""
-        start = time.perf_counter()
-        yield
-        self._loading_seconds += time.perf_counter() - start
 
     def watch_forward(self, network: nn.Module) -> None:
         """Time the forward passes of `network`."""
@@ -101,11 +93,12 @@ class StepClock:
         """Start `waiting` when backward reaches `first_layer`, since only the exchange of gradients is then left."""
 
         def after_forward(_module: nn.Module, _inputs: object, output: Tensor) -> None:
-            output.register_hook(lambda _: self.waiting.start())
+            if output.requires_grad:
+                output.register_hook(lambda _: self.waiting.start())
 
         first_layer.register_forward_hook(after_forward)
 
-    def read(self) -> tuple[StepTimes, float]:
+    def read(self, loading_seconds: float = 0.0) -> tuple[StepTimes, float]:
         """Return the times since `start`, and that of the forward passes alone, which shows this rank's own speed."""
         total = time.perf_counter() - self._started
         gathering = self._gathering.take()
@@ -113,8 +106,8 @@ class StepClock:
         communication = self.waiting.take() + gathering + blocked
         times = StepTimes(
             iter_time=total,
-            data_time=self._loading_seconds,
-            compute_time=max(0.0, total - self._loading_seconds - communication),
+            data_time=loading_seconds,
+            compute_time=max(0.0, total - loading_seconds - communication),
             communication_time=communication,
         )
         return times, self._forward.take() - gathering

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from dinov2_win.config import ResolvedConfig
-from dinov2_win.data.loader import MicroBatch
+from dinov2_win.data.batches import Batch, MicroBatch, regroup
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.method.base import Method
 from dinov2_win.method.dinov2 import DINOv2
 from dinov2_win.training.loss_scaler import LossScaler
 from dinov2_win.training.optimizer import Optimizer
 from dinov2_win.training.parallelize import parallelize
-from dinov2_win.training.planner import Plan
+from dinov2_win.training.plan import Plan
 from dinov2_win.training.schedules import schedule_at
 from dinov2_win.training.timing import StepClock
 
@@ -45,30 +45,36 @@ class TrainStep:
 
         `StepRunner` calls the two halves itself: after a failure in the first, the state can still be saved.
         """
-        return self.update(self.forward_backward(micro_batches))
+        return self.update(self.forward_backward(self.regroup(micro_batches)))
 
-    def forward_backward(self, micro_batches: Sequence[MicroBatch]) -> StepLosses:
-        """Accumulate the mean gradient of the whole step, times the loss scale."""
+    def regroup(self, micro_batches: Sequence[MicroBatch]) -> list[Batch]:
+        """Join or split this rank's micro-batches into the passes that the plan has room for."""
+        return regroup(micro_batches, self.plan.images_per_pass or self.config.train.batch_size_per_gpu)
+
+    def forward_backward(self, batches: Sequence[Batch]) -> StepLosses:
+        """Accumulate the mean gradient of the whole step, times the loss scale. On a GPU, this only queues the work."""
         with self.parallel.computing_targets():
             teacher_temp = schedule_at(self.config, self.steps_done).teacher_temp
-            targets = self.method.compute_targets(micro_batches, teacher_temp)
+            targets = self.method.compute_targets(batches, teacher_temp)
 
-        # We want the mean over all ranks' micro-batches, but DDP and FSDP divide by the number of ranks.
-        grad_scale = self.loss_scaler.scale * self.dist_ctx.size / self.config.micro_batches
         losses: dict[str, Tensor] = {}
-        for index, batch in enumerate(micro_batches):
-            with self.parallel.accumulate(sync_grads=index == len(micro_batches) - 1):
-                loss, terms = self.method.loss(batch, targets[index])
-                (loss * grad_scale).backward()
-            self.clock.waiting.stop()
-            for name, term in terms.items():
-                losses[name] = losses.get(name, 0) + term.detach() / self.config.micro_batches
+        with self.parallel.accumulating():
+            for batch, batch_targets in zip(batches, targets, strict=True):
+                share = len(batch) / self.config.global_batch
+                with self.parallel.one_pass(sync_grads=batch is batches[-1]):
+                    loss, terms = self.method.loss(batch, batch_targets)
+                    (loss * (share * self.loss_scaler.scale * self.parallel.grad_divisor)).backward()
+                self.clock.waiting.stop()
+                for name, term in terms.items():
+                    losses[name] = losses.get(name, 0) + share * term.detach()
         return StepLosses(targets, losses)
 
     def update(self, step_losses: StepLosses) -> dict[str, float]:
         """Clip the gradients and update the weights, unless anything is not finite on any rank."""
         schedule = schedule_at(self.config, self.steps_done)
         loss_scale = self.loss_scaler.scale
+        with self.clock.waiting.running():
+            self.parallel.wait_for_grads()
         losses, grad_norms = self._reduce_losses_and_grad_norms(step_losses.losses)  # here the host waits for the GPU
 
         if self.loss_scaler.should_step(self.steps_done, losses, grad_norms):
@@ -99,10 +105,13 @@ class TrainStep:
             for module, norm in self.optimizer.local_grad_norms().items()
         }
         parts = losses | squared_norms
-        sums = self._all_gather(torch.stack(list(parts.values()))).sum(0).tolist()
+        # The host needs these, so they go from host to host.
+        sums = self._all_gather(torch.stack(list(parts.values())).cpu()).sum(0).tolist()
         totals = dict(zip(parts, sums, strict=True))
         return {name: totals[name] for name in losses}, {module: totals[module] ** 0.5 for module in squared_norms}
 
     def _all_gather(self, tensor: Tensor) -> Tensor:
+        if self.dist_ctx.size == 1:
+            return tensor[None]
         with self.clock.waiting.running():
             return self.dist_ctx.all_gather(tensor)

@@ -94,7 +94,7 @@ class Trainer:
         ):
             scores = self._evaluate_if_due() if self.step == 0 else {}  # these go on the first step's line
             while True:
-                result = runner.step()
+                result = runner.step(is_last=self.step + 1 == last_step)
                 self.train_step.loss_scaler.raise_if_diverged(self.step, self.config.total_steps)
                 stopping = result.stop_requested or self.step == last_step
                 should_log = stopping or (self.step - 1) % self.config.train.log_every == 0

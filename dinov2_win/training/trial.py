@@ -27,7 +27,7 @@ def run_trial(dist_ctx: DistContext, request: TrainRequest) -> None:
     log.info("This is a trial on the bundled images, as no --data was given. Nothing is saved.")
     dataset = open_dataset(BUNDLED_TRAIN)
     full_config, pretrained = resolve_new_run(dist_ctx, request, dataset)
-    config = _shrink_to_fit(dist_ctx, _with_few_workers(dist_ctx, full_config))
+    config = _with_one_micro_batch_each(dist_ctx, _with_few_workers(dist_ctx, full_config))
     train_step = TrainStep(dist_ctx, config, Planner(dist_ctx, config).plan())
     train_state.initialize(train_step, pretrained)
 
@@ -56,14 +56,8 @@ def _with_few_workers(dist_ctx: DistContext, config: ResolvedConfig) -> Resolved
     return with_values(config, {"train.num_workers": min(workers, _MAX_WORKERS)})
 
 
-def _shrink_to_fit(dist_ctx: DistContext, config: ResolvedConfig) -> ResolvedConfig:
-    """Give each rank one micro-batch: the largest that fits, of those that divide the configured one."""
-    full_size = config.train.batch_size_per_gpu
-    largest = min(full_size, _CPU_BATCH_SIZE) if dist_ctx.device.type == "cpu" else full_size
-    sizes = [size for size in range(largest, 0, -1) if full_size % size == 0]
-    for size in sizes:
-        changes = {"train.batch_size_per_gpu": size, "train.global_batch_size": size * dist_ctx.size}
-        config = with_values(config, changes)
-        if Planner(dist_ctx, config).fits():
-            break
-    return config
+def _with_one_micro_batch_each(dist_ctx: DistContext, config: ResolvedConfig) -> ResolvedConfig:
+    size = config.train.batch_size_per_gpu
+    if dist_ctx.device.type == "cpu":
+        size = min(size, _CPU_BATCH_SIZE)
+    return with_values(config, {"train.batch_size_per_gpu": size, "train.global_batch_size": size * dist_ctx.size})

@@ -9,9 +9,10 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from dinov2_win.config import Config, resolve, with_values
+from dinov2_win.data.batches import MicroBatch
 from dinov2_win.data.dataset import Dataset
 from dinov2_win.data.decoding import Decoding, decode
-from dinov2_win.data.loader import Loader, MicroBatch
+from dinov2_win.data.loader import Loader
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.data.source import UnreadableImage
 from dinov2_win.evaluation import knn
@@ -67,7 +68,7 @@ def crop_grid(dataset: Dataset, config: Config, count: int) -> Image.Image:
     batch = _first_micro_batch(dataset, config, count)
     preprocessing = Preprocessing.from_config(config)
     global_crops, *local_crops = [_denormalize(crops, preprocessing) for crops in batch.crops]
-    masked_crops = _gray_out(global_crops, batch.masks, config.student.patch_size)
+    masked_crops = _gray_out(global_crops, torch.from_numpy(batch.masks), config.student.patch_size)
 
     zoom = max(1, THUMBNAIL_SIZE // config.crops.global_crops_size)
     pictures = []

@@ -6,7 +6,7 @@ from updates import assert_follows, assert_found_its_loss_scale, settled_loss_sc
 
 pytestmark = pytest.mark.cuda
 
-EVEN = "train.global_batch_size=16"  # each rank accumulates two micro-batches
+EVEN = "train.global_batch_size=16"  # each rank has two micro-batches
 UNEVEN = "train.global_batch_size=12"  # one rank accumulates two, and the other takes one
 ON_CARDS = ("--device", "cuda")
 
@@ -24,21 +24,21 @@ def cpu_run(photos, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "precision", "workers", "activation_checkpointing"),
+    ("strategy", "precision", "workers", "activation_checkpointing", "images_per_pass"),
     [
-        ("ddp", "fp32", 0, False),
-        ("ddp", "bf16", 1, False),
-        ("ddp", "fp16", 0, True),
-        ("fsdp", "fp32", 0, True),
-        ("fsdp", "bf16", 0, False),
-        ("fsdp", "fp16", 1, False),
-        ("fsdp_full", "fp32", 0, False),
-        ("fsdp_full", "bf16", 0, True),
-        ("fsdp_full", "fp16", 0, False),
+        ("ddp", "fp32", 0, False, 3),
+        ("ddp", "bf16", 1, False, 8),
+        ("ddp", "fp16", 0, True, 4),
+        ("fsdp", "fp32", 0, True, 8),
+        ("fsdp", "bf16", 0, False, 4),
+        ("fsdp", "fp16", 1, False, 3),
+        ("fsdp_full", "fp32", 0, False, 4),
+        ("fsdp_full", "bf16", 0, True, 3),
+        ("fsdp_full", "fp16", 0, False, 8),
     ],
 )
 def test_two_cards_follow_the_cpu_across_a_resume(
-    strategy, precision, workers, activation_checkpointing, pair, photos, cpu_run, tmp_path
+    strategy, precision, workers, activation_checkpointing, images_per_pass, pair, photos, cpu_run, tmp_path
 ):
     """The first half of each run signals on the host, and the second half on the stream."""
     run = tmp_path / "run"
@@ -47,12 +47,14 @@ def test_two_cards_follow_the_cpu_across_a_resume(
         f"parallel.strategy={strategy}",
         f"train.precision={precision}",
         f"train.activation_checkpointing={activation_checkpointing}",
+        f"train.images_per_pass={images_per_pass}",  # a micro-batch has 4
     )
     arguments = (photos, run, EVEN, *ON_CARDS, *settings)
 
     first_half = ("parallel.stream_signals=false", f"train.num_workers={workers}", "--stop-at", 4)
     output = pair.call(train_from_settled_scale, *arguments, *first_half)[0]
     assert f"Using {precision}, {strategy}," in output
+    assert "packed attention" in output
     assert f"{workers} loader workers" in output
 
     second_half = ("parallel.stream_signals=true", "train.num_workers=0")

@@ -1,5 +1,6 @@
 """Compiled blocks give the plain gradients, and a compiler that fails costs nothing but speed."""
 
+import dataclasses
 import importlib.util
 import os
 from functools import partial
@@ -13,7 +14,8 @@ from helpers import tiny_config
 from torch._dynamo.backends.common import aot_autograd
 
 from dinov2_win.fast_paths import optimize_for_training
-from dinov2_win.fast_paths.compilation import separate_compile_caches
+from dinov2_win.fast_paths.attention import KERNELS
+from dinov2_win.fast_paths.compilation import compile_with_own_cache, separate_compile_caches
 from dinov2_win.model.architecture import Architecture
 from dinov2_win.model.vit import VisionTransformer
 from dinov2_win.training.accelerators import choose_compile
@@ -23,15 +25,15 @@ ARCH = Architecture(embed_dim=16, depth=2, num_heads=2, patch_size=4, image_size
 
 def test_compile_falls_back_without_triton(printed, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert not choose_compile(tiny_config("train.steps=5000"), torch.device("cuda"), torch.bfloat16)
-    assert "triton-windows" in printed()
+    assert not choose_compile(tiny_config("train.steps=5000"), torch.device("cuda"), torch.bfloat16, 4)
+    assert "Triton is not installed" in printed()
 
 
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.cuda)]
 )
 def test_compiled_blocks_give_the_same_gradients(device, printed):
-    if not choose_compile(tiny_config("train.compile=true"), torch.device(device), torch.float32):
+    if not choose_compile(tiny_config("train.compile=true"), torch.device(device), torch.float32, 4):
         pytest.skip("no compiler")
     model = VisionTransformer(ARCH).to(device)
     crops = [torch.randn(4, 3, side, side, device=device) for side in (16, 8)]
@@ -41,9 +43,37 @@ def test_compiled_blocks_give_the_same_gradients(device, printed):
         return torch.autograd.grad(sum(x[..., 0].mean() for x in tokens), list(model.blocks.parameters()))
 
     eager = gradients()
-    optimize_for_training(model, device, activation_checkpointing=True, compile_blocks=True)
+    optimize_for_training(model, device, recomputed_blocks=2, compile_blocks=True)
     torch.testing.assert_close(gradients(), eager, atol=1e-4, rtol=1e-3)
     assert "Going without" not in printed()
+
+
+@pytest.mark.parametrize(("ffn_layer", "drop_rate", "recomputed_blocks"), [("swiglu", 0.4, 0), ("mlp", 0.0, 1)])
+def test_a_block_is_one_graph_for_every_step(ffn_layer, drop_rate, recomputed_blocks, compile_caches, monkeypatch):
+    """With `fullgraph`, Dynamo raises at a graph break. Only the code generator is left out."""
+    graphs = []
+
+    def generate(graph, inputs):
+        graphs.append(graph)
+        return make_boxed_func(graph.forward)
+
+    def gradients(seed):
+        tokens = model.encode(crops, drop_rates=[drop_rate] * 2, rng=np.random.default_rng(seed))
+        return torch.autograd.grad(sum(x.sin().mean() for x in tokens), list(model.blocks.parameters()))
+
+    torch.compiler.reset()
+    compiler = partial(torch.compile, fullgraph=True, backend=aot_autograd(fw_compiler=generate))
+    monkeypatch.setattr(torch, "compile", compiler)
+    model = VisionTransformer(dataclasses.replace(ARCH, ffn_layer=ffn_layer))
+    crops = [torch.randn(4, 3, side, side, dtype=torch.float64) for side in (16, 8)]  # so that the weights are cast
+    eager = [gradients(seed) for seed in range(2)]
+
+    optimize_for_training(model, "cuda", recomputed_blocks=recomputed_blocks)
+    block = model.blocks[0]
+    block.attention_kernel = KERNELS["packed"]
+    block.forward = compile_with_own_cache(block.forward)
+    torch.testing.assert_close([gradients(seed) for seed in range(2)], eager)
+    assert len(graphs) == 2  # forward and backward
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from dinov2_win.method import cross_entropy
 from dinov2_win.method.losses import dino_loss, ibot_loss, koleo_loss
-from dinov2_win.method.targets import TeacherProbs
+from dinov2_win.method.targets import StepLogits, TeacherProbs, sinkhorn_knopp
 from dinov2_win.model.head import FactoredLogits
 
 B = 3  # images
@@ -17,7 +17,7 @@ D = 5  # the width of the features and of the bottleneck
 @pytest.fixture(autouse=True)
 def seeded_and_in_small_chunks(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setitem(cross_entropy.CHUNK_LOGITS, "cpu", 4 * K)
+    monkeypatch.setitem(cross_entropy.CHUNK_BYTES, "cpu", 4 * K * torch.float32.itemsize)
 
 
 def random_logits(rows):
@@ -77,13 +77,43 @@ def test_ibot_loss_weighs_each_crop_alike_however_many_patches_it_masks():
 
 
 def test_koleo_loss_is_minus_the_mean_log_distance_to_the_nearest_neighbor():
-    features = torch.randn(7, D, requires_grad=True)
+    features = torch.randn(3, 7, D, requires_grad=True)
 
-    unit = features / features.norm(dim=1, keepdim=True)
     log_distances = []
-    for i in range(len(unit)):
-        nearest = min((unit[i] - unit[j] + 1e-8).norm() for j in range(len(unit)) if j != i)
-        log_distances.append((nearest + 1e-8).log())
-    expected = -sum(log_distances) / len(unit)
+    for unit in features / features.norm(dim=2, keepdim=True):
+        for i in range(len(unit)):
+            nearest = min((unit[i] - unit[j] + 1e-8).norm() for j in range(len(unit)) if j != i)
+            log_distances.append((nearest + 1e-8).log())
+    expected = -sum(log_distances) / len(log_distances)
 
     assert_same_value_and_gradients(koleo_loss(features), expected, inputs=features)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("spread", [0.05, 1.0], ids=["collapsed features", "spread features"])
+def test_fp16_logits_follow_fp32_with_the_papers_number_of_prototypes(spread):
+    """Here most probabilities are below fp16's normal range, and a row's weight is too small for it."""
+
+    def random_head():
+        bottleneck = F.normalize(torch.ones(64, 32) + spread * 8 * torch.randn(64, 32))
+        return FactoredLogits(bottleneck.cuda().requires_grad_(), prototypes.cuda().requires_grad_())
+
+    def loss_and_gradients(dtype):
+        logits = StepLogits(dtype)
+        with torch.no_grad():
+            logits.append(teacher)
+            [bias] = sinkhorn_knopp([logits], 0.04, all_gather=lambda x: x[None])
+        [probs] = logits.to_probs(0.04, bias)
+        weights = torch.full((64,), 1e-6, device="cuda")
+        loss, _ = cross_entropy.chunked_cross_entropy(student, probs.compute, weights, 0.1, dtype)
+        return loss, torch.autograd.grad(loss, student)
+
+    prototypes = F.normalize(torch.randn(131072, 32))
+    teacher = random_head()
+    student = random_head()
+    expected_loss, expected_gradients = loss_and_gradients(torch.float32)
+    loss, gradients = loss_and_gradients(torch.float16)
+
+    assert loss.item() == pytest.approx(expected_loss.item(), rel=1e-3)
+    for gradient, expected in zip(gradients, expected_gradients):
+        assert (gradient - expected).norm() < 0.01 * expected.norm()

@@ -3,21 +3,20 @@
 import json
 import math
 
-import numpy as np
 import pytest
 import torch
 from helpers import ROOT, on_ranks
 from safetensors.torch import load_file
 
 from dinov2_win.config import build_config, parse_overrides, read_settings, resolve
-from dinov2_win.data.loader import MicroBatch
+from dinov2_win.data.batches import MicroBatch
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.distributed.dtensors import full_tensor
 from dinov2_win.fast_paths import cpu_tuning
 from dinov2_win.method import cross_entropy
-from dinov2_win.training import parallelize, train_state
+from dinov2_win.training import fsdp, train_state
 from dinov2_win.training.load_balancer import LoadBalancer
-from dinov2_win.training.planner import Plan
+from dinov2_win.training.plan import Plan
 from dinov2_win.training.train_step import TrainStep
 
 CASES = sorted(path.parent for path in (ROOT / "tests" / "fixtures" / "reference").glob("*/steps.json"))
@@ -55,7 +54,9 @@ def recorded_micro_batch(tensors, step, rank, device):
     crops = [inputs["global_crops"].to(device, torch.float32)]
     if len(inputs.get("local_crops", [])) > 0:
         crops.append(inputs["local_crops"].to(device, torch.float32))
-    return MicroBatch.of(crops, inputs["masks"].bool().numpy(), np.random.default_rng(0))
+    return MicroBatch(
+        crops, inputs["masks"].bool().numpy(), branch_scales=[]
+    )  # the recordings have no stochastic depth
 
 
 def assert_logged(logged, expected, step):
@@ -87,8 +88,9 @@ def replay(dist_ctx, case, plan):
         micro_batches = [
             recorded_micro_batch(tensors, step, index % recorded_ranks, dist_ctx.device) for index in micro_batch_ids
         ]
-        step_losses = train_step.forward_backward(micro_batches)
+        step_losses = train_step.forward_backward(train_step.regroup(micro_batches))
         if step == 0:
+            train_step.parallel.wait_for_grads()
             for name, grad in sorted(with_prefix(tensors, "gradient.").items()):
                 assert_near(full_tensor(student_weights[name].grad), grad, 1e-4, name)
         assert_logged(train_step.update(step_losses), expected, step)
@@ -100,27 +102,40 @@ def replay(dist_ctx, case, plan):
 
 def replay_under_each_strategy(dist_ctx, cases):
     """FSDP shards block by block, as on a GPU. On a CPU it also runs as one unit, as it does for small models."""
+    on_cpu = dist_ctx.device.type == "cpu"
     variants = [("ddp", 0), ("fsdp", 0), ("fsdp_full", 0)]
-    if dist_ctx.device.type == "cpu":
+    if on_cpu:
         variants.append(("fsdp", 10**9))
-    for case in cases:
-        for strategy, one_unit_limit in variants:
-            parallelize.ONE_UNIT_LIMIT = one_unit_limit
+    for case_index, case in enumerate(cases):
+        for variant_index, (strategy, one_unit_limit) in enumerate(variants):
+            is_split = (case_index + variant_index) % 2  # so each strategy, and each case, runs both ways
+            plan = Plan(
+                strategy=strategy, images_per_pass=3 if is_split else None, attention="sdpa" if on_cpu else "packed"
+            )
+            fsdp.ONE_UNIT_LIMIT = one_unit_limit
             try:
-                replay(dist_ctx, case, Plan(strategy=strategy))
+                replay(dist_ctx, case, plan)
             except AssertionError as error:
-                raise AssertionError(f"{case.name} under {strategy}") from error
+                raise AssertionError(f"{case.name} under {plan}") from error
     return len(cases)
 
 
-@pytest.mark.parametrize(("as_at_full_size", "activation_checkpointing"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(
+    ("as_at_full_size", "plan"),
+    [
+        pytest.param(False, Plan(), id="plain"),
+        pytest.param(True, Plan(images_per_pass=1000), id="joined"),
+        pytest.param(False, Plan(images_per_pass=3), id="split"),
+        pytest.param(True, Plan(recomputed_blocks=1), id="partly recomputed"),
+    ],
+)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_reference_in_one_process(case, as_at_full_size, activation_checkpointing, monkeypatch):
+def test_reference_in_one_process(case, as_at_full_size, plan, monkeypatch):
     if as_at_full_size:  # the paths that only large tensors take
-        monkeypatch.setitem(cross_entropy.CHUNK_LOGITS, "cpu", 500)
+        monkeypatch.setitem(cross_entropy.CHUNK_BYTES, "cpu", 2000)
         monkeypatch.setattr(cpu_tuning, "RECOMPUTE_MIN_BYTES", 0)
         monkeypatch.setattr(cpu_tuning, "ONEDNN_MIN_MULTIPLIES", 0)
-    replay(DistContext(), case, Plan(activation_checkpointing=activation_checkpointing))
+    replay(DistContext(), case, plan)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

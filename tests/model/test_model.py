@@ -9,7 +9,7 @@ import torch
 import dinov2_win
 from dinov2_win.config import build_config, parse_overrides
 from dinov2_win.model.architecture import Architecture
-from dinov2_win.model.drop_path import block_drop_rates, branch_scale, draw_kept
+from dinov2_win.model.drop_path import block_drop_rates, draw_branch_scales
 from dinov2_win.model.vit import VisionTransformer
 from dinov2_win.weights.backbone import build_on_meta
 
@@ -73,11 +73,8 @@ def test_sides_that_are_no_multiple_of_the_patch_size_are_refused():
 
 def test_stochastic_depth_keeps_an_exact_share_and_the_mean():
     rates = block_drop_rates(0.4, depth=2, uniform=False)
-    first_attn, first_mlp, second_attn, second_mlp = draw_kept([10, 1], rates, np.random.default_rng(0))
-    assert first_attn == first_mlp == []
-    assert [len(indices) for indices in second_attn] == [6, 1]
-    assert set(second_attn[0]) != set(second_mlp[0])
-
-    scale = branch_scale(second_attn[0], torch.empty(10, 5, 8))
-    assert scale.count_nonzero() == 6
-    assert scale.mean() == pytest.approx(1)
+    of_ten, of_one = draw_branch_scales([10, 1], rates, np.random.default_rng(0))
+    assert (of_ten > 0).sum(1).tolist() == [10, 10, 6, 6]
+    assert (of_one == 1).all()  # a branch keeps at least one sequence
+    assert (of_ten[2] != of_ten[3]).any()
+    np.testing.assert_allclose(of_ten.mean(1), 1)

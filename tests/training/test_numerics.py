@@ -16,7 +16,7 @@ from dinov2_win.method.targets import StepLogits, sinkhorn_knopp
 from dinov2_win.model.head import FactoredLogits
 from dinov2_win.training import train_state
 from dinov2_win.training.loss_scaler import LossScaler
-from dinov2_win.training.planner import Plan
+from dinov2_win.training.plan import Plan
 from dinov2_win.training.schedules import schedule_at
 from dinov2_win.training.train_step import TrainStep
 
@@ -71,7 +71,8 @@ def poison_second_rank(dist_ctx, photos, strategy, *settings):
     assert math.isnan(train_step([batches[1]])["total_loss"])
 
     # The loss is finite, but a gradient is not.
-    step_losses = train_step.forward_backward([batches[2]])
+    step_losses = train_step.forward_backward(train_step.regroup([batches[2]]))
+    train_step.parallel.wait_for_grads()
     if dist_ctx.rank == 1:
         train_step.method.trained.params_by_name["backbone.norm.bias"].grad.mul_(torch.inf)
     train_step.update(step_losses)
@@ -136,9 +137,10 @@ def test_sinkhorn_knopp_survives_logits_whose_exponential_overflows():
         expected = expected / expected.sum(0)
         expected = expected / expected.sum(1, keepdim=True)
 
-    logits = StepLogits()
+    logits = StepLogits(torch.float32)
     logits.append(FactoredLogits(bottleneck, prototypes))
-    [probs] = sinkhorn_knopp(logits, 0.04, all_gather=lambda x: x[None])
+    [bias] = sinkhorn_knopp([logits], 0.04, all_gather=lambda x: x[None])
+    [probs] = logits.to_probs(0.04, bias)
     torch.testing.assert_close(probs.compute(), expected.float(), atol=1e-4, rtol=1e-3)
 
 

@@ -13,8 +13,11 @@ from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.system import gpus, hardware, host_memory
 from dinov2_win.training import planner, trial
-from dinov2_win.training.memory import MemoryModel
 from dinov2_win.training.planner import Planner
+from dinov2_win.training.search import CandidateSearch
+from dinov2_win.training.speed import card_rates
+
+RTX_4090 = card_rates(multiprocessors=128, dtype=torch.bfloat16)
 
 
 def vitl14_config(*overrides):
@@ -31,43 +34,57 @@ class IdenticalRanks(DistContext):
 
 @pytest.fixture
 def plan(monkeypatch):
-    """Return a function that plans ViT-L/14 on cards with `gib` free, and gives its strategy and checkpointing."""
+    """Return a function that plans ViT-L/14 on RTX 4090s with `gib` free: (strategy, recomputed, images in a pass)."""
 
-    def memory_model_for_gpus(config, ranks, dtype, _device_type):
-        return MemoryModel(config, ranks, dtype, "cuda")
+    def search_for_gpus(config, ranks, budget, dtype, *_):
+        return CandidateSearch(config, ranks, budget, dtype, "cuda", RTX_4090)
 
     def plan(*overrides, gib, ranks):
         monkeypatch.setattr(hardware, "free_memory", lambda *_: gib * hardware.GIB)
         config = vitl14_config(f"train.global_batch_size={32 * ranks}", *overrides)
         chosen = Planner(IdenticalRanks(size=ranks), config).plan()
-        return chosen.strategy, chosen.activation_checkpointing
+        return chosen.strategy, chosen.recomputed_blocks, chosen.images_per_pass
 
-    monkeypatch.setattr(planner, "MemoryModel", memory_model_for_gpus)
+    monkeypatch.setattr(planner, "CandidateSearch", search_for_gpus)
     return plan
 
 
-def test_the_fastest_strategy_that_fits_is_chosen(plan):
-    assert plan(gib=79, ranks=2) == ("ddp", False)
-    assert plan(gib=23, ranks=1) == ("ddp", True)
-    assert plan(gib=11, ranks=2) == ("fsdp", True)
-
-    users_choice = ("parallel.strategy=fsdp_full", "train.activation_checkpointing=true")
-    assert plan(*users_choice, gib=79, ranks=2) == ("fsdp_full", True)
-
-
-def test_room_is_left_for_fragmentation_under_fsdp(plan):
-    """This step peaks at 6.6 GiB, and yet the allocator cannot serve it from 7.5."""
-    with pytest.raises(UserError, match=r"would fit: .*batch_size_per_gpu="):
-        plan(gib=7.5, ranks=2)
+def test_only_as_many_blocks_are_recomputed_as_memory_needs(plan):
+    counts = [plan(gib=gib, ranks=1)[1] for gib in (79, 23, 19, 15)]
+    assert counts == sorted(set(counts))
+    assert counts[0] == 0
+    assert counts[1] <= 3
+    assert plan("train.activation_checkpointing=true", gib=79, ranks=1) == ("ddp", 24, 32)
 
 
-def test_what_does_not_fit_is_refused_with_settings_that_do(plan, printed):
-    with pytest.raises(UserError, match="These settings would fit") as refusal:
-        plan("train.batch_size_per_gpu=256", "train.global_batch_size=256", gib=23, ranks=1)
+def test_micro_batches_are_joined_where_memory_allows(plan):
+    assert plan("train.global_batch_size=128", gib=79, ranks=1) == ("ddp", 0, 128)
+    assert plan("train.global_batch_size=128", gib=48, ranks=1) == ("ddp", 0, 64)
+    assert plan("train.global_batch_size=128", "train.images_per_pass=32", gib=79, ranks=1) == ("ddp", 0, 32)
 
-    suggested = str(refusal.value).partition("would fit: ")[2].split()
-    assert plan(*suggested, gib=23, ranks=1)
+
+def test_a_micro_batch_that_does_not_fit_is_split(plan, printed):
+    *_, images_per_pass = plan("train.batch_size_per_gpu=256", "train.global_batch_size=256", gib=15, ranks=1)
+    assert images_per_pass < 256
+    assert plan(gib=7.2, ranks=2)[0] == "fsdp_full"
     assert "Warning" not in printed()
+
+
+def test_communication_counts_in_the_choice_of_a_strategy():
+    """`fsdp_full` leaves the most memory for activations, but sends the weights again for every pass."""
+
+    def strategy(link_bytes):
+        config = vitl14_config("train.global_batch_size=256")
+        rates = RTX_4090._replace(link_bytes=link_bytes)
+        return CandidateSearch(config, 2, 13 * hardware.GIB, torch.bfloat16, "cuda", rates).fastest().strategy
+
+    assert strategy(link_bytes=1e12) == "fsdp_full"
+    assert strategy(link_bytes=1e9) != "fsdp_full"
+
+
+def test_ddp_is_chosen_where_it_has_room(plan):
+    assert plan(gib=79, ranks=2) == ("ddp", 0, 32)
+    assert plan("parallel.strategy=fsdp_full", gib=79, ranks=2) == ("fsdp_full", 0, 32)
 
 
 def test_a_model_that_cannot_fit_at_all_is_refused(plan):
@@ -76,18 +93,24 @@ def test_a_model_that_cannot_fit_at_all_is_refused(plan):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "setting", "expected"),
+    ("ranks", "gib", "setting", "advice"),
     [
-        (1, "train.activation_checkpointing=false", ("ddp", False)),
-        (2, "train.activation_checkpointing=true", ("fsdp_full", True)),
-        (2, "parallel.strategy=ddp", ("ddp", True)),
+        (1, 6, "train.activation_checkpointing=false", "smaller model"),
+        (2, 8, "parallel.strategy=ddp", "would fit: parallel.strategy=auto"),
+        (1, 12, "train.images_per_pass=512", "would fit: train.images_per_pass=auto"),
     ],
 )
-def test_a_strategy_that_the_user_chose_is_tried_with_a_warning(plan, printed, ranks, setting, expected):
-    assert plan(setting, gib=6, ranks=ranks) == expected
+def test_what_the_user_chose_is_tried_with_a_warning(plan, printed, ranks, gib, setting, advice):
+    larger_step = "train.global_batch_size=512"
+    plan(setting, larger_step, gib=gib, ranks=ranks)
     warning = printed().partition("Warning: ")[2]
-    assert "6.0 GiB are free" in warning
+    assert f"{gib}.0 GiB are free" in warning
     assert "Trying the chosen settings anyway" in warning
+    assert advice in warning
+
+    if "would fit" in advice:
+        plan(advice.removeprefix("would fit: "), larger_step, gib=gib, ranks=ranks)
+        assert "Warning" not in printed()
 
 
 @pytest.mark.parametrize(

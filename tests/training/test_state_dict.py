@@ -17,7 +17,7 @@ def test_a_loaded_state_continues_bit_for_bit(centering, photos):
     original = build_train_step(dist_ctx, tiny_config(f"train.centering={centering}"))
     restored = build_train_step(dist_ctx, tiny_config(f"train.centering={centering}", "train.seed=1"))
 
-    def micro_batches_of(step):  # drawn for each use, since a step advances their random generator
+    def micro_batches_of(step):
         with Loader(open_dataset(str(photos)), original.config, dist_ctx.device, torch.float32, workers=0) as loader:
             return list(loader.stream([step], range(1)))
 

@@ -1,0 +1,108 @@
+"""The strategies in which a rank holds whole networks: alone, or beside others under DDP."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from dinov2_win.distributed.context import DistContext
+from dinov2_win.fast_paths.casting import WeightCaster
+from dinov2_win.method.base import Method, Network
+from dinov2_win.system.torch_private import foreach_zero_
+
+# The last bucket is exchanged after backward has ended, and each bucket costs a rendezvous of the ranks.
+_BUCKETS = 32
+_MIN_BUCKET_MIB = 8
+
+
+class SingleRank:
+    """The networks on one device, with fp32 weights. The strategies for several ranks override what they need to."""
+
+    is_sharded = False  # whether each rank has only a part of the gradients
+    grad_divisor = 1  # by which the strategy divides the sum of the ranks' gradients
+
+    def __init__(self, method: Method, dist_ctx: DistContext, casters: Mapping[Network, WeightCaster]) -> None:
+        self._trained = method.trained
+        self._untrained = [network for network in method.networks.values() if network is not self._trained]
+        self._casters = casters
+        for network in method.networks.values():
+            network.materialize(dist_ctx.device)
+
+    def computing_targets(self) -> contextlib.AbstractContextManager[None]:
+        """Surround the forward passes at the start of a step, which have no backward pass."""
+        return self._reusing_casts(self._untrained)
+
+    def accumulating(self) -> contextlib.AbstractContextManager[None]:
+        """Surround all of a step's forward and backward passes."""
+        return self._reusing_casts([self._trained])
+
+    def one_pass(self, sync_grads: bool) -> contextlib.AbstractContextManager[None]:
+        """Surround one forward and backward pass. With `sync_grads`, it starts summing gradients over the ranks."""
+        return contextlib.nullcontext()
+
+    def wait_for_grads(self) -> None:
+        """Finish that sum. Until then, the gradients must not be touched."""
+
+    def zero_grad(self) -> None:
+        """Clear the gradients after a step."""
+        for weight in self._trained.params_by_name.values():
+            weight.grad = None
+
+    @contextlib.contextmanager
+    def _reusing_casts(self, networks: Iterable[Network]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for network in networks:
+                stack.enter_context(self._casters[network].reusing_copies())
+            yield
+
+
+class DDP(SingleRank):
+    """Every rank holds all weights. Gradients are summed, bucket by bucket, during the step's last backward pass."""
+
+    def __init__(self, method: Method, dist_ctx: DistContext, casters: Mapping[Network, WeightCaster]) -> None:
+        super().__init__(method, dist_ctx, casters)
+        self._weights = list(self._trained.params_by_name.values())
+        # DDP turns gradients that exist into views of its buckets at once. Any others become views only in the first
+        # backward pass that it synchronizes, so the first step would accumulate into a second copy.
+        for weight in self._weights:
+            weight.grad = torch.zeros_like(weight)
+        total_mib = sum(weight.nbytes for weight in self._weights) >> 20
+        self._ddp = nn.parallel.DistributedDataParallel(
+            self._trained.module,
+            process_group=dist_ctx.device_group,
+            gradient_as_bucket_view=True,
+            init_sync=False,
+            bucket_cap_mb=max(total_mib // _BUCKETS, _MIN_BUCKET_MIB),
+        )
+        self._pending: list[dist.Work] = []
+        self._ddp.register_comm_hook((dist_ctx.device_group, self._pending), _start_all_reduce)
+        self._trained.forward = self._ddp
+
+    def one_pass(self, sync_grads: bool) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if sync_grads else self._ddp.no_sync()
+
+    def wait_for_grads(self) -> None:
+        while self._pending:
+            self._pending.pop(0).wait()
+
+    def zero_grad(self) -> None:
+        # They are DDP's buckets, so new ones would take the memory twice.
+        foreach_zero_([weight.grad for weight in self._weights if weight.grad is not None])
+
+
+def _start_all_reduce(
+    state: tuple[dist.ProcessGroup, list[dist.Work]], bucket: dist.GradBucket
+) -> torch.futures.Future[Tensor]:
+    """Start summing a bucket in place, and tell DDP that it need not wait.
+
+    With host signals, that wait would block the host until the GPU has ended the backward pass. This way the host can
+    prepare the next step meanwhile. DDP has nothing else to do with the result, since the gradients are views of it.
+    """
+    group, pending = state
+    gradients = bucket.buffer()
+    pending.append(group.allreduce([gradients]))
+    done: torch.futures.Future[Tensor] = torch.futures.Future()
+    done.set_result(gradients)
+    return done
