@@ -1,6 +1,7 @@
 """The fixtures that all tests share, and the rules for tests that need a GPU."""
 
 import compileall
+import gc
 import os
 import signal
 import sys
@@ -30,6 +31,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--require-cards", action="store_true", help="without a card, fail CUDA tests instead of skipping")
+
+
+def pytest_collection_finish():
+    """Spare every later garbage collection, and the exit, a walk through all that the test modules have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -15,6 +15,7 @@ from unittest import mock
 
 import numpy as np
 import psutil
+from forking import forked_ranks
 from PIL import Image
 
 from dinov2_win.config import build_config, parse_overrides, read_settings, resolve
@@ -29,10 +30,14 @@ TINY = ROOT / "tests" / "fixtures" / "tiny.yaml"
 LOSSES = ("dino_global_crops_loss", "dino_local_crops_loss", "koleo_loss", "ibot_loss")
 
 
-def on_ranks(function, ranks, *arguments, device="cpu", timeout=120, **connection):
-    """Call `function(dist_ctx, *arguments)` in new processes, and return each rank's result."""
+def on_ranks(function, ranks, *arguments, device="cpu", timeout=120, spawn=False, **connection):
+    """Call `function(dist_ctx, *arguments)` in new processes, and return each rank's result.
+
+    Ranks on the CPU are forked, which is much faster. With `spawn`, they start as the product's own do.
+    """
     options = Launch(ranks, connection=Connection(device=device, timeout=timeout, **connection))
-    return launch(function, *arguments, options=options)
+    with contextlib.nullcontext() if spawn or device != "cpu" else forked_ranks():
+        return launch(function, *arguments, options=options)
 
 
 def free_port():
@@ -75,12 +80,19 @@ def command_here(name, *arguments, status=0):
     def only_rank(entry, given, options):
         return [rank.run(entry, given, Placement(None), options.connection)]
 
+    with mock.patch.object(launcher, "_attempt", only_rank):
+        return _call_main(name, arguments, status)
+
+
+def command_on_ranks(name, *arguments, status=0):
+    """Run a command whose launcher is this process, on forked CPU ranks. Return what the launcher printed."""
+    with forked_ranks():
+        return _call_main(name, arguments, status)
+
+
+def _call_main(name, arguments, status):
     output = io.StringIO()
-    with (
-        mock.patch.object(launcher, "_attempt", only_rank),
-        contextlib.redirect_stdout(output),
-        contextlib.redirect_stderr(output),
-    ):
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
         exit_code = importlib.import_module(f"dinov2_win.{name}").main(list(map(str, arguments)))
     logs.start_logging()  # closes the log file
     assert exit_code == status, output.getvalue()
@@ -90,6 +102,11 @@ def command_here(name, *arguments, status=0):
 def train_here(data, output, *arguments, status=0):
     """Train the tiny model in this process, and return what was printed."""
     return command_here("train", *train_arguments(data, output, *arguments), status=status)
+
+
+def train_on_ranks(data, output, *arguments, status=0):
+    """Train the tiny model on forked ranks, as many as `--nproc` says. Return what the launcher printed."""
+    return command_on_ranks("train", *train_arguments(data, output, *arguments), status=status)
 
 
 def saved_tensors(run_folder):

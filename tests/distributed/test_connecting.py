@@ -1,12 +1,14 @@
 """Joining a job: what is refused, what other libraries are told, and a backend that hangs."""
 
 import concurrent.futures
+import contextlib
 import os
 import threading
 
 import pytest
 import torch
 import torch.distributed as dist
+from forking import start_method
 from helpers import free_port
 
 import dinov2_win
@@ -149,7 +151,8 @@ class HangingGroup(process_group.HostProcessGroup):
 
 def script(rank, port, folder):
     check_torchrun_variables(rank, port, folder)
-    check_fallback_from_hanging_nccl(rank, folder)
+    with open(f"output{rank}", "w") as output, contextlib.redirect_stdout(output):
+        check_fallback_from_hanging_nccl(rank, folder)
 
 
 def check_torchrun_variables(rank, port, folder):
@@ -181,6 +184,7 @@ def check_fallback_from_hanging_nccl(rank, folder):
 
 
 @pytest.mark.windows
-def test_a_script_gets_torchruns_variables_and_shm_when_nccl_hangs(tmp_path, capfd):
-    torch.multiprocessing.spawn(script, (free_port(), str(tmp_path)), nprocs=2)
-    assert "Backend: shm (nccl: its first all-reduce did not finish within 1 s)" in capfd.readouterr().out
+def test_a_script_gets_torchruns_variables_and_shm_when_nccl_hangs(tmp_path):
+    torch.multiprocessing.start_processes(script, (free_port(), str(tmp_path)), nprocs=2, start_method=start_method())
+    output = (tmp_path / "output0").read_text()
+    assert "Backend: shm (nccl: its first all-reduce did not finish within 1 s)" in output

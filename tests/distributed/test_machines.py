@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 import torch.multiprocessing
+from forking import start_method
 from helpers import background, command_line, free_port, losses, metrics, run, train_arguments, train_here, wait_until
 
 from dinov2_win import train
@@ -70,7 +71,8 @@ def inside_a_group(rank, url, arguments):
 
 def test_inside_a_process_group_that_exists(photos, finished_run, tmp_path):
     arguments = list(map(str, train_arguments(photos, "run", BATCH, "parallel.strategy=fsdp")))
-    torch.multiprocessing.spawn(inside_a_group, ((tmp_path / "meeting").as_uri(), arguments), nprocs=2)
+    url = (tmp_path / "meeting").as_uri()
+    torch.multiprocessing.start_processes(inside_a_group, (url, arguments), nprocs=2, start_method=start_method())
     np.testing.assert_allclose(losses("run"), losses(finished_run), atol=2e-5)
 
 

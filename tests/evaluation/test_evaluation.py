@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import class_folders, command, command_here
+from helpers import class_folders, command_here, command_on_ranks
 from safetensors.torch import load_file
 
 from dinov2_win.evaluation.classifiers import Classifiers
@@ -87,7 +87,7 @@ def test_knn_on_three_ranks_gives_the_same_results_and_counts_each_image_once(ev
     options = ("--n-per-class-list", 2, "--n-tries", 3, "--batch-size", 5)
 
     one_rank = evaluate("knn", *options)
-    three_ranks = evaluate("knn", *options, "--nproc", 3, via=command)
+    three_ranks = evaluate("knn", *options, "--nproc", 3, via=command_on_ranks)
 
     assert one_rank == three_ranks
     assert one_rank["images"] == 12
@@ -97,7 +97,7 @@ def test_knn_on_three_ranks_gives_the_same_results_and_counts_each_image_once(ev
 def test_the_probe_on_two_ranks_trains_the_same_classifiers(evaluate, photos_with_a_corrupt_one):
     one_rank = evaluate("linear", *SHORT_PROBE, train=photos_with_a_corrupt_one, folder="one")
     two_ranks = evaluate(
-        "linear", *SHORT_PROBE, "--nproc", 2, train=photos_with_a_corrupt_one, folder="two", via=command
+        "linear", *SHORT_PROBE, "--nproc", 2, train=photos_with_a_corrupt_one, folder="two", via=command_on_ranks
     )
 
     assert one_rank == two_ranks

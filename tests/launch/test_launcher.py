@@ -9,10 +9,12 @@ import time
 from pathlib import Path
 
 import pytest
+from forking import forked_ranks
 from helpers import OWN_CONSOLE, ROOT, background, on_ranks, press_ctrl_c, wait_until
 
-from dinov2_win.distributed.placement import TcpAddress, inherited_placement, parse_address
+from dinov2_win.distributed.placement import Connection, TcpAddress, inherited_placement, parse_address
 from dinov2_win.errors import RunError
+from dinov2_win.launch.launcher import Launch, launch
 from dinov2_win.system import waiting
 
 
@@ -43,7 +45,7 @@ def misbehave(dist_ctx, how):
 )
 def test_one_ranks_failure_stops_all_and_is_named(how, message):
     with pytest.raises(RunError, match=message):
-        on_ranks(misbehave, 2, how, timeout=12 if how == "hang" else 120)
+        on_ranks(misbehave, 2, how, timeout=12 if how == "hang" else 120, spawn=how == "crash")
 
 
 def add_up(dist_ctx, number):
@@ -61,8 +63,9 @@ def test_two_jobs_run_at_once_whatever_the_environment_says(monkeypatch):
     for name, value in stale_variables.items():
         monkeypatch.setenv(name, value)
     assert inherited_placement() is None
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        assert list(pool.map(lambda number: on_ranks(add_up, 2, number), (1, 10))) == [[2, 2], [20, 20]]
+    options = Launch(ranks=2, connection=Connection(device="cpu", timeout=120))
+    with forked_ranks(), concurrent.futures.ThreadPoolExecutor() as pool:
+        assert list(pool.map(lambda number: launch(add_up, number, options=options), (1, 10))) == [[2, 2], [20, 20]]
 
 
 def ignore_requests(dist_ctx):
