@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -59,23 +60,36 @@ def test_the_example_learns_under_ddp_and_fsdp():
     assert max(losses) < 0.01
 
 
-def package_from(checkout, source):
-    """Return what pip is given to install `checkout` from a wheel, or from git."""
-    if source == "wheel":
-        run([sys.executable, "-m", "build", "--outdir", "dist", checkout])
-        [wheel] = Path("dist").glob("*.whl")
-        return wheel
+def released_wheel(checkout):
+    """Return the wheel that a release would have, which is built from the source archive."""
+    run([sys.executable, "-m", "build", "--outdir", "dist", checkout])
+    [wheel] = Path("dist").glob("*.whl")
+    return wheel
+
+
+def wheel_from_git(checkout):
+    """Return the wheel that pip builds when it is given the repository."""
     for line in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
         run(["git", *line.split()], cwd=checkout)
-    return f"git+{checkout.as_uri()}"
+    run([sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "from git", f"git+{checkout.as_uri()}"])
+    [wheel] = Path("from git").glob("*.whl")
+    return wheel
+
+
+def checksums(wheel):
+    """Return the checksum of each file in a wheel, except for RECORD, which only lists the others."""
+    with zipfile.ZipFile(wheel) as archive:
+        return {file.filename: file.CRC for file in archive.infolist() if not file.filename.endswith("/RECORD")}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_installed_package_trains_evaluates_and_exports(source, tmp_path, monkeypatch):
+def test_the_installed_package_trains_evaluates_and_exports(tmp_path, monkeypatch):
+    """A release and the repository give the same files, so running one of them speaks for both."""
     monkeypatch.delenv("PYTHONPATH")
     shutil.copytree(ROOT, "checkout", ignore=shutil.ignore_patterns(".*", "runs", "tests", "*.egg-info", "__pycache__"))
-    package = package_from(tmp_path / "checkout", source)
+    from_git = wheel_from_git(tmp_path / "checkout")
+    package = released_wheel(tmp_path / "checkout")
+    assert checksums(from_git) == checksums(package)
 
     run([sys.executable, "-m", "venv", "env"])
     scripts = Path(sysconfig.get_path("scripts", vars={"base": tmp_path / "env"}))
