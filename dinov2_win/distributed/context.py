@@ -1,6 +1,7 @@
 """This rank's view of the job. With one rank there is no process group, and collectives change nothing."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dinov2_win.system import hardware, waiting
+from dinov2_win.system.torch_private import all_gather_single
 
 log = logging.getLogger(__name__)
 
@@ -46,11 +48,25 @@ class DistContext:
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Return every rank's `tensor`, stacked as [ranks, ...]."""
-        parts = [tensor]
-        if self.size > 1:
-            parts = [torch.empty_like(tensor) for _ in range(self.size)]
-            dist.all_gather(parts, tensor, group=self._group(tensor))
-        return torch.stack(parts)
+        if self.size == 1:
+            return tensor[None].clone()
+        gathered = tensor.new_empty(self.size * tensor.numel())
+        all_gather_single(gathered, tensor.flatten(), group=self._group(tensor))
+        return gathered.view(self.size, *tensor.shape)
+
+    def start_all_gather(self, vector: Tensor) -> Callable[[], Tensor]:
+        """Start `all_gather` of a `vector` in the background. Return a function that waits for its result."""
+        if self.size == 1:
+            return lambda: vector[None]
+        gathered = vector.new_empty(self.size * len(vector))
+        work = all_gather_single(gathered, vector, group=self._group(vector), async_op=True)
+
+        def wait() -> Tensor:
+            assert work is not None, "An asynchronous call returns its handle."
+            work.wait()
+            return gathered.view(self.size, -1)
+
+        return wait
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         """Overwrite `tensor` with that of rank 0, and return it."""

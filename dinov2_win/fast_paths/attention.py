@@ -13,6 +13,9 @@ from dinov2_win.system.torch_private import efficient_attention_backward, effici
 AttentionKernel = Callable[[Tensor, PackedLayout], Tensor]
 
 _TOLERANCE = 0.05  # far above the rounding of half precision, and far below the error of a wrong kernel
+_NO_BIAS = None
+_NO_DROPOUT = 0.0
+_NO_MASK = 0
 
 
 def sdpa(qkv: Tensor, layout: PackedLayout) -> Tensor:
@@ -51,7 +54,7 @@ def why_unusable(kernel: AttentionKernel, device: torch.device, dtype: torch.dty
 
     def gradient(attend: AttentionKernel) -> Tensor:
         loss = attend(qkv, layout).square().sum()
-        return torch.autograd.grad(loss, qkv)[0].float()
+        return torch.autograd.grad(loss, qkv)[0].float().cpu()
 
     try:
         expected = gradient(sdpa)
@@ -68,18 +71,11 @@ class _PackedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, layout: PackedLayout) -> Tensor:
         longest = max(length for _, length in layout.shapes)
-        ctx.options = {
-            "bias": None,
-            "cu_seqlens_q": layout.starts,
-            "cu_seqlens_k": layout.starts,
-            "max_seqlen_q": longest,
-            "max_seqlen_k": longest,
-            "dropout_p": 0.0,
-            "custom_mask_type": 0,
-        }
+        # The arguments go by position, which the dispatcher reads faster. Queries and keys are the same sequences.
+        ctx.sequences = (layout.starts, layout.starts, longest, longest)
         q, k, v = qkv[None].unbind(2)  # [1, tokens, heads, head_dim]
         out, logsumexp, seed, offset, *_ = efficient_attention_forward(
-            q, k, v, compute_log_sumexp=ctx.needs_input_grad[0], **ctx.options
+            q, k, v, _NO_BIAS, *ctx.sequences, _NO_DROPOUT, _NO_MASK, ctx.needs_input_grad[0]
         )
         ctx.save_for_backward(qkv, out, logsumexp, seed, offset)
         return out[0]
@@ -87,15 +83,15 @@ class _PackedAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, None]:
         qkv, out, logsumexp, seed, offset = ctx.saved_tensors
+        tensors = (grad_out[None], *qkv[None].unbind(2), _NO_BIAS, out)
+        dropout = (_NO_DROPOUT, seed, offset)
         grad_q, *_ = efficient_attention_backward(
-            grad_out[None],
-            *qkv[None].unbind(2),
-            out=out,
-            logsumexp=logsumexp,
-            philox_seed=seed,
-            philox_offset=offset,
+            *tensors,
+            *ctx.sequences,
+            logsumexp,
+            *dropout,
+            _NO_MASK,
             bias_requires_grad=False,
             shared_storage_dqdkdv=True,
-            **ctx.options,
         )
         return grad_q.as_strided(qkv.shape, qkv.stride()), None  # It is the first third of one buffer, shaped like qkv.

@@ -32,6 +32,9 @@ from dinov2_win.model.drop_path import BranchScales
 from dinov2_win.model.layers import Block, LayerScale, Mlp, PatchEmbed, SwiGLU
 from dinov2_win.model.vit import VisionTransformer
 
+# Maps tokens to a residual branch's output, and to its LayerScale if that is still to be applied.
+Branch = Callable[[Tensor], tuple[Tensor, Tensor | None]]
+
 
 class PackedViT(VisionTransformer):
     """A `VisionTransformer` whose blocks are `PackedBlock`s."""
@@ -81,6 +84,16 @@ class BranchWeights(NamedTuple):
     last_bias: Tensor | None = None
     gamma: Tensor | None = None
 
+    def with_gamma_folded(self) -> "BranchWeights":
+        """Move gamma into the last layer, since gamma * (W x + b) = (gamma W) x + gamma b."""
+        if self.gamma is None:
+            return self
+        last_weight = self.last_weight * self.gamma[:, None]
+        last_bias = None if self.last_bias is None else self.last_bias * self.gamma
+        return BranchWeights(
+            self.norm_weight, self.norm_bias, self.first_weight, last_weight, self.first_bias, last_bias
+        )
+
 
 class PackedBlock(Block):
     """A `Block` on packed tokens [tokens, D], which it may overwrite. `optimize_for_training` sets the attributes."""
@@ -100,8 +113,8 @@ class PackedBlock(Block):
         wanted: Tensor | None,
     ) -> Tensor:
         """Return the `wanted` rows of the block's output, or else all."""
-        attn_layout = attn_rows.layout if attn_rows else layout
-        x = self._add_branch(x, lambda tokens: self._attention_branch(tokens, attn_layout), attn_rows)
+        attention = functools.partial(self._attention_branch, layout=attn_rows.layout if attn_rows else layout)
+        x = self._add_branch(x, attention, attn_rows)
         if wanted is None:
             return self._add_branch(x, self._mlp_branch, mlp_rows)
 
@@ -110,49 +123,51 @@ class PackedBlock(Block):
             return self._add_branch(wanted_x, self._mlp_branch, None)
         # Few rows are left, so the dropped ones are computed too, and scaled by 0.
         scale = x.new_zeros(len(x), 1).index_copy_(0, mlp_rows.rows, mlp_rows.scale)[wanted]
-        return self._add_branch(wanted_x, lambda tokens: self._mlp_branch(tokens) * scale, None)
+        return torch.addcmul(wanted_x, self._scaled(self._mlp_branch, wanted_x), scale)
 
-    def _add_branch(self, x: Tensor, branch: Callable[[Tensor], Tensor], kept: DropPathRows | None) -> Tensor:
+    def _add_branch(self, x: Tensor, branch: Branch, kept: DropPathRows | None) -> Tensor:
         """Return x + scale * branch(x) on the kept rows, and x on the others."""
-        if self.activation_checkpointing and torch.is_grad_enabled():
-            branch = functools.partial(_checkpoint, branch)
-        if kept is None:
-            return x + branch(x) if torch.is_grad_enabled() else branch(x).add_(x)
-        x, taken = TakeRows.apply(x, kept.rows)
-        return PutRows.apply(x, kept.rows, torch.addcmul(taken, branch(taken), kept.scale))
+        if kept is not None:
+            x, taken = TakeRows.apply(x, kept.rows)
+            return PutRows.apply(x, kept.rows, torch.addcmul(taken, self._scaled(branch, taken), kept.scale))
+        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return x + self._scaled(branch, x)
+        output, gamma = branch(x)
+        return x.add_(output) if gamma is None else x.addcmul_(output, gamma)
 
-    def _attention_branch(self, x: Tensor, layout: PackedLayout) -> Tensor:
+    def _scaled(self, branch: Branch, x: Tensor) -> Tensor:
+        """Return a branch's output with its LayerScale."""
+
+        def run(x: Tensor) -> Tensor:
+            output, gamma = branch(x)
+            return output if gamma is None else output * gamma
+
+        return _checkpoint(run, x) if self.activation_checkpointing and torch.is_grad_enabled() else run(x)
+
+    def _attention_branch(self, x: Tensor, layout: PackedLayout) -> tuple[Tensor, Tensor | None]:
         weights = self._cast(x.dtype, self.norm1, self.attn.qkv, self.attn.proj, self.ls1)
-        qkv = self._normalize_and_project(x, weights).unflatten(1, (3, self.attn.num_heads, -1))
-        return self._project_and_scale(self.attention_kernel(qkv, layout).flatten(1), weights)
+        qkv = self._normalize_and_project(x, weights).view(len(x), 3, self.attn.num_heads, -1)
+        mixed = self.attention_kernel(qkv, layout).flatten(1)
+        return self.linear(mixed, weights.last_weight, weights.last_bias), weights.gamma
 
-    def _mlp_branch(self, x: Tensor) -> Tensor:
+    def _mlp_branch(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         if not isinstance(self.mlp, Mlp | SwiGLU):
-            return self.ls2(self.mlp(self.norm2(x)))
+            return self.ls2(self.mlp(self.norm2(x))), None
         first_layer, activation, last_layer = self.mlp.children()
         weights = self._cast(x.dtype, self.norm2, first_layer, last_layer, self.ls2)
 
         def activate_and_project(hidden: Tensor) -> Tensor:
-            return self._project_and_scale(activation(hidden), weights)
+            return self.linear(activation(hidden), weights.last_weight, weights.last_bias)
 
         hidden = self._normalize_and_project(x, weights)
         limit = self.recompute_activation_above
         if limit is not None and hidden.requires_grad and hidden.numel() * hidden.element_size() > limit:
-            return _checkpoint(activate_and_project, hidden)
-        return activate_and_project(hidden)
+            return _checkpoint(activate_and_project, hidden), weights.gamma
+        return activate_and_project(hidden), weights.gamma
 
     def _normalize_and_project(self, x: Tensor, weights: BranchWeights) -> Tensor:
         normalized = F.layer_norm(x, x.shape[1:], weights.norm_weight, weights.norm_bias, self.norm1.eps)
         return self.linear(normalized, weights.first_weight, weights.first_bias)
-
-    def _project_and_scale(self, x: Tensor, weights: BranchWeights) -> Tensor:
-        """Return gamma * (W x + b). Since that is (gamma W) x + gamma b, one product is enough."""
-        weight, bias, gamma = weights.last_weight, weights.last_bias, weights.gamma
-        if gamma is None:
-            return self.linear(x, weight, bias)
-        if x.dtype == torch.float16:  # Here gamma W would underflow.
-            return self.linear(x, weight, bias) * gamma
-        return self.linear(x, weight * gamma[:, None], None if bias is None else bias * gamma)
 
     def _cast(
         self, dtype: torch.dtype, norm: nn.LayerNorm, first: nn.Module, last: nn.Module, layer_scale: nn.Module
@@ -163,7 +178,9 @@ class PackedBlock(Block):
         present = {name: weight for name, weight in zip(BranchWeights._fields, stored) if weight is not None}
         # A block is recomputed because memory is short, so it keeps no copies either.
         cast = self.caster.cast(list(present.values()), dtype, may_keep=not self.activation_checkpointing)
-        return BranchWeights(**dict(zip(present, cast)))
+        weights = BranchWeights(**dict(zip(present, cast)))
+        # In fp16, gamma W would underflow. Without gradients, the residual sum applies gamma for nothing.
+        return weights.with_gamma_folded() if torch.is_grad_enabled() and dtype != torch.float16 else weights
 
 
 def _layout_of(sequences: list[Tensor]) -> PackedLayout:

@@ -14,7 +14,7 @@ Each image is cut into two large *global* crops and several small *local* ones. 
 `losses.py` has the three losses, and `targets.py` makes the targets. docs/method.md explains why this works.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -28,7 +28,7 @@ from dinov2_win.method.cross_entropy import logits_dtype
 from dinov2_win.method.losses import dino_loss, ibot_loss, koleo_loss
 from dinov2_win.method.micro_batches import by_crop_and_micro_batch, join_images, rest_of_micro_batch
 from dinov2_win.method.network import BackboneWithHeads
-from dinov2_win.method.targets import AllGather, StepLogits, TeacherProbs, sinkhorn_knopp, update_centers_
+from dinov2_win.method.targets import StartAllGather, StepLogits, TeacherProbs, sinkhorn_knopp, update_centers_
 
 
 @dataclass
@@ -47,7 +47,7 @@ class DINOv2(Method[Targets]):
 
     exported = "teacher"
 
-    def __init__(self, config: Config, device: torch.device, all_gather: AllGather) -> None:
+    def __init__(self, config: Config, device: torch.device, all_gather: StartAllGather) -> None:
         self.config = config
         self.all_gather = all_gather
         self.micro_batch_size = config.train.batch_size_per_gpu
@@ -61,25 +61,31 @@ class DINOv2(Method[Targets]):
         self.cls_center = torch.zeros(config.dino.head_n_prototypes, device=device)
         self.patch_center = torch.zeros(patch_head.head_n_prototypes, device=device)
 
+        # Sinkhorn-Knopp waits for the other ranks three times. It goes on between the student's first blocks, so that
+        # the GPU has work meanwhile.
+        self._balancing: Iterator[None] = iter(())
+        for block in self.student.module.backbone.blocks[1:4:2]:
+            block.register_forward_hook(lambda *_: next(self._balancing, None))
+
     @torch.no_grad()
     def compute_targets(self, batches: Sequence[Batch], teacher_temp: float) -> list[Targets]:
         # The teacher sees the global crops, unmasked. The targets depend on the whole step, so it comes first.
         crops = batches[0].global_crops
         dtype = logits_dtype(crops.device.type, crops.dtype)
-        cls_logits = StepLogits(dtype)
-        patch_logits = StepLogits(dtype)
+        cls_logits = StepLogits(dtype, teacher_temp)
+        patch_logits = StepLogits(dtype, teacher_temp)
+        cls_probs = []
+        patch_probs = []
         cls_tokens = []
         for batch in batches:
             teacher_out = self.teacher([batch.global_crops], score_patches=self._patches_to_score(batch))
-            cls_logits.append(teacher_out.cls_logits)
-            patch_logits.append(teacher_out.patch_logits, batch.patch_shares)
+            cls_probs.append(cls_logits.add(teacher_out.cls_logits))
+            patch_probs.append(patch_logits.add(teacher_out.patch_logits, batch.patch_shares))
             cls_tokens.append(teacher_out.cls_tokens)
             del teacher_out  # with its copy of the prototypes
 
         step_logits = [cls_logits, patch_logits] if self.config.ibot.loss_weight else [cls_logits]
-        biases = self._balancing_biases(step_logits, teacher_temp)
-        cls_probs = cls_logits.to_probs(teacher_temp, biases[0])
-        patch_probs = patch_logits.to_probs(teacher_temp, biases[-1])
+        self._start_balancing(step_logits)
         of_batches = zip(cls_probs, patch_probs, self._rests_for_koleo(batches), strict=True)
         feature_spread = self._mean_spread(cls_tokens)
         return [Targets(*of_batch, step_logits, feature_spread) for of_batch in of_batches]
@@ -92,6 +98,9 @@ class DINOv2(Method[Targets]):
             masks=batch.masks,
             branch_scales=batch.branch_scales,
         )
+
+        for _ in self._balancing:  # The targets are needed now.
+            pass
 
         # The logged terms are scaled as the original logs them, so they do not add up to the total.
         teacher_probs = targets.cls_probs.compute()
@@ -126,11 +135,14 @@ class DINOv2(Method[Targets]):
         # Stored checkpoints have these names, in this spelling.
         return super().state_dict() | {"centre.classes": self.cls_center, "centre.patches": self.patch_center}
 
-    def _balancing_biases(self, step_logits: list[StepLogits], temperature: float) -> list[Tensor]:
-        """Return what makes the targets use all prototypes. Otherwise both networks could agree on just one."""
+    def _start_balancing(self, step_logits: list[StepLogits]) -> None:
+        """Make the targets use all prototypes. Otherwise both networks could agree on just one."""
         if self.config.train.centering == "sinkhorn_knopp":
-            return sinkhorn_knopp(step_logits, temperature, self.all_gather)
-        return [-center / temperature for center in self._centers(step_logits)]  # softmax((z - center) / temperature)
+            self._balancing = sinkhorn_knopp(step_logits, self.all_gather)
+            next(self._balancing)
+        else:
+            for logits, center in zip(step_logits, self._centers(step_logits), strict=True):
+                logits.set_bias(-center / logits.temperature)  # which gives softmax((z - center) / temperature)
 
     def _centers(self, step_logits: list[StepLogits]) -> list[Tensor]:
         return [self.cls_center, self.patch_center][: len(step_logits)]

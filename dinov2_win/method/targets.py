@@ -5,7 +5,7 @@ used. DINOv2 has two ways to find it: centering, and Sinkhorn-Knopp. Both treat 
 but in step, so that the ranks exchange the sums of both at once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,8 +17,9 @@ from dinov2_win.model.head import FactoredLogits
 CENTER_MOMENTUM = 0.9
 SINKHORN_ITERATIONS = 3
 
-# A step may be divided among several devices. This takes one part's tensor, and returns all parts' as [parts, ...].
-AllGather = Callable[[Tensor], Tensor]
+# A step may be divided among several devices. This starts to exchange one part's vector, and returns a function that
+# waits for those of all parts, as [parts, n].
+StartAllGather = Callable[[Tensor], Callable[[], Tensor]]
 
 
 @dataclass
@@ -45,26 +46,37 @@ class TeacherProbs:
 
 
 class StepLogits:
-    """The teacher's logits for all batches of a step, in `dtype`. They share their prototypes, so one copy is kept."""
+    """The teacher's logits for all batches of a step, in `dtype`, and the bias that their targets share."""
 
     prototypes: Tensor
+    bias: Tensor
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, temperature: float) -> None:
         self.dtype = dtype
+        self.temperature = temperature
         self.bottlenecks: list[Tensor] = []
         self._shares: list[Tensor] = []
 
-    def append(self, logits: FactoredLogits, shares: Tensor | None = None) -> None:
-        """Add the logits of the next batch. `shares` weigh its rows in the step's mean, if they do not count alike."""
-        if not self.bottlenecks:
+    def add(self, logits: FactoredLogits, shares: Tensor | None = None) -> TeacherProbs:
+        """Add the logits of the next batch, and return its targets, which follow any later `set_bias`.
+
+        `shares` weigh its rows in the step's mean, if they do not count alike.
+        """
+        if not self.bottlenecks:  # All batches have the same prototypes, so one copy is enough.
             self.prototypes = logits.prototypes.to(self.dtype)
+            self.bias = self.prototypes.new_zeros(len(self.prototypes))
         self.bottlenecks.append(logits.bottleneck.to(self.dtype))
         if shares is not None:
             self._shares.append(shares)
+        return self._probs_of(self.bottlenecks[-1])
 
-    def all_rows(self) -> FactoredLogits:
-        """Return the logits of all batches as one."""
-        return FactoredLogits(torch.cat(self.bottlenecks), self.prototypes)
+    def set_bias(self, bias: Tensor) -> None:
+        """Give all targets this bias. The softmax ignores its mean, and fp16 is finest around 0."""
+        self.bias.copy_(bias if bias.dtype == self.dtype else bias - bias.mean())
+
+    def all_probs(self) -> TeacherProbs:
+        """Return the targets of all batches as one."""
+        return self._probs_of(torch.cat(self.bottlenecks))
 
     def sum_and_count(self) -> Tensor:
         """Return the weighted sum of the bottlenecks, followed by the sum of the weights."""
@@ -72,16 +84,14 @@ class StepLogits:
         shares = torch.cat(self._shares) if self._shares else rows.new_ones(len(rows))
         return torch.cat([shares @ rows, shares.sum(0, keepdim=True)])
 
-    def to_probs(self, temperature: float, bias: Tensor) -> list[TeacherProbs]:
-        """Return the targets of each batch."""
-        bias = _rounded(bias, self.dtype)
-        return [TeacherProbs(FactoredLogits(rows, self.prototypes), temperature, bias) for rows in self.bottlenecks]
+    def _probs_of(self, bottleneck: Tensor) -> TeacherProbs:
+        return TeacherProbs(FactoredLogits(bottleneck, self.prototypes), self.temperature, self.bias)
 
 
-def update_centers_(centers: Sequence[Tensor], logits: Sequence[StepLogits], all_gather: AllGather) -> None:
+def update_centers_(centers: Sequence[Tensor], logits: Sequence[StepLogits], all_gather: StartAllGather) -> None:
     """Set each center = 0.9 * center + 0.1 * (the step's mean logits) (Caron et al., 2021)."""
-    gathered = _all_gather_each([own.sum_and_count() for own in logits], all_gather)
-    for center, own, parts in zip(centers, logits, gathered, strict=True):
+    wait = _exchange([own.sum_and_count() for own in logits], all_gather)
+    for center, own, parts in zip(centers, logits, wait(), strict=True):
         sum_and_count = parts.sum(0)
         count = sum_and_count[-1]
         # Logits are linear in the bottleneck, so the mean logits are the logits of the mean bottleneck.
@@ -89,53 +99,56 @@ def update_centers_(centers: Sequence[Tensor], logits: Sequence[StepLogits], all
         center.copy_(torch.where(count > 0, mean_logits.lerp(center, CENTER_MOMENTUM), center))
 
 
-def sinkhorn_knopp(logits: Sequence[StepLogits], temperature: float, all_gather: AllGather) -> list[Tensor]:
-    """Return biases with which, over the whole step, all prototypes have about the same weight (Caron et al., 2020).
+def sinkhorn_knopp(logits: Sequence[StepLogits], all_gather: StartAllGather) -> Iterator[None]:
+    """Set biases with which, over the whole step, all prototypes have about the same weight (Caron et al., 2020).
 
     Starting from Q = exp(z / temperature), each iteration divides every column by its sum, and then every row by its
     sum. The first subtracts the logarithm of the column sums from the bias. The second is the softmax.
+
+    This yields whenever sums are on their way between the ranks, so that the caller can do other work meanwhile.
     """
-    all_rows = [own.all_rows() for own in logits]
+    all_probs = [own.all_probs() for own in logits]
 
     # No row is normalized yet, so exp could overflow. The first column sums are therefore taken in logarithms.
-    log_sums = [_log_column_sums(rows, temperature) for rows in all_rows]
-    biases = [-parts.logsumexp(0) for parts in _all_gather_each(log_sums, all_gather)]
+    wait = _exchange([_log_column_sums(probs) for probs in all_probs], all_gather)
+    yield
+    biases = [-parts.logsumexp(0) for parts in wait()]
+    _set_biases(logits, biases)
 
     for _ in range(SINKHORN_ITERATIONS - 1):
-        sums = [_column_sums(rows, temperature, bias) for rows, bias in zip(all_rows, biases, strict=True)]
-        for bias, parts in zip(biases, _all_gather_each(sums, all_gather), strict=True):
-            bias -= parts.sum(0).log()
-    return biases
+        wait = _exchange([_column_sums(probs) for probs in all_probs], all_gather)
+        yield
+        biases = [bias - parts.sum(0).log() for bias, parts in zip(biases, wait(), strict=True)]
+        _set_biases(logits, biases)
 
 
-def _log_column_sums(logits: FactoredLogits, temperature: float) -> Tensor:
-    """Return log sum_i exp(z_ik / temperature) for each prototype k."""
-    unbiased = TeacherProbs(logits, temperature, logits.prototypes.new_zeros(len(logits.prototypes)))
-    log_sums = torch.full_like(unbiased.bias, -torch.inf, dtype=torch.float32)
-    for rows in row_chunks(logits):
-        z = unbiased.biased_logits(rows)
+def _set_biases(logits: Sequence[StepLogits], biases: Sequence[Tensor]) -> None:
+    for own, bias in zip(logits, biases, strict=True):
+        own.set_bias(bias)
+
+
+def _log_column_sums(probs: TeacherProbs) -> Tensor:
+    """Return log sum_i exp(z_ik / temperature + bias_k) for each prototype k."""
+    log_sums = torch.full_like(probs.bias, -torch.inf, dtype=torch.float32)
+    for rows in row_chunks(probs.logits):
+        z = probs.biased_logits(rows)
         # In every row, log_softmax(z) = z - logsumexp(z). That is one kernel, where `logsumexp` has four.
         log_sums = log_sums.logaddexp(z[0].float() - z.log_softmax(0)[0])
     return log_sums
 
 
-def _column_sums(logits: FactoredLogits, temperature: float, bias: Tensor) -> Tensor:
-    """Return sum_i softmax(z_i / temperature + bias)_k for each prototype k.
+def _column_sums(probs: TeacherProbs) -> Tensor:
+    """Return the sum of each prototype's probabilities.
 
     The bias has just made each column's sum 1, so each column has a probability of 1 / K or more. Even fp16 holds that.
     """
-    probs = TeacherProbs(logits, temperature, _rounded(bias, logits.prototypes.dtype))
-    sums = torch.zeros_like(bias)
-    for rows in row_chunks(logits):
+    sums = torch.zeros_like(probs.bias, dtype=torch.float32)
+    for rows in row_chunks(probs.logits):
         sums += probs.compute(rows).sum(0, dtype=torch.float32)
     return sums
 
 
-def _rounded(bias: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return `bias` in `dtype`. The softmax ignores its mean, and fp16 is finest around 0."""
-    return bias if bias.dtype == dtype else (bias - bias.mean()).to(dtype)
-
-
-def _all_gather_each(vectors: Sequence[Tensor], all_gather: AllGather) -> Sequence[Tensor]:
-    """Return [parts, n] for each of `vectors` [n], from one exchange."""
-    return all_gather(torch.cat(list(vectors))).split([len(vector) for vector in vectors], dim=1)
+def _exchange(vectors: list[Tensor], all_gather: StartAllGather) -> Callable[[], Sequence[Tensor]]:
+    """Start one exchange of all `vectors`. Return a function that waits for [parts, n] of each."""
+    wait = all_gather(torch.cat(vectors))
+    return lambda: wait().split([len(vector) for vector in vectors], dim=1)

@@ -17,7 +17,9 @@ METHOD_ALIASES = {
 }
 
 
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed too
 foreach_copy_ = torch._foreach_copy_
+foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
 fused_adamw_ = torch._fused_adamw_
 weight_norm = torch._weight_norm

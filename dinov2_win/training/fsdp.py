@@ -2,7 +2,8 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -13,6 +14,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from dinov2_win.distributed.backend.process_group import HostProcessGroup
 from dinov2_win.distributed.context import DistContext
+from dinov2_win.fast_paths.casting import WeightCaster
 from dinov2_win.method.base import Method, Network
 from dinov2_win.method.network import BackboneWithHeads
 from dinov2_win.system.host_memory import keep_large_blocks
@@ -20,10 +22,13 @@ from dinov2_win.system.torch_private import forget_forward_order
 from dinov2_win.training.plan import Plan
 from dinov2_win.training.replicas import SingleRank
 from dinov2_win.training.timing import StepClock
+from dinov2_win.training.workload import count_parameters
 
 ONE_UNIT_LIMIT = 100_000_000  # parameters up to which FSDP on a CPU treats a whole network as one unit
 PENDING_REDUCTIONS = 3  # Each holds a unit's whole gradient, so their number is limited.
-_GATHERS_PER_UNIT = 3  # started as the teacher reaches a unit; more than two, so that the student's are ready in time
+_UNIT_PARAMETERS = 40_000_000  # up to which blocks share a unit
+_MOST_BLOCKS_IN_A_UNIT = 4
+_GATHERS_AHEAD = 4  # units; with more, the small exchanges of Sinkhorn-Knopp would queue behind them
 
 
 class FSDP(SingleRank):
@@ -31,11 +36,20 @@ class FSDP(SingleRank):
 
     Under `fsdp` it does so once a step, so ranks may take different numbers of micro-batches. Under `fsdp_full` it
     gathers each block for each use and frees it again, which needs less memory and more traffic.
+
+    Vectors, such as biases, stay whole on every rank. They are a thousandth of the values but most of the tensors, and
+    the host's work for FSDP grows with the number of tensors.
     """
 
-    is_sharded = True
-
-    def __init__(self, method: Method, dist_ctx: DistContext, plan: Plan, clock: StepClock) -> None:
+    def __init__(
+        self,
+        method: Method,
+        dist_ctx: DistContext,
+        casters: Mapping[Network, WeightCaster],
+        plan: Plan,
+        clock: StepClock,
+    ) -> None:
+        self._dist_ctx = dist_ctx
         self.grad_divisor = dist_ctx.size
         self._gather_for_each_use = plan.strategy == "fsdp_full"
         device_type = dist_ctx.device.type
@@ -44,17 +58,34 @@ class FSDP(SingleRank):
 
         mesh = DeviceMesh.from_group(cast(Any, dist_ctx.device_group), device_type)
         policy = MixedPrecisionPolicy(param_dtype=plan.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        units_by_network = {}
         for network in method.networks.values():
-            for module in self._choose_units(network.module, device_type):
-                fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=self._gather_for_each_use)
-                clock.watch_gathering(module)
-        super().__init__(method, dist_ctx, casters={})
+            root, *inner = _choose_units(network.module, plan.strategy, device_type)
+            vectors = {weight for weight in network.module.parameters() if weight.ndim == 1}
+            for modules in [*inner, root]:
+                fully_shard(
+                    modules,
+                    mesh=mesh,
+                    mp_policy=policy,
+                    reshard_after_forward=self._gather_for_each_use,
+                    ignored_params=vectors,
+                )
+                clock.watch_gathering(modules[0])
+            # Any module of a unit speaks for all of it.
+            units_by_network[network] = [cast(FSDPModule, modules[0]) for modules in [root, *inner]]
+        super().__init__(method, dist_ctx, casters)
+        self._vectors = [weight for weight in self._trained.params_by_name.values() if weight.ndim == 1]
+        self._vector_reduction: dist.Work | None = None
 
-        self._untrained_units = [unit for network in self._untrained for unit in _units_of(network)]
-        self._trained_units = _units_of(self._trained)
-        self._to_gather: deque[FSDPModule] = deque()
-        for unit in self._untrained_units:
-            cast(nn.Module, unit).register_forward_pre_hook(lambda *_: self._start_gathers(_GATHERS_PER_UNIT))
+        self._untrained_units = [unit for network in self._untrained for unit in units_by_network[network]]
+        self._trained_units = units_by_network[self._trained]
+        self._units = self._untrained_units + self._trained_units  # in the order in which a step first needs them
+        self._gathers_started = 0
+        if not self._gather_for_each_use:
+            # Starting a gather takes the host a while, so the GPU is given work before the full lead is built up.
+            for index, unit in enumerate(self._units):
+                hook = partial(self._start_gathers, index + min(index + 1, _GATHERS_AHEAD))
+                cast(nn.Module, unit).register_forward_pre_hook(hook, prepend=True)
 
         self._reduce_scatter = _BackgroundReduceScatter()
         if isinstance(dist_ctx.device_group, HostProcessGroup):  # NCCL's calls never block the host
@@ -62,22 +93,20 @@ class FSDP(SingleRank):
 
     @contextlib.contextmanager
     def computing_targets(self) -> Iterator[None]:
-        # The weights are gathered in the background while the teacher works. Starting a gather takes the host a while,
-        # so they are started a few at a time, between the teacher's blocks.
-        if not self._gather_for_each_use:
-            self._to_gather.extend(self._untrained_units + self._trained_units)
-            self._start_gathers(_GATHERS_PER_UNIT)
-        yield
+        self._gathers_started = 0
+        with super().computing_targets():
+            yield
         # No backward pass frees the teacher's gathered weights, and if they stayed they would miss its next update.
         for unit in self._untrained_units:
             unit.reshard()
             forget_forward_order(unit)
 
     @contextlib.contextmanager
-    def accumulating(self) -> Iterator[None]:
-        self._start_gathers(len(self._to_gather))
+    def accumulating(self, passes: int) -> Iterator[None]:
         self._reduce_scatter.in_background = True
-        yield
+        with super().accumulating(passes):
+            yield
+        self._start_averaging_vectors()
 
     @contextlib.contextmanager
     def one_pass(self, sync_grads: bool) -> Iterator[None]:
@@ -87,30 +116,60 @@ class FSDP(SingleRank):
         root.set_reshard_after_backward(reduces)
         yield
         if reduces and not sync_grads:  # FSDP will add each of the next pass's reductions to these at once.
-            self.wait_for_grads()
+            self._reduce_scatter.wait(until_pending=0)
             self._reduce_scatter.in_background = False
 
     def wait_for_grads(self) -> None:
         self._reduce_scatter.wait(until_pending=0)
+        if self._vector_reduction:
+            self._vector_reduction.wait()
+            self._vector_reduction = None
 
-    def _start_gathers(self, count: int) -> None:
-        for _ in range(min(count, len(self._to_gather))):
-            self._to_gather.popleft().unshard(async_op=True)
+    def _start_averaging_vectors(self) -> None:
+        joined = torch.cat([cast(Tensor, weight.grad) for weight in self._vectors])
+        group = self._dist_ctx.device_group
+        self._vector_reduction = dist.all_reduce(joined, dist.ReduceOp.AVG, group, async_op=True)
+        for weight, grad in zip(self._vectors, joined.split([len(weight) for weight in self._vectors]), strict=True):
+            weight.grad = grad
+
+    def _start_gathers(self, last_index: int, *_: object) -> None:
+        """Start gathering the units up to this one in the background. Only a step's first pass finds any left."""
+        for unit in self._units[self._gathers_started : last_index + 1]:
+            unit.unshard(async_op=True)
+            self._gathers_started += 1
 
     def _keep_the_host_free(self) -> None:
         """FSDP overlaps its collectives by streams, and calls them as blocking ones. With host signals, those block."""
         for unit in self._trained_units:
             unit.set_custom_reduce_scatter(cast(Any, self._reduce_scatter))
-        for unit in self._untrained_units + self._trained_units:
+        for unit in self._units:
             unit.set_custom_all_gather(cast(Any, _BackgroundAllGather()))
 
-    def _choose_units(self, network: BackboneWithHeads, device_type: str) -> list[nn.Module]:
-        """Return the modules whose weights are each gathered and reduced together, innermost first."""
-        is_small = sum(weight.numel() for weight in network.parameters()) <= ONE_UNIT_LIMIT
-        if device_type == "cpu" and is_small and not self._gather_for_each_use:
-            # A CPU cannot overlap reductions with backward, so more units would only make the ranks wait more often.
-            return [network]
-        return [*network.backbone.blocks, *network.heads, network]
+
+def blocks_in_a_unit(block_parameters: int, strategy: str) -> int:
+    """Return how many blocks share a unit at most. Each unit costs the host a millisecond for each collective."""
+    if strategy == "fsdp_full":
+        return 1
+    return min(max(_UNIT_PARAMETERS // block_parameters, 1), _MOST_BLOCKS_IN_A_UNIT)
+
+
+def _choose_units(network: BackboneWithHeads, strategy: str, device_type: str) -> list[list[nn.Module]]:
+    """Return the groups of modules whose weights are gathered and reduced together, in the order of their use."""
+    units: list[list[nn.Module]] = [[network]]  # This one takes whatever the others leave.
+    if device_type == "cpu" and count_parameters(network) <= ONE_UNIT_LIMIT and strategy == "fsdp":
+        return (
+            units  # A CPU cannot overlap reductions with backward, so more would only make the ranks wait more often.
+        )
+
+    # Nothing hides the first gather and the last reduction, so the units begin small: 1, 1, 2, 4, ... blocks.
+    blocks = list(network.backbone.blocks)
+    most = blocks_in_a_unit(count_parameters(blocks[0]), strategy)
+    start = 0
+    while start < len(blocks):
+        count = min(max(start, 1), most)
+        units.append(blocks[start : start + count])
+        start += count
+    return units + [[head] for head in network.heads]
 
 
 class _Collective:
@@ -151,8 +210,3 @@ class _BackgroundReduceScatter(_Collective):
         """Wait for the oldest reductions, until no more than this many are left."""
         while len(self._pending) > until_pending:
             self._pending.popleft().wait()
-
-
-def _units_of(network: Network) -> list[FSDPModule]:
-    """Return a network's units, in the order in which its forward pass needs them."""
-    return [module for module in network.module.modules() if isinstance(module, FSDPModule)]

@@ -8,7 +8,7 @@ import torch
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.evaluation.features import Resources
 from dinov2_win.method.cross_entropy import CHUNK_BYTES, logits_dtype
-from dinov2_win.training.fsdp import PENDING_REDUCTIONS
+from dinov2_win.training.fsdp import PENDING_REDUCTIONS, blocks_in_a_unit
 from dinov2_win.training.plan import Candidate
 from dinov2_win.training.workload import Workload
 
@@ -95,7 +95,10 @@ class MemoryModel:
 
     def _reductions(self, strategy: str) -> float:
         """Return the size of the whole gradients that FSDP is still reducing."""
-        return 0 if strategy == "ddp" else _FP32 * (PENDING_REDUCTIONS + 1) * self._work.block_parameters
+        if strategy == "ddp":
+            return 0
+        block = self._work.block_parameters
+        return _FP32 * (PENDING_REDUCTIONS + 1) * blocks_in_a_unit(block, strategy) * block
 
     def _casts(self, candidate: Candidate) -> float:
         """Return the size of the blocks' weights in the compute dtype. Recomputed blocks keep none."""

@@ -1,7 +1,9 @@
 """AdamW with the paper's parameter groups, on whatever shard of each parameter this rank holds."""
 
+import contextlib
+import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from dinov2_win.config import Config
 from dinov2_win.distributed.dtensors import copy_tensors_, to_local
-from dinov2_win.system.torch_private import fused_adamw_
+from dinov2_win.system.torch_private import foreach_norm, fused_adamw_
 from dinov2_win.training.schedules import ScheduleValues
 
 
@@ -51,9 +53,7 @@ class _GroupShards:
     parameters: list[Tensor] = field(default_factory=list)
     exp_avgs: list[Tensor] = field(default_factory=list)
     exp_avg_sqs: list[Tensor] = field(default_factory=list)
-
-    def grads(self) -> list[Tensor]:
-        return [to_local(weight.grad) for weight in self.parameters if weight.grad is not None]
+    grads: list[Tensor] = field(default_factory=list)  # only inside `holding_grads`
 
 
 class Optimizer:
@@ -76,12 +76,30 @@ class Optimizer:
                 shards.exp_avgs.append(to_local(self._exp_avg[name]))
                 shards.exp_avg_sqs.append(to_local(self._exp_avg_sq[name]))
 
-    def local_grad_norms(self) -> dict[str, Tensor]:
-        """Return the norm of this rank's shard of each module's gradient."""
-        return {
-            module: torch.nn.utils.get_total_norm([grad for shards in groups.values() for grad in shards.grads()])
-            for module, groups in self._groups_by_module.items()
-        }
+    @contextlib.contextmanager
+    def holding_grads(self) -> Iterator[None]:
+        """Surround the two methods below. This only lists the gradients, so they may still be on their way."""
+        all_shards = [shards for groups in self._groups_by_module.values() for shards in groups.values()]
+        for shards in all_shards:
+            grads = (weight.grad for weight in shards.parameters)
+            shards.grads = [to_local(grad) for grad in grads if grad is not None]
+        yield
+        for shards in all_shards:
+            shards.grads = []
+
+    def local_grad_norms(self, ranks: int) -> dict[str, Tensor]:
+        """Return this rank's part of each module's gradient norm, which is the norm of all ranks' parts."""
+        norms = {}
+        for module, groups in self._groups_by_module.items():
+            sharded: list[Tensor] = []
+            whole: list[Tensor] = []  # Every rank has these, so each counts its fraction.
+            for shards in groups.values():
+                for weight, grad in zip(shards.parameters, shards.grads, strict=True):
+                    (whole if to_local(weight) is weight else sharded).append(grad)
+            norms[module] = torch.linalg.vector_norm(
+                torch.stack([self._norm(sharded), self._norm(whole) / math.sqrt(ranks)])
+            )
+        return norms
 
     @torch.no_grad()
     def clip_and_step(self, schedule: ScheduleValues, grad_norms: dict[str, float], loss_scale: float) -> None:
@@ -96,7 +114,7 @@ class Optimizer:
             for group, shards in groups.items():
                 fused_adamw_(
                     [to_local(weight) for weight in shards.parameters],
-                    shards.grads(),
+                    shards.grads,
                     shards.exp_avgs,
                     shards.exp_avg_sqs,
                     max_exp_avg_sqs=[],
@@ -119,6 +137,11 @@ class Optimizer:
         """Take on the values of a `state_dict`."""
         self.updates = state["updates"]
         copy_tensors_(self._moments(), state)
+
+    def _norm(self, tensors: list[Tensor]) -> Tensor:
+        if not tensors:
+            return torch.zeros((), device=self._device)
+        return torch.linalg.vector_norm(torch.stack(foreach_norm(tensors)))
 
     def _moments(self) -> dict[str, Tensor]:
         first = {f"exp_avg.{name}": moment for name, moment in self._exp_avg.items()}

@@ -30,7 +30,7 @@ def parallelize(method: Method, dist_ctx: DistContext, plan: Plan, clock: StepCl
     elif plan.strategy == "ddp":
         strategy = DDP(method, dist_ctx, casters)
     else:
-        strategy = FSDP(method, dist_ctx, plan, clock)
+        strategy = FSDP(method, dist_ctx, casters, plan, clock)
 
     for network in method.networks.values():
         clock.watch_forward(network.module)

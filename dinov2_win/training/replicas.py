@@ -1,7 +1,7 @@
 """The strategies in which a rank holds whole networks: alone, or beside others under DDP."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -12,15 +12,12 @@ from dinov2_win.fast_paths.casting import WeightCaster
 from dinov2_win.method.base import Method, Network
 from dinov2_win.system.torch_private import foreach_zero_
 
-# The last bucket is exchanged after backward has ended, and each bucket costs a rendezvous of the ranks.
-_BUCKETS = 32
-_MIN_BUCKET_MIB = 8
+_BUCKET_MIB = (4, 128)  # the smallest and the largest
 
 
 class SingleRank:
     """The networks on one device, with fp32 weights. The strategies for several ranks override what they need to."""
 
-    is_sharded = False  # whether each rank has only a part of the gradients
     grad_divisor = 1  # by which the strategy divides the sum of the ranks' gradients
 
     def __init__(self, method: Method, dist_ctx: DistContext, casters: Mapping[Network, WeightCaster]) -> None:
@@ -34,7 +31,7 @@ class SingleRank:
         """Surround the forward passes at the start of a step, which have no backward pass."""
         return self._reusing_casts(self._untrained)
 
-    def accumulating(self) -> contextlib.AbstractContextManager[None]:
+    def accumulating(self, passes: int) -> contextlib.AbstractContextManager[None]:
         """Surround all of a step's forward and backward passes."""
         return self._reusing_casts([self._trained])
 
@@ -68,17 +65,30 @@ class DDP(SingleRank):
         # backward pass that it synchronizes, so the first step would accumulate into a second copy.
         for weight in self._weights:
             weight.grad = torch.zeros_like(weight)
-        total_mib = sum(weight.nbytes for weight in self._weights) >> 20
         self._ddp = nn.parallel.DistributedDataParallel(
             self._trained.module,
             process_group=dist_ctx.device_group,
             gradient_as_bucket_view=True,
             init_sync=False,
-            bucket_cap_mb=max(total_mib // _BUCKETS, _MIN_BUCKET_MIB),
+            bucket_cap_mb_list=bucket_sizes_mib([weight.nbytes for weight in reversed(self._weights)]),
         )
         self._pending: list[dist.Work] = []
         self._ddp.register_comm_hook((dist_ctx.device_group, self._pending), _start_all_reduce)
         self._trained.forward = self._ddp
+
+    @contextlib.contextmanager
+    def accumulating(self, passes: int) -> Iterator[None]:
+        lent = self._casters[self._trained].grad_buffers
+        if passes > 1:
+            foreach_zero_([weight.grad for weight in self._weights if weight.grad is not None])
+        else:  # Nothing need be added up, so the gradients can be written straight into the buckets.
+            for weight in self._weights:
+                if weight.grad is not None:
+                    lent[id(weight)] = weight.grad.detach()
+                weight.grad = None
+        with super().accumulating(passes):
+            yield
+        lent.clear()
 
     def one_pass(self, sync_grads: bool) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if sync_grads else self._ddp.no_sync()
@@ -88,8 +98,25 @@ class DDP(SingleRank):
             self._pending.pop(0).wait()
 
     def zero_grad(self) -> None:
-        # They are DDP's buckets, so new ones would take the memory twice.
-        foreach_zero_([weight.grad for weight in self._weights if weight.grad is not None])
+        """Leave that to `accumulating`. The gradients are DDP's buckets, so new ones would take the memory twice."""
+
+
+def bucket_sizes_mib(grad_bytes: Sequence[int]) -> list[int]:
+    """Return the sizes at which DDP's buckets are full, for gradients that backward makes in this order.
+
+    Large buckets use the bus best, but nothing hides the exchange of the last. So each takes half of what is left.
+    """
+    smallest, largest = _BUCKET_MIB
+    sizes = []
+    left = sum(grad_bytes)
+    room = 0
+    for size in grad_bytes:
+        if room <= 0:
+            sizes.append(min(max((left // 2) >> 20, smallest), largest))
+            room = sizes[-1] << 20
+        room -= size
+        left -= size
+    return sizes
 
 
 def _start_all_reduce(

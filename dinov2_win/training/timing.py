@@ -27,6 +27,7 @@ class Stopwatch:
     """
 
     def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._on_cuda = device.type == "cuda"
         self._started: Any = None
         self._spans: list[tuple[Any, Any]] = []
@@ -41,12 +42,10 @@ class Stopwatch:
             self._spans.append((self._started, self._now()))
         self._started = None
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Count a block as one span."""
-        self.start()
-        yield
-        self.stop()
+    @property
+    def is_running(self) -> bool:
+        """Whether a span is open."""
+        return self._started is not None
 
     def take(self) -> float:
         """Return the seconds since the last call. This waits until the device has passed the last span."""
@@ -60,7 +59,7 @@ class Stopwatch:
 
     def _now(self) -> Any:
         if self._on_cuda:
-            return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+            return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
         return time.perf_counter() - scheduling.blocked_seconds
 
 
@@ -71,13 +70,21 @@ class StepClock:
         self._device = device
         self.waiting = Stopwatch(device)  # for other ranks, outside the forward passes
         self._forward = Stopwatch(device)
-        self._gathering = Stopwatch(device)  # FSDP's weights, inside the forward passes
+        self._gathering = Stopwatch(device)  # FSDP's weights and Sinkhorn's sums, inside the forward passes
         self.start()
 
     def start(self) -> None:
         """Begin a step."""
         self._started = time.perf_counter()
         self._blocked_before = self._blocked_seconds()
+
+    @contextlib.contextmanager
+    def waiting_for_ranks(self) -> Iterator[None]:
+        """Count a block as communication."""
+        stopwatch = self._gathering if self._forward.is_running else self.waiting
+        stopwatch.start()
+        yield
+        stopwatch.stop()
 
     def watch_forward(self, network: nn.Module) -> None:
         """Time the forward passes of `network`."""

@@ -1,6 +1,7 @@
 """One optimizer step, over any number of micro-batches and ranks."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -35,7 +36,7 @@ class TrainStep:
         self.plan = plan
         self.steps_done = 0
         self.clock = StepClock(dist_ctx.device)
-        self.method: Method = DINOv2(config, dist_ctx.device, self._all_gather)
+        self.method: Method = DINOv2(config, dist_ctx.device, self._start_all_gather)
         self.parallel = parallelize(self.method, dist_ctx, plan, self.clock)
         self.optimizer = Optimizer(self.method.trained.params_by_name, config)
         self.loss_scaler = LossScaler(enabled=plan.precision == "fp16")
@@ -58,7 +59,7 @@ class TrainStep:
             targets = self.method.compute_targets(batches, teacher_temp)
 
         losses: dict[str, Tensor] = {}
-        with self.parallel.accumulating():
+        with self.parallel.accumulating(passes=len(batches)):
             for batch, batch_targets in zip(batches, targets, strict=True):
                 share = len(batch) / self.config.global_batch
                 with self.parallel.one_pass(sync_grads=batch is batches[-1]):
@@ -73,13 +74,14 @@ class TrainStep:
         """Clip the gradients and update the weights, unless anything is not finite on any rank."""
         schedule = schedule_at(self.config, self.steps_done)
         loss_scale = self.loss_scaler.scale
-        with self.clock.waiting.running():
-            self.parallel.wait_for_grads()
-        losses, grad_norms = self._reduce_losses_and_grad_norms(step_losses.losses)  # here the host waits for the GPU
+        with self.optimizer.holding_grads():
+            with self.clock.waiting_for_ranks():
+                self.parallel.wait_for_grads()
+            losses, grad_norms = self._reduce_losses_and_grad_norms(step_losses.losses)  # The host waits for the GPU.
 
-        if self.loss_scaler.should_step(self.steps_done, losses, grad_norms):
-            self.optimizer.clip_and_step(schedule, grad_norms, loss_scale)
-            self.method.after_step(step_losses.targets, schedule.mom)
+            if self.loss_scaler.should_step(self.steps_done, losses, grad_norms):
+                self.optimizer.clip_and_step(schedule, grad_norms, loss_scale)
+                self.method.after_step(step_losses.targets, schedule.mom)
         self.parallel.zero_grad()
         self.steps_done += 1
         return schedule._asdict() | losses | {f"grad_norm_{module}": norm for module, norm in grad_norms.items()}
@@ -98,20 +100,16 @@ class TrainStep:
 
     def _reduce_losses_and_grad_norms(self, losses: dict[str, Tensor]) -> tuple[dict[str, float], dict[str, float]]:
         """Return the step's losses and each module's unscaled gradient norm, from one small exchange."""
-        # Squared norms add up over shards. Where each rank has the whole gradient, each adds its fraction.
-        copies = 1 if self.parallel.is_sharded else self.dist_ctx.size
-        squared_norms = {
-            module: (norm.to(self.dist_ctx.device) / self.loss_scaler.scale) ** 2 / copies
-            for module, norm in self.optimizer.local_grad_norms().items()
-        }
-        parts = losses | squared_norms
+        norms = self.optimizer.local_grad_norms(self.dist_ctx.size)
         # The host needs these, so they go from host to host.
-        sums = self._all_gather(torch.stack(list(parts.values())).cpu()).sum(0).tolist()
-        totals = dict(zip(parts, sums, strict=True))
-        return {name: totals[name] for name in losses}, {module: totals[module] ** 0.5 for module in squared_norms}
+        own = torch.stack([*losses.values(), *norms.values()]).cpu()
+        with self.clock.waiting_for_ranks():
+            of_ranks = self.dist_ctx.all_gather(own).tolist()
+        by_rank = dict(zip([*losses, *norms], zip(*of_ranks), strict=True))
 
-    def _all_gather(self, tensor: Tensor) -> Tensor:
-        if self.dist_ctx.size == 1:
-            return tensor[None]
-        with self.clock.waiting.running():
-            return self.dist_ctx.all_gather(tensor)
+        total_losses = {name: sum(by_rank[name]) for name in losses}
+        return total_losses, {module: math.hypot(*by_rank[module]) / self.loss_scaler.scale for module in norms}
+
+    def _start_all_gather(self, vector: Tensor) -> Callable[[], Tensor]:
+        wait = self.dist_ctx.start_all_gather(vector)
+        return wait if self.dist_ctx.size == 1 else self.clock.waiting_for_ranks()(wait)

@@ -26,10 +26,10 @@ class Workload:
 
         with torch.device("meta"):
             network = BackboneWithHeads(config)
-        self.parameters = _count(network)
-        self.backbone_parameters = _count(network.backbone)
-        self.block_parameters = _count(network.backbone.blocks[0])
-        self.head_mlp_parameters = sum(_count(head.mlp) for head in network.heads)
+        self.parameters = count_parameters(network)
+        self.backbone_parameters = count_parameters(network.backbone)
+        self.block_parameters = count_parameters(network.backbone.blocks[0])
+        self.head_mlp_parameters = sum(count_parameters(head.mlp) for head in network.heads)
         self.prototype_parameters = sum(head.last_layer.weight_v.numel() for head in network.heads)
 
         self.global_tokens = 2 * arch.sequence_length(crops.global_crops_size)
@@ -52,5 +52,6 @@ class Workload:
         return [part.stop - part.start for part in parts] * self.micro_batches
 
 
-def _count(module: nn.Module) -> int:
+def count_parameters(module: nn.Module) -> int:
+    """Return the number of values in the weights of `module`."""
     return sum(weight.numel() for weight in module.parameters())

@@ -115,3 +115,7 @@ def test_the_benchmark_measures_steps_and_collectives():
     options = ("--config", TINY, "--device", "cuda", "--rounds", 1, "--only=step", "--only=collectives")
     output = run([SIMULATOR, "--dry", *command_line("benchmark", *options)])
     assert_figures(Path("benchmark.json"), ["step", "collectives"], output)
+
+    rows = json.loads(Path("benchmark.json").read_text())["step"]
+    assert [row["name"] for row in rows if not row["projected"]] == ["launches for each image in it"]
+    assert "ms, projected" in output

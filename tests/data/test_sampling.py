@@ -16,7 +16,7 @@ from dinov2_win.data.specs import open_dataset
 
 def contents_of(batch):
     """Return a micro-batch's crops and masks as one vector."""
-    return torch.cat([tensor.flatten() for tensor in [*batch.crops, batch.masks]])
+    return torch.cat([tensor.flatten() for tensor in [*batch.crops, torch.from_numpy(batch.masks)]])
 
 
 @given(seed=st.integers(0, 99), rows=st.integers(1, 12), grid=st.integers(1, 16), probability=st.floats(0, 1))

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from forking import start_method
 from helpers import on_ranks
 from torch import nn
 
@@ -360,7 +361,8 @@ def survivor(rank, url, results):
     ("name", "expected", "message"), [("ample", "shm", "Rank 1 (process"), ("short", "gloo", "Lost contact")]
 )
 def test_a_dead_peer_is_noticed_and_lack_of_shared_memory_falls_back(name, expected, message, tmp_path):
-    results = torch.multiprocessing.get_context("spawn").Queue()
-    torch.multiprocessing.spawn(survivor, (str(tmp_path / name), results), nprocs=2)
+    results = torch.multiprocessing.get_context(start_method()).Queue()
+    arguments = (str(tmp_path / name), results)
+    torch.multiprocessing.start_processes(survivor, arguments, nprocs=2, start_method=start_method())
     assert [results.get(timeout=5), results.get(timeout=5)] == [process_group.NAMES[expected]] * 2
     assert message in results.get(timeout=5)

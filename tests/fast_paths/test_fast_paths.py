@@ -121,6 +121,8 @@ def test_casts_are_reused_within_a_step_and_not_after_it():
         torch.testing.assert_close(outputs_and_gradients(fast, torch.float64, rates), expected)
     changed = outputs_and_gradients(plain, torch.float64, rates)
     torch.testing.assert_close(outputs_and_gradients(fast, torch.float64, rates), changed)
+    with caster.reusing_copies():
+        torch.testing.assert_close(outputs_and_gradients(fast, torch.float64, rates), changed)
 
 
 def test_the_fused_prototypes_equal_the_plain_ones():

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from dinov2_win.distributed.context import DistContext
 from dinov2_win.method import cross_entropy
 from dinov2_win.method.losses import dino_loss, ibot_loss, koleo_loss
 from dinov2_win.method.targets import StepLogits, TeacherProbs, sinkhorn_knopp
@@ -99,11 +100,10 @@ def test_fp16_logits_follow_fp32_with_the_papers_number_of_prototypes(spread):
         return FactoredLogits(bottleneck.cuda().requires_grad_(), prototypes.cuda().requires_grad_())
 
     def loss_and_gradients(dtype):
-        logits = StepLogits(dtype)
+        logits = StepLogits(dtype, temperature=0.04)
         with torch.no_grad():
-            logits.append(teacher)
-            [bias] = sinkhorn_knopp([logits], 0.04, all_gather=lambda x: x[None])
-        [probs] = logits.to_probs(0.04, bias)
+            probs = logits.add(teacher)
+            list(sinkhorn_knopp([logits], DistContext().start_all_gather))
         weights = torch.full((64,), 1e-6, device="cuda")
         loss, _ = cross_entropy.chunked_cross_entropy(student, probs.compute, weights, 0.1, dtype)
         return loss, torch.autograd.grad(loss, student)

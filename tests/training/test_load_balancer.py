@@ -6,8 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dinov2_win.diagnostics.training_step import build_step_runner, build_train_step
-from dinov2_win.training import parallelize
+from dinov2_win.training import fsdp
 from dinov2_win.training.load_balancer import LoadBalancer, best_split
+from dinov2_win.training.replicas import bucket_sizes_mib
+
+PLAIN = ("train.precision=fp32", "train.num_workers=0", "train.images_per_pass=4", "train.centering=sinkhorn_knopp")
 
 
 def seconds_by_rank(counts, costs):
@@ -41,8 +44,8 @@ def test_only_a_clear_difference_in_speed_changes_the_split():
 
 def final_loss(dist_ctx, photos, strategy, splits):
     """Take a step with each split of four micro-batches, and return the loss of the last one."""
-    config = tiny_config("parallel.balance=false")
-    train_step = build_train_step(dist_ctx, config, grad_accum_steps=2, strategy=strategy)
+    config = tiny_config(*PLAIN, "parallel.balance=false", f"parallel.strategy={strategy}")
+    train_step = build_train_step(dist_ctx, config, micro_batches=2)
     with build_step_runner(train_step, photos) as runner:
         for split in splits:
             runner.balancer.counts = split
@@ -52,7 +55,7 @@ def final_loss(dist_ctx, photos, strategy, splits):
 
 def gradient_addresses(dist_ctx, photos):
     """Return where the student's gradients are after each of the two micro-batches of a first step."""
-    train_step = build_train_step(dist_ctx, tiny_config(), grad_accum_steps=2, strategy="ddp")
+    train_step = build_train_step(dist_ctx, tiny_config(*PLAIN, "parallel.strategy=ddp"), micro_batches=2)
     student = train_step.method.trained
     snapshots = []
 
@@ -67,26 +70,48 @@ def gradient_addresses(dist_ctx, photos):
     return snapshots[1:]  # the first was taken before any backward pass
 
 
+def gradients_are_cast_into_the_buckets(dist_ctx, photos):
+    """Return whether a block's gradient arrives where the last step's lay, once DDP has settled its buckets."""
+    config = tiny_config(*PLAIN, "train.precision=bf16", "parallel.strategy=ddp")
+    train_step = build_train_step(dist_ctx, config)
+    weight = train_step.method.trained.params_by_name["backbone.blocks.0.attn.qkv.weight"]
+    arrivals = []
+    weight.register_hook(lambda grad: arrivals.append(grad.data_ptr()))
+    with build_step_runner(train_step, photos) as runner:
+        for _ in range(4):
+            runner.step()
+    return arrivals[-1] == weight.grad.data_ptr()
+
+
 def run_cases(dist_ctx, photos):
     results = {"gradient addresses": gradient_addresses(dist_ctx, photos)}
 
-    parallelize.ONE_UNIT_LIMIT = 0  # shard block by block, as on a GPU
+    fsdp.ONE_UNIT_LIMIT = 0  # shard block by block, as on a GPU
+    results["lent buckets"] = gradients_are_cast_into_the_buckets(dist_ctx, photos)
     results["even"] = final_loss(dist_ctx, photos, "ddp", splits=[[2, 2]] * 4)
     for strategy in ("ddp", "fsdp"):
         results[f"changing, {strategy}"] = final_loss(dist_ctx, photos, strategy, [[2, 2], [3, 1], [1, 3], [2, 2]])
     return results
 
 
-@pytest.fixture(scope="module")
-def results(photos):
-    """Run all cases on one pair of ranks, since starting those takes seconds."""
-    return on_ranks(run_cases, 2, photos)[0]
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def results(request, photos):
+    """Run all cases on one pair of ranks. On cards, each step has been loaded before its split is known."""
+    return on_ranks(run_cases, 2, photos, device=request.param)[0]
 
 
 def test_ddp_accumulates_into_its_buckets_from_the_first_step(results):
     accumulated, synchronized = results["gradient addresses"]
     assert all(accumulated)
     assert accumulated == synchronized
+
+
+def test_a_single_pass_casts_its_gradients_straight_into_ddps_buckets(results):
+    assert results["lent buckets"]
+
+
+def test_ddps_buckets_shrink_toward_the_end_of_backward():
+    assert bucket_sizes_mib([1 << 20] * 500) == [128, 128, 122, 61, 30, 15, 8, 4, 4]
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])

@@ -84,6 +84,15 @@ def test_a_folder_that_stays_away_stops_all_ranks_after_a_save(photos):
     assert f"Resuming at step {steps}" in train_here("away", "run", *settings, "--stop-at", steps + 1)
 
 
+@pytest.mark.cuda
+def test_a_card_finishes_its_step_when_loading_the_next_one_fails(photos, after_step):
+    data = Path(shutil.copytree(photos, "data"))
+    settings = ("--device", "cuda", "--nproc", 1, "train.num_workers=0", "data.wait_seconds=0")
+    after_step(2, lambda: data.rename("away"))  # Step 3 is on the card by then.
+    assert "data is gone" in train_here(data, "run", *settings, status=1)
+    assert names_in("run/checkpoints") == ["step_0000003"]
+
+
 def test_a_failed_evaluation_does_not_end_a_run(photos, other_photos, finished_run, after_step):
     val = Path(shutil.copytree(other_photos, "val"))
     after_step(5, lambda: val.rename("renamed"))

@@ -11,6 +11,7 @@ from updates import saved_state
 
 from dinov2_win.data.loader import Loader
 from dinov2_win.data.specs import open_dataset
+from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.method.targets import StepLogits, sinkhorn_knopp
 from dinov2_win.model.head import FactoredLogits
@@ -137,10 +138,9 @@ def test_sinkhorn_knopp_survives_logits_whose_exponential_overflows():
         expected = expected / expected.sum(0)
         expected = expected / expected.sum(1, keepdim=True)
 
-    logits = StepLogits(torch.float32)
-    logits.append(FactoredLogits(bottleneck, prototypes))
-    [bias] = sinkhorn_knopp([logits], 0.04, all_gather=lambda x: x[None])
-    [probs] = logits.to_probs(0.04, bias)
+    logits = StepLogits(torch.float32, temperature=0.04)
+    probs = logits.add(FactoredLogits(bottleneck, prototypes))
+    list(sinkhorn_knopp([logits], DistContext().start_all_gather))
     torch.testing.assert_close(probs.compute(), expected.float(), atol=1e-4, rtol=1e-3)
 
 

@@ -41,7 +41,7 @@ def one_step(config, photos, images_per_pass):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_the_size_of_a_pass_does_not_change_the_step(method, photos):
-    config = tiny_config(*SIZES, "student.layerscale=1", *METHODS[method])
+    config = tiny_config(*SIZES, "student.layerscale=1", "student.depth=4", *METHODS[method])
     _, expected = one_step(config, photos, images_per_pass=None)
 
     for images_per_pass, passes in {15: [15], 12: [10, 5], 2: [2, 2, 1] * 3, 1: [1] * 15}.items():

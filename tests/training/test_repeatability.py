@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_identical, losses, metrics, saved_tensors, train, train_here
+from helpers import assert_identical, losses, metrics, saved_tensors, train, train_here, train_on_ranks
 from run_files import SAME_BATCH
 from updates import assert_follows, assert_found_its_loss_scale, settled_loss_scale
 
@@ -21,16 +21,16 @@ def assert_equal_to_rounding(first_run, second_run):
 def test_a_run_may_change_ranks_and_strategy_at_every_resume(photos, finished_run):
     least_memory = ("parallel.strategy=fsdp_full", "train.activation_checkpointing=true")
     train(photos, "run", SAME_BATCH, "--nproc", 2, "--stop-at", 2, "parallel.strategy=fsdp", "train.num_workers=1")
-    train(photos, "run", "--nproc", 3, "--stop-at", 4, *least_memory)
+    train_on_ranks(photos, "run", "--nproc", 3, "--stop-at", 4, *least_memory)
     train_here(photos, "run", "--stop-at", 5)
-    train(photos, "run", "--nproc", 2, "parallel.strategy=ddp", "parallel.backend=gloo")
+    train_on_ranks(photos, "run", "--nproc", 2, "parallel.strategy=ddp", "parallel.backend=gloo")
     assert_equal_to_rounding(finished_run, "run")
 
 
 def test_three_ranks_under_ddp_with_sinkhorn_equal_one(photos, other_photos):
     settings = ("train.global_batch_size=16", "train.centering=sinkhorn_knopp", "--val-data", other_photos)
     train_here(photos, "one", *settings)
-    train(photos, "three", *settings, "--nproc", 3)
+    train_on_ranks(photos, "three", *settings, "--nproc", 3)
     assert_equal_to_rounding("one", "three")
     assert metrics("one")[-1]["knn_top1"] == metrics("three")[-1]["knn_top1"]
 

@@ -8,6 +8,7 @@ import zlib
 
 import torch
 
+from dinov2_win.distributed.backend.shm import SharedMemory
 from dinov2_win.distributed.backend.transports import Transport
 
 _DESCRIPTION_BYTES = 256  # longer descriptions are cut in the message, though not in the checksum
@@ -26,12 +27,7 @@ class CallChecker:
 
     def check_call(self, description: str) -> None:
         """Raise on every rank unless all give the same `description`."""
-        checksum = zlib.crc32(description.encode())
-        # One reduction finds both extremes, since max(-x) = -min(x).
-        extremes = torch.tensor([checksum, -checksum], device="cpu")
-        self._host.all_reduce(extremes, "MAX")
-        highest, negated_lowest = extremes.tolist()
-        if highest != -negated_lowest:
+        if not self._all_equal(zlib.crc32(description.encode())):
             raise MismatchError(f"The ranks called different collectives: {self._list_calls(description)}.")
 
     def check_counts(self, receive: list[int], send: list[int]) -> None:
@@ -45,6 +41,15 @@ class CallChecker:
                 f"The ranks called a collective with different sizes: rank {sender} sends {sent[sender, receiver]} "
                 f"elements to rank {receiver}, which expects {expected[sender, receiver]}."
             )
+
+    def _all_equal(self, checksum: int) -> bool:
+        if isinstance(self._host, SharedMemory):
+            return len(set(self._host.all_gather_int(checksum))) == 1
+        # One reduction finds both extremes, since max(-x) = -min(x).
+        extremes = torch.tensor([checksum, -checksum], device="cpu")
+        self._host.all_reduce(extremes, "MAX")
+        highest, negated_lowest = extremes.tolist()
+        return highest == -negated_lowest
 
     def _list_calls(self, description: str) -> str:
         """Gather every rank's description, and say which ranks made which call."""

@@ -24,9 +24,10 @@ PCIe carries data in both directions at once. A GPU therefore writes on a stream
 import contextlib
 import functools
 import logging
+import math
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -43,20 +44,20 @@ from dinov2_win.system.segment import Segment
 log = logging.getLogger(__name__)
 
 DEPTH = 4  # slots in each member's ring
-SLOT_BYTES = {"cpu": 1 << 20, "cuda": 8 << 20}  # small enough to stay in cache; large enough to fill the bus
-_ROUNDS_AHEAD = {"cpu": 0, "cuda": 2}  # by which writes are queued before reads; this must be less than DEPTH
+SLOT_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}  # small enough to stay in cache; large enough to fill the bus
+_ROUNDS_AHEAD = 2  # by which a GPU's writes are queued before reads; this must be less than DEPTH
+_MIN_PIECES = 4
+_MIN_PIECE_BYTES = 4 << 20  # A smaller piece takes the host longer than the bus.
 _MIN_ELEMENTS_TO_SHARD = 4096
 
 # One half of a round. It gets the elements that the round moves, and every member's slot as [members, elements].
 HalfRound = Callable[[slice, Tensor], None]
 
 
-@dataclass
-class _Round:
+class _Round(NamedTuple):
     number: int
     piece: slice
     slots: Tensor
-    written: torch.cuda.Event | None = None  # On a GPU, this marks the end of this member's write.
 
 
 class SharedMemory:
@@ -80,11 +81,13 @@ class SharedMemory:
         exchange = Exchange(store, self.me, self.size, timeout)
         counter_bytes = shm_sync.counter_bytes(self.size)
         memory = self._map_segment(counter_bytes + self.size * DEPTH * self._slot_bytes, exchange)
-        self._slots = torch.from_numpy(memory[counter_bytes:]).view(self.size, DEPTH, self._slot_bytes)
+        rings = memory[counter_bytes:].reshape(self.size, DEPTH, self._slot_bytes)
+        self._slots = torch.from_numpy(rings).unbind(1)  # for each place in the ring, [members, bytes]
+        self._first_words = rings.view(np.int64)[:, :, 0]  # [members, DEPTH]
         self.page_lock_failure = self._page_lock(memory, exchange) if device.type == "cuda" else None
 
         members = exchange.share(Member(rank, os.getpid()))
-        host_signals = HostSignals(memory[:counter_bytes], self.me, list(map(Member._make, members)), device, timeout)
+        host_signals = HostSignals(memory[:counter_bytes], self.me, list(map(Member._make, members)), timeout)
         self._signals: HostSignals | StreamSignals = host_signals
         if on_stream and not self.page_lock_failure:  # A GPU can reach counters only in page-locked memory.
             self._try_stream_signals(host_signals, memory, exchange)
@@ -103,7 +106,8 @@ class SharedMemory:
         rest = x[sharded_length:]
 
         def read(piece: slice, slots: Tensor) -> None:
-            self._reduce(out=rest[piece], own=rest[piece], slots=slots, op=op)
+            values = rest[piece]
+            self._reduce(out=values, own=values, of_peers=[slots[peer] for peer in self.peers], op=op)
 
         self._run_rounds(rest, self._writer_of(rest), read)
 
@@ -121,17 +125,15 @@ class SharedMemory:
     def reduce_scatter(self, out: Tensor, x: Tensor, op: str) -> None:
         """Reduce this member's row of every member's `x` [members, n] into `out` [n]."""
 
-        def lanes_of(slots: Tensor) -> Tensor:
-            return slots.unflatten(1, (self.size, -1))  # [writer, reader, elements]
-
         def write(piece: slice, slots: Tensor) -> None:
             for peer in self.peers:
-                lanes_of(slots)[self.me, peer].copy_(x[peer, piece], non_blocking=True)
+                _lane(slots, writer=self.me, reader=peer).copy_(x[peer, piece], non_blocking=True)
 
         def read(piece: slice, slots: Tensor) -> None:
-            self._reduce(out=out[piece], own=x[self.me, piece], slots=lanes_of(slots)[:, self.me], op=op)
+            parts = [_lane(slots, writer=peer, reader=self.me) for peer in self.peers]
+            self._reduce(out=out[piece], own=x[self.me, piece], of_peers=parts, op=op)
 
-        self._run_rounds(out, write, read, lanes=self.size)
+        self._run_rounds(out, write, read, lanes=len(self.peers))
 
     def broadcast(self, x: Tensor, root: int) -> None:
         """Overwrite `x` [n] with that of the member `root`."""
@@ -144,6 +146,18 @@ class SharedMemory:
         else:
             self._run_rounds(x, _skip, read)
 
+    def all_gather_int(self, value: int) -> list[int]:
+        """Return every member's `value`. This is a round on the CPU without tensors, which take ten times as long."""
+        self._round += 1
+        words = self._first_words[:, self._round % DEPTH]
+        self._signals.wait_for_all(READ, self._round - DEPTH)
+        words[self.me] = value
+        self._signals.post(WRITTEN, self._round)
+        self._signals.wait_for_all(WRITTEN, self._round)
+        values = words.tolist()
+        self._signals.post(READ, self._round)
+        return values
+
     def _writer_of(self, x: Tensor) -> HalfRound:
         def write(piece: slice, slots: Tensor) -> None:
             slots[self.me].copy_(x[piece], non_blocking=True)
@@ -152,48 +166,48 @@ class SharedMemory:
 
     def _run_rounds(self, like: Tensor, write: HalfRound, read: HalfRound, lanes: int = 1) -> None:
         """Move as many elements as `like` has, through each of the `lanes` into which a slot is divided."""
-        piece_length = self._slot_bytes // like.element_size() // lanes
-        rounds = []
-        for start in range(0, len(like), piece_length):
-            count = min(piece_length, len(like) - start)
-            self._round += 1
-            slots = self._slots[:, self._round % DEPTH].view(like.dtype)[:, : lanes * count]
-            rounds.append(_Round(self._round, slice(start, start + count), slots))
+        # The first write and the last read overlap with nothing, so a tensor is cut into a few pieces even if it fits.
+        wanted_bytes = math.ceil(like.nbytes / _MIN_PIECES / _MIN_PIECE_BYTES) * _MIN_PIECE_BYTES
+        piece_bytes = min(self._slot_bytes // lanes, max(wanted_bytes, _MIN_PIECE_BYTES))
+        piece_length = piece_bytes // like.element_size()
+        rounds = [self._next_round(like, start, piece_length, lanes) for start in range(0, len(like), piece_length)]
+        if not self._write_stream or len(rounds) == 1:
+            stream = torch.cuda.current_stream(self.device) if self._write_stream else None
+            for round_ in rounds:
+                self._write_half(round_, write, stream)
+                self._read_half(round_, read, stream)
+            return
 
-        if self._write_stream:
-            self._write_stream.wait_stream(torch.cuda.current_stream())  # which makes the inputs
-        ahead = _ROUNDS_AHEAD[self.device.type]
-        for index in range(len(rounds) + ahead):
+        read_stream = torch.cuda.current_stream(self.device)
+        self._write_stream.wait_stream(read_stream)  # which makes the inputs
+        for index in range(len(rounds) + _ROUNDS_AHEAD):
             if index < len(rounds):
-                self._write_half(rounds[index], write)
-            if index >= ahead:
-                self._read_half(rounds[index - ahead], read)
+                with _on_stream(self._write_stream, afterwards=read_stream):
+                    self._write_half(rounds[index], write, self._write_stream)
+            if index >= _ROUNDS_AHEAD:
+                self._read_half(rounds[index - _ROUNDS_AHEAD], read, read_stream)
 
-    def _write_half(self, round_: _Round, write: HalfRound) -> None:
-        """Take steps 1 and 2."""
-        with torch.cuda.stream(self._write_stream) if self._write_stream else contextlib.nullcontext():
-            for peer in self.peers:
-                self._signals.wait(READ, peer, round_.number - DEPTH)
-            write(round_.piece, round_.slots)
-            self._signals.post(WRITTEN, round_.number)
-        if self._write_stream:
-            round_.written = self._write_stream.record_event()
+    def _next_round(self, like: Tensor, start: int, piece_length: int, lanes: int) -> _Round:
+        count = min(piece_length, like.numel() - start)
+        self._round += 1
+        slots = self._slots[self._round % DEPTH].view(like.dtype)[:, : lanes * count]
+        return _Round(self._round, slice(start, start + count), slots)
 
-    def _read_half(self, round_: _Round, read: HalfRound) -> None:
-        """Take steps 3 and 4."""
-        for peer in self.peers:
-            self._signals.wait(WRITTEN, peer, round_.number)
-        if round_.written:
-            round_.written.wait()  # The read, or the caller after it, may overwrite what the write is sending.
+    def _write_half(self, round_: _Round, write: HalfRound, stream: torch.cuda.Stream | None) -> None:
+        self._signals.wait_for_all(READ, round_.number - DEPTH, stream)
+        write(round_.piece, round_.slots)
+        self._signals.post(WRITTEN, round_.number, stream)
+
+    def _read_half(self, round_: _Round, read: HalfRound, stream: torch.cuda.Stream | None) -> None:
+        # This waits for our own write too: the read, or the caller after it, may overwrite what that is sending.
+        self._signals.wait_for_all(WRITTEN, round_.number, stream)
         read(round_.piece, round_.slots)
-        self._signals.post(READ, round_.number)
+        self._signals.post(READ, round_.number, stream)
 
-    def _reduce(self, out: Tensor, own: Tensor, slots: Tensor, op: str) -> None:
-        """Combine this member's `own` values with the peers' slots, in rank order."""
-        operands = [
-            own if member == self.me else slots[member].to(self.device, non_blocking=True)
-            for member in range(self.size)
-        ]
+    def _reduce(self, out: Tensor, own: Tensor, of_peers: list[Tensor], op: str) -> None:
+        """Combine this member's `own` values with those in the peers' slots, in rank order."""
+        operands = [values.to(self.device, non_blocking=True) for values in of_peers]
+        operands.insert(self.me, own)
         # `out` may be `own`, so only the last operation writes to it.
         combine = OPERATIONS[op]
         all_but_last = functools.reduce(combine, operands[:-1])
@@ -228,6 +242,24 @@ class SharedMemory:
             self._signals = stream_signals
         except OSError as error:
             log.warning("The GPUs cannot signal each other (%s), so the host will wait for them.", error)
+
+
+def _lane(slots: Tensor, writer: int, reader: int) -> Tensor:
+    """Return the part of the slot of `writer` that is for `reader`. It has a lane for each of the writer's peers."""
+    members, length = slots.shape
+    lane_length = length // (members - 1)
+    start = lane_length * (reader if reader < writer else reader - 1)
+    return slots[writer, start : start + lane_length]
+
+
+@contextlib.contextmanager
+def _on_stream(stream: torch.cuda.Stream, afterwards: torch.cuda.Stream) -> Iterator[None]:
+    """Act like `torch.cuda.stream`, which spends longer on asking for the current stream than a round takes."""
+    torch.cuda.set_stream(stream)
+    try:
+        yield
+    finally:
+        torch.cuda.set_stream(afterwards)
 
 
 def _skip(_piece: slice, _slots: Tensor) -> None:

@@ -12,7 +12,7 @@ import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +53,21 @@ def counter_bytes(members: int) -> int:
     return math.ceil(needed / _PAGE_BYTES) * _PAGE_BYTES
 
 
+class _Posts:
+    """This member's posts of each kind that nothing has waited for yet, each with the event of the copies before it."""
+
+    def __init__(self) -> None:
+        self._by_kind: list[deque[tuple[int, torch.cuda.Event]]] = [deque() for _ in range(_KINDS)]
+
+    def add(self, kind: int, value: int, stream: torch.cuda.Stream) -> None:
+        self._by_kind[kind].append((value, stream.record_event()))
+
+    def take(self, kind: int, up_to: int) -> Iterator[tuple[int, torch.cuda.Event]]:
+        posts = self._by_kind[kind]
+        while posts and posts[0][0] <= up_to:
+            yield posts.popleft()
+
+
 class HostSignals:
     """Counters that the host posts and waits for. `me` is this process's index into `members`.
 
@@ -61,30 +76,34 @@ class HostSignals:
     waits in the same order, so that is early enough.
     """
 
-    def __init__(
-        self, memory: np.ndarray, me: int, members: Sequence[Member], device: torch.device, timeout: float
-    ) -> None:
+    def __init__(self, memory: np.ndarray, me: int, members: Sequence[Member], timeout: float) -> None:
         self.counters = memory.data.cast("I")
         self.me = me
         self.members = members
-        self.device = device
+        self.peers = [member for member in range(len(members)) if member != me]
         self.timeout = timeout
-        self._put_off: list[deque[tuple[int, torch.cuda.Event]]] = [deque() for _ in range(_KINDS)]
+        self._put_off = _Posts()
 
     def index(self, kind: int, member: int) -> int:
         """Return where in `counters` a member's counter of this kind lies."""
         return (kind * len(self.members) + member) * _COUNTER_STRIDE
 
-    def post(self, kind: int, value: int) -> None:
-        """Set this member's counter, once the copies that it has queued on the current stream are done."""
-        if self.device.type == "cuda":
-            self._put_off[kind].append((value, torch.cuda.current_stream().record_event()))
+    def post(self, kind: int, value: int, stream: torch.cuda.Stream | None = None) -> None:
+        """Set this member's counter, once the copies that it has queued on `stream` are done."""
+        if stream:
+            self._put_off.add(kind, value, stream)
         else:
             self._set(kind, value)
 
-    def wait(self, kind: int, member: int, value: int) -> None:
-        """Block until the counter of `member` has reached `value`. Raise `PeerError` if it is late or dead."""
-        self._post_up_to(kind, value)
+    def wait_for_all(self, kind: int, value: int, stream: torch.cuda.Stream | None = None) -> None:
+        """Block until every member's counter has reached `value`. Raise `PeerError` if one is late or dead."""
+        for own_value, copies_done in self._put_off.take(kind, up_to=value):
+            copies_done.synchronize()
+            self._set(kind, own_value)
+        for peer in self.peers:
+            self._wait(kind, peer, value)
+
+    def _wait(self, kind: int, member: int, value: int) -> None:
         index = self.index(kind, member)
         if self._has_reached(index, value):
             return
@@ -97,13 +116,6 @@ class HostSignals:
             if peer_has_ended and not self._has_reached(index, value):  # It may have posted just before it left.
                 raise PeerError(f"Rank {rank} (process {pid}) has ended.")
             time.sleep(_backoff_seconds(deadline.waited))
-
-    def _post_up_to(self, kind: int, last_value: int) -> None:
-        put_off = self._put_off[kind]
-        while put_off and put_off[0][0] <= last_value:
-            value, copies_done = put_off.popleft()
-            copies_done.synchronize()
-            self._set(kind, value)
 
     def _set(self, kind: int, value: int) -> None:
         self.counters[self.index(kind, self.me)] = value & _COUNTER_MASK
@@ -123,21 +135,27 @@ class StreamSignals:
         pointer = ctypes.c_uint64()
         _check(self.driver.cuMemHostGetDevicePointer_v2(ctypes.byref(pointer), ctypes.c_void_p(address), 0))
         self.device_address = pointer.value
+        self._own_posts = _Posts()
 
-    def post(self, kind: int, value: int) -> None:
-        """Queue a write of this member's counter, behind the copies on the current stream."""
-        self._enqueue(self.driver.cuStreamWriteValue32_v2, self.host.index(kind, self.host.me), value)
+    def post(self, kind: int, value: int, stream: torch.cuda.Stream | None = None) -> None:
+        """Queue a write of this member's counter, behind the copies on `stream`."""
+        stream = stream or torch.cuda.current_stream()
+        self._enqueue(self.driver.cuStreamWriteValue32_v2, stream, self.host.index(kind, self.host.me), value)
+        self._own_posts.add(kind, value, stream)
 
-    def wait(self, kind: int, member: int, value: int) -> None:
-        """Hold back the current stream until the counter of `member` has reached `value`."""
-        self._enqueue(self.driver.cuStreamWaitValue32_v2, self.host.index(kind, member), value)
+    def wait_for_all(self, kind: int, value: int, stream: torch.cuda.Stream | None = None) -> None:
+        """Hold back `stream` until every member's counter has reached `value`."""
+        stream = stream or torch.cuda.current_stream()
+        for _, posted in self._own_posts.take(kind, up_to=value):
+            stream.wait_event(posted)
+        for peer in self.host.peers:
+            self._enqueue(self.driver.cuStreamWaitValue32_v2, stream, self.host.index(kind, peer), value)
 
     def works(self, seconds: float = 1.5) -> bool:
         """Exchange one signal, within Windows' two-second display watchdog. All members call this together."""
         members = range(len(self.host.members))
         self.post(PROBE, 1)
-        for member in members:
-            self.wait(PROBE, member, 1)
+        self.wait_for_all(PROBE, 1)
         deadline = Deadline(seconds)
         while not torch.cuda.current_stream().query():
             if deadline.passed():
@@ -147,11 +165,10 @@ class StreamSignals:
             time.sleep(1e-3)
         return True
 
-    def _enqueue(self, driver_call: Any, index: int, value: int) -> None:
-        stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+    def _enqueue(self, driver_call: Any, stream: torch.cuda.Stream, index: int, value: int) -> None:
         address = ctypes.c_uint64(self.device_address + _COUNTER_BYTES * index)
         flags = 0  # A wait is then for "greater or equal", and a write comes after a memory barrier.
-        _check(driver_call(stream, address, ctypes.c_uint32(value & _COUNTER_MASK), flags))
+        _check(driver_call(ctypes.c_void_p(stream.cuda_stream), address, ctypes.c_uint32(value & _COUNTER_MASK), flags))
 
 
 def load_driver() -> Any:
@@ -175,11 +192,11 @@ def page_lock(memory: np.ndarray, owner: object) -> None:
 
 
 def _backoff_seconds(waited: float) -> float:
-    """Return how long to sleep between polls: not at all at first, then longer, to leave the core to a busy peer."""
+    """Return the sleep between polls: none at first, then more, to leave the core and the GIL to others."""
     if waited < _SPIN_SECONDS:
         return 0
     longest = 1e-3 if waited < _LONG_WAIT_SECONDS else 1e-2
-    return min(waited / 8, longest)
+    return min(max(waited / 8, _SPIN_SECONDS), longest)
 
 
 def _check(status: int) -> None:
