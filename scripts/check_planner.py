@@ -91,7 +91,7 @@ def check(case: Case, plan: Candidate | None, sizes: list[int]) -> bool:
         print(ROW.format(*cells, "refused", *[""] * 5), flush=True)
         return True
     sharding = plan.strategy if case.cards > 1 else "one rank"
-    cells += [f"{sharding}, {plan.images_per_pass} images, {plan.recomputed_blocks} recomputed", sizes[0]]
+    cells += [f"{sharding}, {plan.images_per_forward} images, {plan.recomputed_blocks} recomputed", sizes[0]]
     try:
         estimate, peak = dry_run(case, sizes[0], plan)
     except DryRunFailed as failure:

@@ -338,7 +338,7 @@ class Train:
         "does so in as many blocks as the run needs to fit.",
         on_resume=OnResume.FREE,
     )
-    images_per_pass: int | None = setting(
+    images_per_forward: int | None = setting(
         None,
         "The most images that go through the model at a time: several micro-batches, or a part of one. It changes "
         "memory and speed, but the result only by rounding. `auto` follows the free memory.",

@@ -4,12 +4,12 @@ Crops are float [crops, C, H, W] with values from 0 to 1, and strengths are [cro
 its input. views.py says which operations run, how often and how strongly.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dinov2_win.system.transfer import upload, upload_together
@@ -112,18 +112,21 @@ def adjust_hue(x: Tensor, shift: Tensor) -> Tensor:
 
 
 def gaussian_blur(x: Tensor, sigma: Tensor) -> Tensor:
-    """Blur along the rows and then along the columns. A grouped convolution gives each crop its own kernel."""
-    crops, channels, height, width = x.shape
+    """Blur along the rows and then along the columns, by a banded matrix for each crop. Crops are square."""
+    crops, _, side, _ = x.shape
     offsets = torch.arange(-_BLUR_RADIUS, _BLUR_RADIUS + 1, device=x.device)
-    gaussians = (-0.5 * (offsets / sigma) ** 2).softmax(-1)  # [crops, 1, 1, 9]
-    kernels = gaussians.expand(-1, channels, 1, -1).flatten(0, 1).unsqueeze(1)  # [crops * C, 1, 1, 9]
+    gaussians = (-0.5 * (offsets / sigma.view(crops, 1)) ** 2).softmax(1)  # [crops, 9]
+    blur = (gaussians @ _shift_matrices(side, x.device).flatten(1)).view(crops, side, side)
+    along_rows = (x.flatten(1, 2) @ blur.mT).view_as(x)
+    return blur[:, None] @ along_rows
 
-    can_reflect = min(height, width) > _BLUR_RADIUS
-    padded = F.pad(x, [_BLUR_RADIUS] * 4, mode="reflect" if can_reflect else "replicate")
-    planes = padded.flatten(0, 1).unsqueeze(0)  # [1, crops * C, H + 8, W + 8]
-    planes = F.conv2d(planes, kernels, groups=crops * channels)
-    planes = F.conv2d(planes, kernels.transpose(2, 3), groups=crops * channels)
-    return planes.view_as(x)
+
+@functools.cache
+def _shift_matrices(side: int, device: torch.device) -> Tensor:
+    """Return [9, side, side]: for each tap, the matrix that shifts a line of pixels, mirrored at its ends."""
+    can_reflect = side > _BLUR_RADIUS
+    padded = np.pad(np.eye(side, dtype=np.float32), [(_BLUR_RADIUS,) * 2, (0, 0)], "reflect" if can_reflect else "edge")
+    return upload(np.stack([padded[tap : tap + side] for tap in range(2 * _BLUR_RADIUS + 1)]), device)
 
 
 def _luma(x: Tensor) -> Tensor:

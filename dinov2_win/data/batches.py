@@ -63,13 +63,13 @@ class _Part(NamedTuple):
         return rows.unflatten(0, (-1, len(self.micro_batch)))[:, self.images]
 
 
-def regroup(micro_batches: Sequence[MicroBatch], images_per_pass: int) -> list[Batch]:
-    """Join or split `micro_batches` into the fewest batches of at most `images_per_pass` images, in their order."""
+def regroup(micro_batches: Sequence[MicroBatch], images_per_forward: int) -> list[Batch]:
+    """Join or split `micro_batches` into the fewest batches of at most `images_per_forward` images, in their order."""
     size = len(micro_batches[0])
-    if images_per_pass >= size:
-        groups = even_slices(len(micro_batches), longest=images_per_pass // size)
+    if images_per_forward >= size:
+        groups = even_slices(len(micro_batches), longest=images_per_forward // size)
         return [_join([_Part(micro_batch) for micro_batch in micro_batches[group]]) for group in groups]
-    parts = even_slices(size, longest=images_per_pass)
+    parts = even_slices(size, longest=images_per_forward)
     return [_join([_Part(micro_batch, images)]) for micro_batch in micro_batches for images in parts]
 
 

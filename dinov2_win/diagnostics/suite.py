@@ -38,7 +38,7 @@ class MemoryCase(NamedTuple):
         settings = {
             "parallel.strategy": self.strategy,
             "train.activation_checkpointing": self.activation_checkpointing,
-            "train.images_per_pass": config.train.batch_size_per_gpu,
+            "train.images_per_forward": config.train.batch_size_per_gpu,
             "train.compile": False,
         }
         return with_values(config, settings)

@@ -6,18 +6,16 @@ parameters and their names stay as they are. `load_backbone` applies none of the
 
 from typing import cast
 
-from torch import Tensor
-
 from dinov2_win.fast_paths import cpu_tuning
 from dinov2_win.fast_paths.attention import KERNELS
 from dinov2_win.fast_paths.casting import WeightCaster
 from dinov2_win.fast_paths.compilation import BlockCompiler
 from dinov2_win.fast_paths.packed_vit import MatmulPatchEmbed, PackedBlock, PackedViT
+from dinov2_win.fast_paths.prototypes import FusedPrototypes
 from dinov2_win.fast_paths.swiglu import LeanGatedSiLU
-from dinov2_win.model.head import DINOHead, Prototypes
+from dinov2_win.model.head import DINOHead
 from dinov2_win.model.layers import SwiGLU
 from dinov2_win.model.vit import VisionTransformer
-from dinov2_win.system.torch_private import weight_norm
 
 
 def optimize_for_training(
@@ -54,12 +52,7 @@ def optimize_for_training(
 
 def optimize_head(head: DINOHead) -> None:
     """Normalize the prototypes in one kernel. They can outnumber the weights of several blocks."""
-    head.last_layer.__class__ = _FusedPrototypes
-
-
-class _FusedPrototypes(Prototypes):
-    def forward(self) -> Tensor:
-        return weight_norm(self.weight_v.float(), self.weight_g.float(), 0)
+    head.last_layer.__class__ = FusedPrototypes
 
 
 def optimize_for_inference(vit: VisionTransformer, device_type: str) -> None:

@@ -25,7 +25,7 @@ class PackedLayout:
 
 @functools.lru_cache(maxsize=256)
 def packed_layout(shapes: Shapes, device: torch.device) -> PackedLayout:
-    """Return the layout of these shapes. A run meets the same few at every step."""
+    """Return the layout of these shapes. Unless micro-batches are split, every step meets the same few."""
     starts = np.cumsum([0, *_sequence_lengths(shapes)], dtype=np.int32)
     return PackedLayout(shapes, upload(starts, device))
 

@@ -1,7 +1,7 @@
 """A cross-entropy over very many prototypes that never holds more than a few rows of logits."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,23 +11,30 @@ from dinov2_win.model.head import FactoredLogits
 from dinov2_win.system.torch_private import log_softmax_backward
 
 CHUNK_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}  # of the logits that exist at once, by device type
+_SMALL_CHUNK_BYTES = 48 << 20
 
 
-def logits_dtype(device_type: str, compute_dtype: torch.dtype) -> torch.dtype:
-    """Return the dtype in which logits are multiplied out. Every sum over them is taken in fp32.
+class LogitsFormat(NamedTuple):
+    """How logits are multiplied out. Every sum over them is taken in fp32."""
 
-    In half precision on a GPU that is fp16, as in the original. Logits are cosines over a temperature, so they need
-    fp16's precision, and not bf16's range.
-    """
-    return torch.float16 if device_type == "cuda" and compute_dtype != torch.float32 else torch.float32
+    dtype: torch.dtype
+    chunk_bytes: int
 
+    @classmethod
+    def choose(cls, device_type: str, compute_dtype: torch.dtype, memory_is_short: bool = False) -> "LogitsFormat":
+        """In half precision on a GPU they are fp16, as in the original: they need its precision, and not bf16's range.
 
-def row_chunks(logits: FactoredLogits) -> list[slice]:
-    """Cut the rows of `logits` into chunks that are small enough to multiply out."""
-    bottleneck, prototypes = logits
-    row_bytes = len(prototypes) * prototypes.element_size()
-    rows = max(1, CHUNK_BYTES[bottleneck.device.type] // row_bytes)
-    return [slice(start, start + rows) for start in range(0, len(bottleneck), rows)]
+        Each chunk reads all prototypes again, so chunks are large unless memory is short.
+        """
+        dtype = torch.float16 if device_type == "cuda" and compute_dtype != torch.float32 else torch.float32
+        usual_bytes = CHUNK_BYTES[device_type]
+        return cls(dtype, min(usual_bytes, _SMALL_CHUNK_BYTES) if memory_is_short else usual_bytes)
+
+    def row_chunks(self, logits: FactoredLogits) -> list[slice]:
+        """Cut the rows of `logits` into chunks."""
+        bottleneck, prototypes = logits
+        rows = max(1, self.chunk_bytes // (len(prototypes) * self.dtype.itemsize))
+        return [slice(start, start + rows) for start in range(0, len(bottleneck), rows)]
 
 
 def chunked_cross_entropy(
@@ -35,13 +42,13 @@ def chunked_cross_entropy(
     target_probs: Callable[[slice], Tensor],
     weights: Tensor,
     temperature: float,
-    dtype: torch.dtype,
+    form: LogitsFormat,
 ) -> tuple[Tensor, Tensor]:
     """Return the sum over rows of weight * H(target, softmax(logits / temperature)), and its terms without gradient.
 
-    `target_probs` gives the distributions [rows, K] of the rows that it is asked for, as a new tensor of `dtype`.
+    `target_probs` gives the distributions [rows, K] of the rows that it is asked for, as a new tensor in that `form`.
     """
-    return _ChunkedCrossEntropy.apply(logits.bottleneck, logits.prototypes, target_probs, weights, temperature, dtype)
+    return _ChunkedCrossEntropy.apply(logits.bottleneck, logits.prototypes, target_probs, weights, temperature, form)
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -58,8 +65,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         target_probs: Callable[[slice], Tensor],
         weights: Tensor,
         temperature: float,
-        dtype: torch.dtype,
+        form: LogitsFormat,
     ) -> tuple[Tensor, Tensor]:
+        dtype = form.dtype
         sharpened = bottleneck / temperature
         factors = FactoredLogits(sharpened.to(dtype), prototypes.to(dtype))
         # The weights of many rows are too small for fp16. Their mean is left out here, and put back in backward.
@@ -69,7 +77,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         log_likelihoods = torch.empty_like(weights)
         grad_bottleneck = torch.zeros_like(bottleneck)
         grad_prototypes = torch.zeros_like(prototypes)
-        for rows in row_chunks(factors):
+        for rows in form.row_chunks(factors):
             targets = target_probs(rows)
             log_probs = F.linear(factors.bottleneck[rows], factors.prototypes).log_softmax(1)
             residuals = log_softmax_backward(targets, log_probs, 1, dtype)  # target - softmax(z), in one kernel

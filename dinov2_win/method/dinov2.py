@@ -14,7 +14,7 @@ Each image is cut into two large *global* crops and several small *local* ones. 
 `losses.py` has the three losses, and `targets.py` makes the targets. docs/method.md explains why this works.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -23,12 +23,13 @@ from torch import Tensor
 from dinov2_win.config import Config
 from dinov2_win.data.batches import Batch
 from dinov2_win.evaluation.health import spread
+from dinov2_win.method.balancing import PrototypeBalancer
 from dinov2_win.method.base import Method, Network, Role
-from dinov2_win.method.cross_entropy import logits_dtype
+from dinov2_win.method.cross_entropy import LogitsFormat
 from dinov2_win.method.losses import dino_loss, ibot_loss, koleo_loss
-from dinov2_win.method.micro_batches import by_crop_and_micro_batch, join_images, rest_of_micro_batch
+from dinov2_win.method.micro_batches import by_crop_and_micro_batch, by_micro_batch, rest_of_micro_batch
 from dinov2_win.method.network import BackboneWithHeads
-from dinov2_win.method.targets import StartAllGather, StepLogits, TeacherProbs, sinkhorn_knopp, update_centers_
+from dinov2_win.method.targets import StartAllGather, StepLogits, TeacherProbs
 
 
 @dataclass
@@ -47,33 +48,24 @@ class DINOv2(Method[Targets]):
 
     exported = "teacher"
 
-    def __init__(self, config: Config, device: torch.device, all_gather: StartAllGather) -> None:
+    def __init__(
+        self, config: Config, device: torch.device, all_gather: StartAllGather, logits_format: LogitsFormat
+    ) -> None:
         self.config = config
-        self.all_gather = all_gather
+        self.logits_format = logits_format
         self.micro_batch_size = config.train.batch_size_per_gpu
         with torch.device("meta"):  # the trainer decides where the weights live
             self.teacher = Network(BackboneWithHeads(config), Role.AVERAGED)
             self.student = Network(BackboneWithHeads(config), Role.TRAINED)
         self.networks = {"teacher": self.teacher, "student": self.student}
-
-        # Running means of the teacher's logits, for `train.centering=centering`.
-        patch_head = config.ibot if config.ibot.separate_head else config.dino
-        self.cls_center = torch.zeros(config.dino.head_n_prototypes, device=device)
-        self.patch_center = torch.zeros(patch_head.head_n_prototypes, device=device)
-
-        # Sinkhorn-Knopp waits for the other ranks three times. It goes on between the student's first blocks, so that
-        # the GPU has work meanwhile.
-        self._balancing: Iterator[None] = iter(())
-        for block in self.student.module.backbone.blocks[1:4:2]:
-            block.register_forward_hook(lambda *_: next(self._balancing, None))
+        self.balancer = PrototypeBalancer(config, device, all_gather)
+        self.balancer.overlap_with(self.student.module.backbone.blocks)
 
     @torch.no_grad()
     def compute_targets(self, batches: Sequence[Batch], teacher_temp: float) -> list[Targets]:
         # The teacher sees the global crops, unmasked. The targets depend on the whole step, so it comes first.
-        crops = batches[0].global_crops
-        dtype = logits_dtype(crops.device.type, crops.dtype)
-        cls_logits = StepLogits(dtype, teacher_temp)
-        patch_logits = StepLogits(dtype, teacher_temp)
+        cls_logits = StepLogits(self.logits_format, teacher_temp)
+        patch_logits = StepLogits(self.logits_format, teacher_temp)
         cls_probs = []
         patch_probs = []
         cls_tokens = []
@@ -85,9 +77,9 @@ class DINOv2(Method[Targets]):
             del teacher_out  # with its copy of the prototypes
 
         step_logits = [cls_logits, patch_logits] if self.config.ibot.loss_weight else [cls_logits]
-        self._start_balancing(step_logits)
+        self.balancer.start(step_logits)
         of_batches = zip(cls_probs, patch_probs, self._rests_for_koleo(batches), strict=True)
-        feature_spread = self._mean_spread(cls_tokens)
+        feature_spread = spread(by_micro_batch(cls_tokens, self.micro_batch_size)).mean()
         return [Targets(*of_batch, step_logits, feature_spread) for of_batch in of_batches]
 
     def loss(self, batch: Batch, targets: Targets) -> tuple[Tensor, dict[str, Tensor]]:
@@ -98,13 +90,11 @@ class DINOv2(Method[Targets]):
             masks=batch.masks,
             branch_scales=batch.branch_scales,
         )
-
-        for _ in self._balancing:  # The targets are needed now.
-            pass
+        self.balancer.finish()
 
         # The logged terms are scaled as the original logs them, so they do not add up to the total.
         teacher_probs = targets.cls_probs.compute()
-        dino = dino_loss(student_out.cls_logits, teacher_probs)
+        dino = dino_loss(student_out.cls_logits, teacher_probs, self.logits_format)
         total = self.config.dino.loss_weight * dino.total
         logged = {"dino_global_crops_loss": dino.global_crops, "dino_local_crops_loss": dino.local_crops}
 
@@ -126,26 +116,11 @@ class DINOv2(Method[Targets]):
         return total, logged
 
     def after_step(self, targets: Sequence[Targets], teacher_momentum: float) -> None:
-        if self.config.train.centering == "centering":
-            step_logits = targets[0].step_logits
-            update_centers_(self._centers(step_logits), step_logits, self.all_gather)
+        self.balancer.after_step(targets[0].step_logits)
         self.teacher.update_ema(self.student, teacher_momentum)
 
     def state_dict(self) -> dict[str, Tensor]:
-        # Stored checkpoints have these names, in this spelling.
-        return super().state_dict() | {"centre.classes": self.cls_center, "centre.patches": self.patch_center}
-
-    def _start_balancing(self, step_logits: list[StepLogits]) -> None:
-        """Make the targets use all prototypes. Otherwise both networks could agree on just one."""
-        if self.config.train.centering == "sinkhorn_knopp":
-            self._balancing = sinkhorn_knopp(step_logits, self.all_gather)
-            next(self._balancing)
-        else:
-            for logits, center in zip(step_logits, self._centers(step_logits), strict=True):
-                logits.set_bias(-center / logits.temperature)  # which gives softmax((z - center) / temperature)
-
-    def _centers(self, step_logits: list[StepLogits]) -> list[Tensor]:
-        return [self.cls_center, self.patch_center][: len(step_logits)]
+        return super().state_dict() | self.balancer.state_dict()
 
     def _rests_for_koleo(self, batches: Sequence[Batch]) -> Sequence[Tensor | None]:
         """KoLeo compares all images of a micro-batch. If that comes in parts, the student must see them all first."""
@@ -153,16 +128,10 @@ class DINOv2(Method[Targets]):
             return [None] * len(batches)
         cls_tokens = []
         for batch in batches:
-            no_patches = batch.masked_patches[:0]
-            cls_tokens.append(
-                self.student(batch.crops[:1], no_patches, batch.masks, batch.branch_scales[:1]).cls_tokens
-            )
+            global_scales = batch.branch_scales[:1]
+            student_out = self.student([batch.global_crops], batch.masked_patches[:0], batch.masks, global_scales)
+            cls_tokens.append(student_out.cls_tokens)
         return rest_of_micro_batch(cls_tokens, self.micro_batch_size)
-
-    def _mean_spread(self, cls_tokens: list[Tensor]) -> Tensor:
-        """Return the mean, over micro-batches, of how far apart the class tokens of their global crops lie."""
-        by_micro_batch = join_images(cls_tokens).unflatten(1, (-1, self.micro_batch_size))  # [2, count, size, D]
-        return spread(by_micro_batch.transpose(0, 1).flatten(1, 2)).mean()
 
     def _patches_to_score(self, batch: Batch) -> Tensor:
         """Both networks score the patches that are hidden from the student, if iBOT is on."""

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinov2_win.method.cross_entropy import chunked_cross_entropy
+from dinov2_win.method.cross_entropy import LogitsFormat, chunked_cross_entropy
 from dinov2_win.method.targets import TeacherProbs
 from dinov2_win.model.head import FactoredLogits
 
@@ -21,7 +21,7 @@ class DINOLoss(NamedTuple):
     local_crops: Tensor
 
 
-def dino_loss(student: FactoredLogits, teacher_probs: Tensor) -> DINOLoss:
+def dino_loss(student: FactoredLogits, teacher_probs: Tensor, form: LogitsFormat) -> DINOLoss:
     """Return the mean of H(teacher(g), student(v)) over global crops g and all other crops v (Caron et al., 2021).
 
     `student` has (2 + L) * B rows: global crop 0, global crop 1, then L local crops. `teacher_probs` is [2B, K].
@@ -40,7 +40,7 @@ def dino_loss(student: FactoredLogits, teacher_probs: Tensor) -> DINOLoss:
     weights = torch.where(is_local, 2 / num_pairs, 1 / num_pairs)
 
     total, terms = chunked_cross_entropy(
-        student, lambda rows: targets[target_of_row[rows]], weights, STUDENT_TEMPERATURE, targets.dtype
+        student, lambda rows: targets[target_of_row[rows]], weights, STUDENT_TEMPERATURE, form
     )
     return DINOLoss(total, global_crops=terms[: 2 * B].sum(), local_crops=terms[2 * B :].sum())
 
@@ -54,7 +54,7 @@ def ibot_loss(student: FactoredLogits, teacher_probs: TeacherProbs, masks: Tenso
     num_crops, patches_per_crop = masks.shape
     crop_of_row = masked_patches // patches_per_crop
     weights = 1 / (num_crops * masks.sum(1)[crop_of_row])
-    total, _ = chunked_cross_entropy(student, teacher_probs.compute, weights, STUDENT_TEMPERATURE, teacher_probs.dtype)
+    total, _ = chunked_cross_entropy(student, teacher_probs.compute, weights, STUDENT_TEMPERATURE, teacher_probs.form)
     return total
 
 

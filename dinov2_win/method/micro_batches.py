@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 
-def join_images(tokens_by_batch: Sequence[Tensor]) -> Tensor:
-    """Return the tokens of all batches as [2, images, D]."""
-    return torch.cat([tokens.unflatten(0, (2, -1)) for tokens in tokens_by_batch], dim=1)
+def by_micro_batch(tokens_by_batch: Sequence[Tensor], micro_batch_size: int) -> Tensor:
+    """Return the tokens of all batches as [micro-batches, 2 * micro_batch_size, D]."""
+    grouped = _join_images(tokens_by_batch).unflatten(1, (-1, micro_batch_size))  # [2, micro-batches, size, D]
+    return grouped.transpose(0, 1).flatten(1, 2)
 
 
 def rest_of_micro_batch(tokens_by_part: Sequence[Tensor], micro_batch_size: int) -> list[Tensor]:
     """For each part of a micro-batch, return the tokens [2, other images, D] of that micro-batch's other parts."""
-    all_tokens = join_images(tokens_by_part)
+    all_tokens = _join_images(tokens_by_part)
     rests = []
     start = 0
     for tokens in tokens_by_part:
@@ -41,3 +42,8 @@ def by_crop_and_micro_batch(tokens: Tensor, micro_batch_size: int, rest: Tensor 
     own = tokens.unflatten(0, (2, -1)).float()
     own = own.detach() + (own - own.detach()) * (micro_batch_size / own.shape[1])
     return torch.cat([own, rest.float()], dim=1)
+
+
+def _join_images(tokens_by_batch: Sequence[Tensor]) -> Tensor:
+    """Return the tokens of all batches as [2, images, D]."""
+    return torch.cat([tokens.unflatten(0, (2, -1)) for tokens in tokens_by_batch], dim=1)

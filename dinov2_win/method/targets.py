@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dinov2_win.method.cross_entropy import row_chunks
+from dinov2_win.method.cross_entropy import LogitsFormat
 from dinov2_win.model.head import FactoredLogits
 
 CENTER_MOMENTUM = 0.9
@@ -29,11 +29,7 @@ class TeacherProbs:
     logits: FactoredLogits
     temperature: float
     bias: Tensor  # [K]
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The dtype of the distributions."""
-        return self.logits.prototypes.dtype
+    form: LogitsFormat
 
     def compute(self, rows: slice = slice(None)) -> Tensor:
         """Return the distributions of `rows`."""
@@ -46,13 +42,13 @@ class TeacherProbs:
 
 
 class StepLogits:
-    """The teacher's logits for all batches of a step, in `dtype`, and the bias that their targets share."""
+    """The teacher's logits for all batches of a step, and the bias that their targets share."""
 
     prototypes: Tensor
     bias: Tensor
 
-    def __init__(self, dtype: torch.dtype, temperature: float) -> None:
-        self.dtype = dtype
+    def __init__(self, form: LogitsFormat, temperature: float) -> None:
+        self.form = form
         self.temperature = temperature
         self.bottlenecks: list[Tensor] = []
         self._shares: list[Tensor] = []
@@ -63,16 +59,16 @@ class StepLogits:
         `shares` weigh its rows in the step's mean, if they do not count alike.
         """
         if not self.bottlenecks:  # All batches have the same prototypes, so one copy is enough.
-            self.prototypes = logits.prototypes.to(self.dtype)
+            self.prototypes = logits.prototypes.to(self.form.dtype)
             self.bias = self.prototypes.new_zeros(len(self.prototypes))
-        self.bottlenecks.append(logits.bottleneck.to(self.dtype))
+        self.bottlenecks.append(logits.bottleneck.to(self.form.dtype))
         if shares is not None:
             self._shares.append(shares)
         return self._probs_of(self.bottlenecks[-1])
 
     def set_bias(self, bias: Tensor) -> None:
         """Give all targets this bias. The softmax ignores its mean, and fp16 is finest around 0."""
-        self.bias.copy_(bias if bias.dtype == self.dtype else bias - bias.mean())
+        self.bias.copy_(bias if bias.dtype == self.form.dtype else bias - bias.mean())
 
     def all_probs(self) -> TeacherProbs:
         """Return the targets of all batches as one."""
@@ -85,7 +81,7 @@ class StepLogits:
         return torch.cat([shares @ rows, shares.sum(0, keepdim=True)])
 
     def _probs_of(self, bottleneck: Tensor) -> TeacherProbs:
-        return TeacherProbs(FactoredLogits(bottleneck, self.prototypes), self.temperature, self.bias)
+        return TeacherProbs(FactoredLogits(bottleneck, self.prototypes), self.temperature, self.bias, self.form)
 
 
 def update_centers_(centers: Sequence[Tensor], logits: Sequence[StepLogits], all_gather: StartAllGather) -> None:
@@ -95,7 +91,7 @@ def update_centers_(centers: Sequence[Tensor], logits: Sequence[StepLogits], all
         sum_and_count = parts.sum(0)
         count = sum_and_count[-1]
         # Logits are linear in the bottleneck, so the mean logits are the logits of the mean bottleneck.
-        mean_logits = (own.prototypes @ (sum_and_count[:-1] / count).to(own.dtype)).float()
+        mean_logits = (own.prototypes @ (sum_and_count[:-1] / count).to(own.form.dtype)).float()
         center.copy_(torch.where(count > 0, mean_logits.lerp(center, CENTER_MOMENTUM), center))
 
 
@@ -130,7 +126,7 @@ def _set_biases(logits: Sequence[StepLogits], biases: Sequence[Tensor]) -> None:
 def _log_column_sums(probs: TeacherProbs) -> Tensor:
     """Return log sum_i exp(z_ik / temperature + bias_k) for each prototype k."""
     log_sums = torch.full_like(probs.bias, -torch.inf, dtype=torch.float32)
-    for rows in row_chunks(probs.logits):
+    for rows in probs.form.row_chunks(probs.logits):
         z = probs.biased_logits(rows)
         # In every row, log_softmax(z) = z - logsumexp(z). That is one kernel, where `logsumexp` has four.
         log_sums = log_sums.logaddexp(z[0].float() - z.log_softmax(0)[0])
@@ -143,7 +139,7 @@ def _column_sums(probs: TeacherProbs) -> Tensor:
     The bias has just made each column's sum 1, so each column has a probability of 1 / K or more. Even fp16 holds that.
     """
     sums = torch.zeros_like(probs.bias, dtype=torch.float32)
-    for rows in row_chunks(probs.logits):
+    for rows in probs.form.row_chunks(probs.logits):
         sums += probs.compute(rows).sum(0, dtype=torch.float32)
     return sums
 

@@ -28,7 +28,7 @@ _ADVICE_BY_PATTERN = {
         "A DLL did not load. Install the Visual C++ runtime: https://aka.ms/vs/17/release/vc_redist.x64.exe"
     ),
     r"CUDA out of memory": (
-        "Set train.activation_checkpointing=true, or lower train.images_per_pass; the run resumes with either."
+        "Set train.activation_checkpointing=true, or lower train.images_per_forward; the run resumes with either."
     ),
     r"unsupported gloo device": "This torch build's Gloo is broken. Install torch 2.11 or newer.",
     r"no kernel image is available": (

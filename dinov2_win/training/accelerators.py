@@ -55,7 +55,7 @@ def choose_attention(config: Config, device: torch.device, dtype: torch.dtype) -
 
 
 def clearly_fastest(seconds: dict[str, float]) -> str:
-    """Return the first name, unless a later one is faster by more than noise. So each start chooses the same."""
+    """Return the first name, unless a later one is faster by more than noise."""
     chosen, *others = seconds
     for name in others:
         if seconds[name] < _CLEARLY_FASTER * seconds[chosen]:
@@ -63,15 +63,13 @@ def clearly_fastest(seconds: dict[str, float]) -> str:
     return chosen
 
 
-def choose_compile(config: ResolvedConfig, device: torch.device, dtype: torch.dtype, images_per_pass: int) -> bool:
+def choose_compile(config: ResolvedConfig, device: torch.device, dtype: torch.dtype) -> bool:
     """Return whether to compile the blocks."""
     wanted = config.train.compile
     if wanted is None:
-        # A block is compiled anew for each number of rows that stochastic depth leaves it. That number follows its drop
-        # rate, and in a part of a micro-batch also chance.
-        is_split = images_per_pass < config.train.batch_size_per_gpu
-        rows_vary = config.student.drop_path_rate and (is_split or not config.student.drop_path_uniform)
-        wanted = device.type == "cuda" and config.total_steps >= _STEPS_WORTH_COMPILING and not rows_vary
+        # Each drop rate gives a block other shapes, for which it would be compiled anew.
+        blocks_are_alike = config.student.drop_path_uniform or not config.student.drop_path_rate
+        wanted = device.type == "cuda" and config.total_steps >= _STEPS_WORTH_COMPILING and blocks_are_alike
     if not wanted:
         return False
     obstacle = why_no_compile(device, dtype)

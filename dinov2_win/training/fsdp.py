@@ -157,9 +157,8 @@ def _choose_units(network: BackboneWithHeads, strategy: str, device_type: str) -
     """Return the groups of modules whose weights are gathered and reduced together, in the order of their use."""
     units: list[list[nn.Module]] = [[network]]  # This one takes whatever the others leave.
     if device_type == "cpu" and count_parameters(network) <= ONE_UNIT_LIMIT and strategy == "fsdp":
-        return (
-            units  # A CPU cannot overlap reductions with backward, so more would only make the ranks wait more often.
-        )
+        # A CPU cannot overlap reductions with backward, so more units would only make the ranks wait more often.
+        return units
 
     # Nothing hides the first gather and the last reduction, so the units begin small: 1, 1, 2, 4, ... blocks.
     blocks = list(network.backbone.blocks)

@@ -3,17 +3,20 @@
 The peak is what a rank holds all the time, plus the largest of a few phases. All sizes are in bytes.
 """
 
+import math
+
 import torch
 
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.evaluation.features import Resources
-from dinov2_win.method.cross_entropy import CHUNK_BYTES, logits_dtype
+from dinov2_win.method.cross_entropy import LogitsFormat
 from dinov2_win.training.fsdp import PENDING_REDUCTIONS, blocks_in_a_unit
 from dinov2_win.training.plan import Candidate
 from dinov2_win.training.workload import Workload
 
 _FP32 = 4
 _CUBLAS_WORKSPACES = 17 << 20  # one for the main thread and one for autograd's
+_ATTENTION_TILE = 64  # queries
 _AUGMENTATION_COPIES = 4  # of a micro-batch's crops in fp32, while their hue is turned
 
 
@@ -27,7 +30,8 @@ class MemoryModel:
         self._dtype = dtype
         self._device_type = device_type
         self._attention = attention
-        self._logits_size = logits_dtype(device_type, dtype).itemsize
+        self._patch_head = work.config.ibot if work.config.ibot.separate_head else work.config.dino
+        self._logits_size = LogitsFormat.choose(device_type, dtype).dtype.itemsize
         # The feed-forward layer's values for each token, before the activation.
         self._ffn_width = work.arch.hidden_dim * (2 if work.arch.ffn_layer == "swiglu" else 1)
 
@@ -44,7 +48,7 @@ class MemoryModel:
         """Return what a training step adds, at each of its high points."""
         work = self._work
         strategy = candidate.strategy
-        passes = work.passes(candidate.images_per_pass)
+        passes = work.passes(candidate.images_per_forward)
         images = passes[0]
         # `fsdp` keeps a whole copy of each network in the compute dtype while the step uses it.
         gathered = self._dtype.itemsize * work.parameters if strategy == "fsdp" else 0
@@ -59,18 +63,21 @@ class MemoryModel:
         later_casts = casts if len(passes) > 1 else 0
         reductions = self._reductions(strategy)
         first_block = self._block_backward(candidate.recomputed_blocks > 0, images)
-        last_block = self._block_backward(candidate.recomputed_blocks == self._arch.depth, images)
-        teacher = (gathered or casts) + max(self._inference(2 * images, self._arch.image_size), self._sinkhorn())
+        all_recomputed = candidate.recomputed_blocks == self._arch.depth
+        last_block = self._block_backward(all_recomputed, images)
+        chunk_bytes = LogitsFormat.choose(self._device_type, self._dtype, memory_is_short=all_recomputed).chunk_bytes
+        teacher = (gathered or casts) + self._teacher_block(images)
         heads_gradients = 0 if earlier_gradients else gradients * (1 - work.backbone_parameters / work.parameters)
         phases = {
             "teacher": teacher + _FP32 * work.prototype_parameters,
-            "loss": earlier_gradients + saved + self._heads_and_loss(strategy, images),
+            "Sinkhorn-Knopp, after four blocks": saved * min(1, 4 / self._arch.depth) + self._sinkhorn(chunk_bytes),
+            "loss": earlier_gradients + saved + self._heads_and_loss(strategy, images, chunk_bytes),
             "start of backward": earlier_gradients + heads_gradients + saved + reductions + last_block,
             "end of backward": gradients + later_casts + reductions + first_block,
             "loading the next step": gradients + self._loading(),
         }
         if strategy == "ddp" and work.ranks > 1:
-            phases["DDP's new buckets, in the second step"] = _FP32 * work.parameters - targets
+            phases["DDP's new buckets, in the second step"] = _FP32 * work.parameters + casts
         return {name: whole_step + size for name, size in phases.items()}
 
     def _knn(self) -> float:
@@ -141,17 +148,23 @@ class MemoryModel:
 
     def _block_backward(self, is_recomputed: bool, images: int) -> float:
         """Return what the backward pass of one block adds."""
-        recomputed = self._saved_by_mlp() if is_recomputed else 0
-        in_branch = (recomputed + self._ffn_width + self._arch.embed_dim) * max(self._work.keep_rates)
-        residual_gradient = self._arch.embed_dim
-        return self._dtype.itemsize * images * self._work.tokens * (in_branch + residual_gradient)
+        work = self._work
+        width = self._arch.embed_dim
+        per_token = self._dtype.itemsize * work.tokens
+        in_mlp = per_token * (is_recomputed * self._saved_by_mlp() + self._ffn_width + width)
+        in_attention = per_token * (is_recomputed * self._saved_by_attention() + 5 * width)
+        if self._attention == "packed":  # Its kernel sums the queries' gradient in fp32, as if all crops were global.
+            padded_length = math.ceil(work.global_tokens / 2 / _ATTENTION_TILE) * _ATTENTION_TILE
+            in_attention += _FP32 * work.class_tokens * padded_length * width
+        residual_gradient = per_token * width
+        return images * (max(in_mlp, in_attention) * max(work.keep_rates) + residual_gradient)
 
-    def _heads_and_loss(self, strategy: str, images: int) -> float:
+    def _heads_and_loss(self, strategy: str, images: int, chunk_bytes: int) -> float:
         work = self._work
         dino = self._config.dino
-        patch_head = self._config.ibot if self._config.ibot.separate_head else dino
+        patch_head = self._patch_head
         class_rows = images * work.class_tokens
-        patch_rows = images * work.masked_patches
+        patch_rows = work.most_masked_patches(images)
 
         # Each hidden layer is saved before and after its activation.
         hidden_width = 2 * (dino.head_nlayers - 1) * dino.head_hidden_dim + 2 * self._arch.embed_dim
@@ -160,7 +173,6 @@ class MemoryModel:
         cast_weights = self._dtype.itemsize * work.head_mlp_parameters if is_half and strategy == "ddp" else 0
 
         normalized = _FP32 * work.prototype_parameters
-        cast_to_fp32 = normalized if strategy != "ddp" and is_half else 0
         # DINO and iBOT each take the gradient of their prototypes, even if they share them.
         sizes = [head.head_n_prototypes * head.head_bottleneck_dim for head in (dino, patch_head)]
         gradients = _FP32 * sum(sizes)
@@ -168,22 +180,22 @@ class MemoryModel:
 
         # The targets, the log-probabilities and their difference exist together, for one chunk of rows.
         all_logits = max(class_rows * dino.head_n_prototypes, patch_rows * patch_head.head_n_prototypes)
-        logits = 3 * min(self._logits_size * all_logits, CHUNK_BYTES[self._device_type])
+        logits = 3 * min(self._logits_size * all_logits, chunk_bytes)
         class_targets = self._logits_size * 2 * images * dino.head_n_prototypes
-        of_prototypes = normalized + cast_to_fp32 + gradients + cast_for_logits
+        of_prototypes = normalized + gradients + cast_for_logits
         return hidden + cast_weights + of_prototypes + logits + class_targets
 
-    def _sinkhorn(self) -> float:
+    def _sinkhorn(self, chunk_bytes: int) -> float:
         if self._config.train.centering != "sinkhorn_knopp":
             return 0
         rows = self._work.images * max(2, self._work.masked_patches)
-        prototypes = max(self._config.dino.head_n_prototypes, self._config.ibot.head_n_prototypes)
-        return 2 * min(self._logits_size * rows * prototypes, CHUNK_BYTES[self._device_type])
+        prototypes = max(self._config.dino.head_n_prototypes, self._patch_head.head_n_prototypes)
+        return 2 * min(self._logits_size * rows * prototypes, chunk_bytes)
 
-    def _inference(self, crops: int, size: int) -> float:
+    def _teacher_block(self, images: int) -> float:
         """Return what the teacher's forward pass holds, in a block's feed-forward layer."""
         per_token = 2 * self._arch.embed_dim + self._ffn_width + self._arch.hidden_dim
-        return self._dtype.itemsize * crops * self._arch.sequence_length(size) * per_token
+        return self._dtype.itemsize * images * self._work.global_tokens * per_token
 
     def _loading(self) -> float:
         """Return the size of the crops while they are augmented or regrouped, besides their finished form."""
@@ -194,5 +206,5 @@ class MemoryModel:
         return self._dtype.itemsize * images * self._work.crop_values
 
     def _bottleneck_values(self) -> float:
-        width = max(self._config.dino.head_bottleneck_dim, self._config.ibot.head_bottleneck_dim)
+        width = max(self._config.dino.head_bottleneck_dim, self._patch_head.head_bottleneck_dim)
         return (2 + self._work.masked_patches) * width

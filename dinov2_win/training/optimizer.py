@@ -81,8 +81,7 @@ class Optimizer:
         """Surround the two methods below. This only lists the gradients, so they may still be on their way."""
         all_shards = [shards for groups in self._groups_by_module.values() for shards in groups.values()]
         for shards in all_shards:
-            grads = (weight.grad for weight in shards.parameters)
-            shards.grads = [to_local(grad) for grad in grads if grad is not None]
+            shards.grads = [_local_grad(weight) for weight in shards.parameters]
         yield
         for shards in all_shards:
             shards.grads = []
@@ -147,3 +146,8 @@ class Optimizer:
         first = {f"exp_avg.{name}": moment for name, moment in self._exp_avg.items()}
         second = {f"exp_avg_sq.{name}": moment for name, moment in self._exp_avg_sq.items()}
         return first | second
+
+
+def _local_grad(weight: Tensor) -> Tensor:
+    assert weight.grad is not None, f"A weight of shape {list(weight.shape)} took no part in the loss."
+    return to_local(weight.grad)

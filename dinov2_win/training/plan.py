@@ -13,7 +13,7 @@ class Candidate(NamedTuple):
 
     strategy: str
     recomputed_blocks: int
-    images_per_pass: int
+    images_per_forward: int
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Plan:
     precision: str = "fp32"
     strategy: str = "ddp"
     recomputed_blocks: int = 0  # by activation checkpointing
-    images_per_pass: int | None = None  # at most; by default, one micro-batch
+    images_per_forward: int | None = None  # at most; by default, one micro-batch
     attention: str = "sdpa"
     compile: bool = False
     workers: int = 0

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 _LEFT_TO_THE_SEARCH = {
     "parallel.strategy": "auto",
     "train.activation_checkpointing": None,
-    "train.images_per_pass": None,
+    "train.images_per_forward": None,
 }
 
 
@@ -34,6 +34,9 @@ class Planner:
         self._own_budget = hardware.free_memory(dist_ctx.device, dist_ctx.device_ranks, dist_ctx.local_size)
         self._budget = min(dist_ctx.all_gather_object(self._own_budget))
         self._attention = choose_attention(config, dist_ctx.device, self._dtype)
+        self._can_compile = choose_compile(config, dist_ctx.device, self._dtype)
+        if self._can_compile and self._attention == "packed":  # Compiled blocks run `sdpa` in its place.
+            self._attention = "sdpa"
         # All ranks must reach the same plan, even if their kernels differ. Any other than `packed` takes more memory.
         all_are_packed = set(dist_ctx.all_gather_object(self._attention)) == {"packed"}
         self._attention_to_plan_for = "packed" if all_are_packed else "sdpa"
@@ -57,10 +60,16 @@ class Planner:
             **chosen._asdict(),
             workers=self._dist_ctx.workers(config.train.num_workers),
             attention=self._attention,
-            compile=choose_compile(config, device, self._dtype, chosen.images_per_pass),
+            compile=self._compiles(chosen),
         )
         self._announce(plan, search, chosen)
         return plan
+
+    def _compiles(self, chosen: Candidate) -> bool:
+        """Stochastic depth keeps a random number of rows in a part of a micro-batch, and each would be compiled."""
+        train = self._config.train
+        rows_vary = self._config.student.drop_path_rate > 0 and chosen.images_per_forward < train.batch_size_per_gpu
+        return self._can_compile and (bool(train.compile) or not rows_vary)
 
     def _search(self, config: ResolvedConfig) -> CandidateSearch:
         dist_ctx = self._dist_ctx
@@ -78,11 +87,11 @@ class Planner:
         dist_ctx = self._dist_ctx
         log.info("Devices: %s.", ", ".join(dist_ctx.all_gather_object(hardware.device_name(dist_ctx.device))))
         log.info(
-            "Using %s, %s, %d images in a pass, %d of %d blocks recomputed, %s attention, compile %s, "
+            "Using %s, %s, %d images at a time, %d of %d blocks recomputed, %s attention, compile %s, "
             "%d loader workers for each rank.",
             plan.precision,
             plan.strategy if dist_ctx.size > 1 else "one rank",
-            search.work.passes(chosen.images_per_pass)[0],
+            search.work.passes(chosen.images_per_forward)[0],
             plan.recomputed_blocks,
             search.work.arch.depth,
             plan.attention,

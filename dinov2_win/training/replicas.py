@@ -72,6 +72,7 @@ class DDP(SingleRank):
             init_sync=False,
             bucket_cap_mb_list=bucket_sizes_mib([weight.nbytes for weight in reversed(self._weights)]),
         )
+        self._steps_begun = 0
         self._pending: list[dist.Work] = []
         self._ddp.register_comm_hook((dist_ctx.device_group, self._pending), _start_all_reduce)
         self._trained.forward = self._ddp
@@ -79,7 +80,9 @@ class DDP(SingleRank):
     @contextlib.contextmanager
     def accumulating(self, passes: int) -> Iterator[None]:
         lent = self._casters[self._trained].grad_buffers
-        if passes > 1:
+        # DDP replaces its buckets during the second step, and lending would keep the old ones alive beside the new.
+        self._steps_begun += 1
+        if passes > 1 or self._steps_begun <= 2:
             foreach_zero_([weight.grad for weight in self._weights if weight.grad is not None])
         else:  # Nothing need be added up, so the gradients can be written straight into the buckets.
             for weight in self._weights:

@@ -1,6 +1,6 @@
 """Finding the fastest way to take a step in a given amount of memory. Nothing here touches a device."""
 
-import bisect
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -14,8 +14,8 @@ from dinov2_win.training.speed import Rates, SpeedModel
 from dinov2_win.training.workload import Workload
 
 HEADROOM = 1.12  # for fragmentation, and the estimate's own error
-# FSDP allocates on several streams, and the allocator cannot give one stream's free blocks to another.
-FSDP_FRAGMENTATION = GIB // 2
+# The allocator cannot give one stream's free blocks to another. Uploads have a stream of their own, and FSDP several.
+_STRANDED_BYTES = {"ddp": GIB // 4, "fsdp": GIB // 2, "fsdp_full": GIB // 2}
 _MOST_TOKENS_TO_JOIN = 1 << 17  # With this many in a pass, its launches no longer matter.
 
 
@@ -53,16 +53,14 @@ class CandidateSearch:
 
     def need(self, candidate: Candidate) -> float:
         """Return the free bytes with which `candidate` is admitted."""
-        fragmentation = 0 if candidate.strategy == "ddp" else FSDP_FRAGMENTATION
-        return HEADROOM * self.memory.peak(candidate) + fragmentation
+        return HEADROOM * self.memory.peak(candidate) + _STRANDED_BYTES[candidate.strategy]
 
     def _fitting(self) -> Iterator[Candidate]:
         """Yield, for each strategy and size of pass, the candidate that fits with the fewest recomputed blocks."""
         for strategy in self._strategies():
             for size in self._pass_sizes():
-                candidates = [Candidate(strategy, count, size) for count in self._recomputed_counts()]
-                first_fitting = bisect.bisect_left(candidates, True, key=self._fits)
-                yield from candidates[first_fitting : first_fitting + 1]
+                candidates = (Candidate(strategy, count, size) for count in self._recomputed_counts())
+                yield from itertools.islice(filter(self._fits, candidates), 1)
 
     def _fits(self, candidate: Candidate) -> bool:
         return self.need(candidate) <= self._budget
@@ -82,8 +80,8 @@ class CandidateSearch:
     def _pass_sizes(self) -> list[int]:
         """Return the sizes at which a step takes each possible number of passes, smallest first."""
         work = self.work
-        if self._config.train.images_per_pass:
-            return [self._config.train.images_per_pass]
+        if self._config.train.images_per_forward:
+            return [self._config.train.images_per_forward]
         split = {math.ceil(work.micro_batch / parts) for parts in range(1, work.micro_batch + 1)}
         if self._device_type == "cpu":  # It has no launches to save.
             return sorted(split)

@@ -1,6 +1,6 @@
 """A rough estimate of a step's time, which is good only for ranking the planner's candidates.
 
-It rests on nominal rates and not on measurements, so that the same machine always gets the same plan.
+It rests on nominal rates and not on measurements, so that the same cards and free memory give the same plan.
 """
 
 from typing import NamedTuple
@@ -19,8 +19,10 @@ _BUS_BYTES_PER_SECOND = 12e9  # in each direction: PCIe 4.0 x8
 _NETWORK_BYTES_PER_SECOND = 1.2e9  # 10 Gbit/s
 
 _RECOMPUTED_SHARE = 0.7  # of a block's forward pass; the last layer of each branch is not computed again
-_SECONDS_PER_BLOCK = 3e-4  # that each pass spends on a block's weights and small kernels, whatever its size
-_FSDP_SECONDS_PER_BLOCK = 3e-4  # that FSDP adds to this
+# What each pass spends on a block whatever its size: on small kernels, and under FSDP on the host's bookkeeping.
+_SECONDS_PER_BLOCK = {"ddp": 0.3e-3, "fsdp": 1.5e-3, "fsdp_full": 5e-3}
+# What the host needs to launch a block's work in a pass. With few images, the GPU waits for it.
+_HOST_SECONDS_PER_BLOCK = {"ddp": 4e-3, "fsdp": 6e-3, "fsdp_full": 15e-3}
 _ALWAYS_EXPOSED = 0.1  # the share of communication that no computation hides: its start and its end
 
 
@@ -58,7 +60,7 @@ class SpeedModel:
     def seconds(self, candidate: Candidate) -> float:
         """Return the time of a step: its computation, and the communication that this does not hide."""
         work = self._work
-        passes = work.passes(candidate.images_per_pass)
+        passes = work.passes(candidate.images_per_forward)
         seconds_per_token = 2 * work.block_parameters / self._rates.flops  # in one block
 
         # These are for one image.
@@ -69,9 +71,10 @@ class SpeedModel:
         is_split = passes[0] < work.micro_batch
         for_koleo = forward * work.global_tokens / work.tokens if is_split else 0
 
-        per_block = _SECONDS_PER_BLOCK + (0 if candidate.strategy == "ddp" else _FSDP_SECONDS_PER_BLOCK)
         computation = work.images * (teacher + for_koleo + forward + backward)
-        overhead = len(passes) * work.arch.depth * per_block
+        block_passes = len(passes) * work.arch.depth
+        launching = block_passes * _HOST_SECONDS_PER_BLOCK[candidate.strategy]
+        overhead = block_passes * _SECONDS_PER_BLOCK[candidate.strategy]
 
         # Gathering or reducing all weights moves the other ranks' share of them over each link.
         seconds_per_byte = (1 - 1 / work.ranks) * work.parameters / self._rates.link_bytes
@@ -89,7 +92,7 @@ class SpeedModel:
                 + _exposed(gather + reduce, behind=images * backward)
                 for images in passes
             )
-        return computation + overhead + communication
+        return max(computation, launching) + overhead + communication
 
 
 def _exposed(communication: float, behind: float) -> float:

@@ -11,6 +11,7 @@ from dinov2_win.config import ResolvedConfig
 from dinov2_win.data.batches import Batch, MicroBatch, regroup
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.method.base import Method
+from dinov2_win.method.cross_entropy import LogitsFormat
 from dinov2_win.method.dinov2 import DINOv2
 from dinov2_win.training.loss_scaler import LossScaler
 from dinov2_win.training.optimizer import Optimizer
@@ -36,7 +37,9 @@ class TrainStep:
         self.plan = plan
         self.steps_done = 0
         self.clock = StepClock(dist_ctx.device)
-        self.method: Method = DINOv2(config, dist_ctx.device, self._start_all_gather)
+        memory_is_short = plan.recomputed_blocks == config.architecture.depth
+        logits_format = LogitsFormat.choose(dist_ctx.device.type, plan.dtype, memory_is_short)
+        self.method: Method = DINOv2(config, dist_ctx.device, self._start_all_gather, logits_format)
         self.parallel = parallelize(self.method, dist_ctx, plan, self.clock)
         self.optimizer = Optimizer(self.method.trained.params_by_name, config)
         self.loss_scaler = LossScaler(enabled=plan.precision == "fp16")
@@ -50,7 +53,7 @@ class TrainStep:
 
     def regroup(self, micro_batches: Sequence[MicroBatch]) -> list[Batch]:
         """Join or split this rank's micro-batches into the passes that the plan has room for."""
-        return regroup(micro_batches, self.plan.images_per_pass or self.config.train.batch_size_per_gpu)
+        return regroup(micro_batches, self.plan.images_per_forward or self.config.train.batch_size_per_gpu)
 
     def forward_backward(self, batches: Sequence[Batch]) -> StepLosses:
         """Accumulate the mean gradient of the whole step, times the loss scale. On a GPU, this only queues the work."""

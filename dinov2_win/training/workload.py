@@ -10,6 +10,8 @@ from dinov2_win.data.batches import even_slices
 from dinov2_win.method.network import BackboneWithHeads
 from dinov2_win.model.drop_path import block_drop_rates
 
+_MASK_VARIATION = 1.15  # the deviation of a crop's masked patches over their mean, with the paper's settings
+
 
 class Workload:
     """Counts the parameters, and the tokens for each image, of a config on `ranks` ranks."""
@@ -43,12 +45,18 @@ class Workload:
         drop_rates = block_drop_rates(config.student.drop_path_rate, arch.depth, config.student.drop_path_uniform)
         self.keep_rates = [1 - rate for rate in drop_rates]
 
-    def passes(self, images_per_pass: int) -> list[int]:
+    def most_masked_patches(self, images: int) -> float:
+        """Return a bound on the masked patches of this many images. In a part of a micro-batch, they vary."""
+        left_out = max(0, 1 - images / self.micro_batch)
+        relative_deviation = _MASK_VARIATION * math.sqrt(left_out / (2 * images))  # of a sample without replacement
+        return images * self.masked_patches * (1 + 3 * relative_deviation)
+
+    def passes(self, images_per_forward: int) -> list[int]:
         """Return the images in each of the busiest rank's passes, as `regroup` makes them. The first is the largest."""
-        if images_per_pass >= self.micro_batch:
-            groups = even_slices(self.micro_batches, longest=images_per_pass // self.micro_batch)
+        if images_per_forward >= self.micro_batch:
+            groups = even_slices(self.micro_batches, longest=images_per_forward // self.micro_batch)
             return [(group.stop - group.start) * self.micro_batch for group in groups]
-        parts = even_slices(self.micro_batch, longest=images_per_pass)
+        parts = even_slices(self.micro_batch, longest=images_per_forward)
         return [part.stop - part.start for part in parts] * self.micro_batches
 
 

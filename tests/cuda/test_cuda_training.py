@@ -24,7 +24,7 @@ def cpu_run(photos, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "precision", "workers", "activation_checkpointing", "images_per_pass"),
+    ("strategy", "precision", "workers", "activation_checkpointing", "images_per_forward"),
     [
         ("ddp", "fp32", 0, False, 3),
         ("ddp", "bf16", 1, False, 8),
@@ -38,7 +38,7 @@ def cpu_run(photos, tmp_path_factory):
     ],
 )
 def test_two_cards_follow_the_cpu_across_a_resume(
-    strategy, precision, workers, activation_checkpointing, images_per_pass, pair, photos, cpu_run, tmp_path
+    strategy, precision, workers, activation_checkpointing, images_per_forward, pair, photos, cpu_run, tmp_path
 ):
     """The first half of each run signals on the host, and the second half on the stream."""
     run = tmp_path / "run"
@@ -47,7 +47,7 @@ def test_two_cards_follow_the_cpu_across_a_resume(
         f"parallel.strategy={strategy}",
         f"train.precision={precision}",
         f"train.activation_checkpointing={activation_checkpointing}",
-        f"train.images_per_pass={images_per_pass}",  # a micro-batch has 4
+        f"train.images_per_forward={images_per_forward}",  # a micro-batch has 4
     )
     arguments = (photos, run, EVEN, *ON_CARDS, *settings)
 

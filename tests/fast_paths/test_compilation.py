@@ -25,7 +25,7 @@ ARCH = Architecture(embed_dim=16, depth=2, num_heads=2, patch_size=4, image_size
 
 def test_compile_falls_back_without_triton(printed, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert not choose_compile(tiny_config("train.steps=5000"), torch.device("cuda"), torch.bfloat16, 4)
+    assert not choose_compile(tiny_config("train.steps=5000"), torch.device("cuda"), torch.bfloat16)
     assert "Triton is not installed" in printed()
 
 
@@ -33,7 +33,7 @@ def test_compile_falls_back_without_triton(printed, monkeypatch):
     "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.cuda)]
 )
 def test_compiled_blocks_give_the_same_gradients(device, printed):
-    if not choose_compile(tiny_config("train.compile=true"), torch.device(device), torch.float32, 4):
+    if not choose_compile(tiny_config("train.compile=true"), torch.device(device), torch.float32):
         pytest.skip("no compiler")
     model = VisionTransformer(ARCH).to(device)
     crops = [torch.randn(4, 3, side, side, device=device) for side in (16, 8)]
@@ -48,8 +48,13 @@ def test_compiled_blocks_give_the_same_gradients(device, printed):
     assert "Going without" not in printed()
 
 
-@pytest.mark.parametrize(("ffn_layer", "drop_rate", "recomputed_blocks"), [("swiglu", 0.4, 0), ("mlp", 0.0, 1)])
-def test_a_block_is_one_graph_for_every_step(ffn_layer, drop_rate, recomputed_blocks, compile_caches, monkeypatch):
+@pytest.mark.parametrize(
+    ("ffn_layer", "drop_rate", "recomputed_blocks", "dtype"),
+    [("swiglu", 0.4, 0, torch.bfloat16), ("mlp", 0.0, 1, torch.float16)],
+)
+def test_a_block_is_one_graph_for_every_step(
+    ffn_layer, drop_rate, recomputed_blocks, dtype, compile_caches, monkeypatch
+):
     """With `fullgraph`, Dynamo raises at a graph break. Only the code generator is left out."""
     graphs = []
 
@@ -59,20 +64,23 @@ def test_a_block_is_one_graph_for_every_step(ffn_layer, drop_rate, recomputed_bl
 
     def gradients(seed):
         tokens = model.encode(crops, drop_rates=[drop_rate] * 2, rng=np.random.default_rng(seed))
-        return torch.autograd.grad(sum(x.sin().mean() for x in tokens), list(model.blocks.parameters()))
+        grads = torch.autograd.grad(sum(x.float().sin().sum() for x in tokens), list(model.blocks.parameters()))
+        return torch.cat([grad.flatten() for grad in grads])
 
+    torch.manual_seed(0)
     torch.compiler.reset()
     compiler = partial(torch.compile, fullgraph=True, backend=aot_autograd(fw_compiler=generate))
     monkeypatch.setattr(torch, "compile", compiler)
     model = VisionTransformer(dataclasses.replace(ARCH, ffn_layer=ffn_layer))
-    crops = [torch.randn(4, 3, side, side, dtype=torch.float64) for side in (16, 8)]  # so that the weights are cast
+    crops = [torch.randn(4, 3, side, side, dtype=dtype) for side in (16, 8)]
     eager = [gradients(seed) for seed in range(2)]
 
     optimize_for_training(model, "cuda", recomputed_blocks=recomputed_blocks)
     block = model.blocks[0]
     block.attention_kernel = KERNELS["packed"]
     block.forward = compile_with_own_cache(block.forward)
-    torch.testing.assert_close([gradients(seed) for seed in range(2)], eager)
+    for seed, expected in enumerate(eager):
+        assert (gradients(seed) - expected).norm() < 4 * torch.finfo(dtype).eps * expected.norm()
     assert len(graphs) == 2  # forward and backward
 
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.method import cross_entropy
+from dinov2_win.method.cross_entropy import LogitsFormat, chunked_cross_entropy
 from dinov2_win.method.losses import dino_loss, ibot_loss, koleo_loss
 from dinov2_win.method.targets import StepLogits, TeacherProbs, sinkhorn_knopp
 from dinov2_win.model.head import FactoredLogits
@@ -13,12 +13,12 @@ from dinov2_win.model.head import FactoredLogits
 B = 3  # images
 K = 11  # prototypes
 D = 5  # the width of the features and of the bottleneck
+IN_SMALL_CHUNKS = LogitsFormat(torch.float32, chunk_bytes=4 * K * torch.float32.itemsize)
 
 
 @pytest.fixture(autouse=True)
-def seeded_and_in_small_chunks(monkeypatch):
+def seeded():
     torch.manual_seed(0)
-    monkeypatch.setitem(cross_entropy.CHUNK_BYTES, "cpu", 4 * K * torch.float32.itemsize)
 
 
 def random_logits(rows):
@@ -55,7 +55,7 @@ def test_dino_loss_pairs_each_global_crop_with_every_other_crop(local_crops):
                 global_terms.append(mean_cross_entropy(probs, logits))
     pairs = len(global_terms) + len(local_terms)
 
-    loss = dino_loss(student, teacher_probs)
+    loss = dino_loss(student, teacher_probs, IN_SMALL_CHUNKS)
     torch.testing.assert_close(loss.global_crops, sum(global_terms) / pairs)
     torch.testing.assert_close(loss.local_crops, sum(local_terms) / pairs)
     assert_same_value_and_gradients(loss.total, sum(global_terms + local_terms) / pairs, inputs=student)
@@ -72,7 +72,7 @@ def test_ibot_loss_weighs_each_crop_alike_however_many_patches_it_masks():
     terms = [mean_cross_entropy(probs, logits) for probs, logits in zip(probs_by_crop, logits_by_crop) if len(probs)]
     expected = sum(terms) / len(masks)  # the crop without masked patches counts too
 
-    teacher_probs = TeacherProbs(teacher_logits, temperature=0.5, bias=torch.zeros(K))
+    teacher_probs = TeacherProbs(teacher_logits, temperature=0.5, bias=torch.zeros(K), form=IN_SMALL_CHUNKS)
     loss = ibot_loss(student, teacher_probs, masks, masked_patches=masks.flatten().nonzero().flatten())
     assert_same_value_and_gradients(loss, expected, inputs=student)
 
@@ -100,12 +100,13 @@ def test_fp16_logits_follow_fp32_with_the_papers_number_of_prototypes(spread):
         return FactoredLogits(bottleneck.cuda().requires_grad_(), prototypes.cuda().requires_grad_())
 
     def loss_and_gradients(dtype):
-        logits = StepLogits(dtype, temperature=0.04)
+        form = LogitsFormat(dtype, chunk_bytes=8 << 20)
+        logits = StepLogits(form, temperature=0.04)
         with torch.no_grad():
             probs = logits.add(teacher)
             list(sinkhorn_knopp([logits], DistContext().start_all_gather))
         weights = torch.full((64,), 1e-6, device="cuda")
-        loss, _ = cross_entropy.chunked_cross_entropy(student, probs.compute, weights, 0.1, dtype)
+        loss, _ = chunked_cross_entropy(student, probs.compute, weights, 0.1, form)
         return loss, torch.autograd.grad(loss, student)
 
     prototypes = F.normalize(torch.randn(131072, 32))

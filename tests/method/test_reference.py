@@ -110,7 +110,7 @@ def replay_under_each_strategy(dist_ctx, cases):
         for variant_index, (strategy, one_unit_limit) in enumerate(variants):
             is_split = (case_index + variant_index) % 2  # so each strategy, and each case, runs both ways
             plan = Plan(
-                strategy=strategy, images_per_pass=3 if is_split else None, attention="sdpa" if on_cpu else "packed"
+                strategy=strategy, images_per_forward=3 if is_split else None, attention="sdpa" if on_cpu else "packed"
             )
             fsdp.ONE_UNIT_LIMIT = one_unit_limit
             try:
@@ -124,8 +124,8 @@ def replay_under_each_strategy(dist_ctx, cases):
     ("as_at_full_size", "plan"),
     [
         pytest.param(False, Plan(), id="plain"),
-        pytest.param(True, Plan(images_per_pass=1000), id="joined"),
-        pytest.param(False, Plan(images_per_pass=3), id="split"),
+        pytest.param(True, Plan(images_per_forward=1000), id="joined"),
+        pytest.param(False, Plan(images_per_forward=3), id="split"),
         pytest.param(True, Plan(recomputed_blocks=1), id="partly recomputed"),
     ],
 )

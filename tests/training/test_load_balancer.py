@@ -10,7 +10,7 @@ from dinov2_win.training import fsdp
 from dinov2_win.training.load_balancer import LoadBalancer, best_split
 from dinov2_win.training.replicas import bucket_sizes_mib
 
-PLAIN = ("train.precision=fp32", "train.num_workers=0", "train.images_per_pass=4", "train.centering=sinkhorn_knopp")
+PLAIN = ("train.precision=fp32", "train.num_workers=0", "train.images_per_forward=4", "train.centering=sinkhorn_knopp")
 
 
 def seconds_by_rank(counts, costs):
@@ -42,9 +42,14 @@ def test_only_a_clear_difference_in_speed_changes_the_split():
     assert settled_split(costs=[1, 1.05]) == [12, 12]
 
 
-def final_loss(dist_ctx, photos, strategy, splits):
-    """Take a step with each split of four micro-batches, and return the loss of the last one."""
-    config = tiny_config(*PLAIN, "parallel.balance=false", f"parallel.strategy={strategy}")
+def final_loss(dist_ctx, photos, strategy, splits, *settings):
+    """Take a step with each split of four micro-batches, and return the loss of the last one.
+
+    The model is deep enough for FSDP to group blocks, and for all of Sinkhorn-Knopp's exchanges to fall among gathers.
+    """
+    config = tiny_config(
+        *PLAIN, "student.depth=6", "parallel.balance=false", f"parallel.strategy={strategy}", *settings
+    )
     train_step = build_train_step(dist_ctx, config, micro_batches=2)
     with build_step_runner(train_step, photos) as runner:
         for split in splits:
@@ -88,9 +93,12 @@ def run_cases(dist_ctx, photos):
 
     fsdp.ONE_UNIT_LIMIT = 0  # shard block by block, as on a GPU
     results["lent buckets"] = gradients_are_cast_into_the_buckets(dist_ctx, photos)
-    results["even"] = final_loss(dist_ctx, photos, "ddp", splits=[[2, 2]] * 4)
-    for strategy in ("ddp", "fsdp"):
-        results[f"changing, {strategy}"] = final_loss(dist_ctx, photos, strategy, [[2, 2], [3, 1], [1, 3], [2, 2]])
+    results["even"] = final_loss(dist_ctx, photos, "ddp", splits=[[2, 2]] * 3)
+    for strategy, images in {"ddp": 8, "fsdp": 3}.items():  # One joins micro-batches, and the other splits them.
+        splits = [[3, 1], [1, 3], [2, 2]]
+        results[f"changing, {strategy}"] = final_loss(
+            dist_ctx, photos, strategy, splits, f"train.images_per_forward={images}"
+        )
     return results
 
 
@@ -114,6 +122,7 @@ def test_ddps_buckets_shrink_toward_the_end_of_backward():
     assert bucket_sizes_mib([1 << 20] * 500) == [128, 128, 122, 61, 30, 15, 8, 4, 4]
 
 
+@pytest.mark.windows
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_changing_the_split_in_mid_run_changes_no_result(results, strategy):
     assert results[f"changing, {strategy}"] == pytest.approx(results["even"], abs=2e-5)

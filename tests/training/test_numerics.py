@@ -13,6 +13,7 @@ from dinov2_win.data.loader import Loader
 from dinov2_win.data.specs import open_dataset
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
+from dinov2_win.method.cross_entropy import LogitsFormat
 from dinov2_win.method.targets import StepLogits, sinkhorn_knopp
 from dinov2_win.model.head import FactoredLogits
 from dinov2_win.training import train_state
@@ -138,7 +139,7 @@ def test_sinkhorn_knopp_survives_logits_whose_exponential_overflows():
         expected = expected / expected.sum(0)
         expected = expected / expected.sum(1, keepdim=True)
 
-    logits = StepLogits(torch.float32, temperature=0.04)
+    logits = StepLogits(LogitsFormat.choose("cpu", torch.float32), temperature=0.04)
     probs = logits.add(FactoredLogits(bottleneck, prototypes))
     list(sinkhorn_knopp([logits], DistContext().start_all_gather))
     torch.testing.assert_close(probs.compute(), expected.float(), atol=1e-4, rtol=1e-3)

@@ -24,10 +24,10 @@ METHODS = {
 }
 
 
-def one_step(config, photos, images_per_pass):
+def one_step(config, photos, images_per_forward):
     """Return the sizes of a step's passes, its gradients, the centers after it, and what it logs."""
     dist_ctx = DistContext()
-    train_step = TrainStep(dist_ctx, config, Plan(images_per_pass=images_per_pass))
+    train_step = TrainStep(dist_ctx, config, Plan(images_per_forward=images_per_forward))
     train_state.initialize(train_step)
     with Loader(open_dataset(str(photos)), config, dist_ctx.device, torch.float32, workers=0) as loader:
         batches = train_step.regroup(list(loader.stream([0], range(config.micro_batches))))
@@ -35,18 +35,18 @@ def one_step(config, photos, images_per_pass):
     step_losses = train_step.forward_backward(batches)
     gradients = {name: weight.grad.clone() for name, weight in train_step.method.trained.params_by_name.items()}
     logged = train_step.update(step_losses)
-    centers = [train_step.method.cls_center, train_step.method.patch_center]
+    centers = train_step.method.balancer.centers
     return [len(batch) for batch in batches], (gradients, centers, logged)
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_the_size_of_a_pass_does_not_change_the_step(method, photos):
     config = tiny_config(*SIZES, "student.layerscale=1", "student.depth=4", *METHODS[method])
-    _, expected = one_step(config, photos, images_per_pass=None)
+    _, expected = one_step(config, photos, images_per_forward=None)
 
-    for images_per_pass, passes in {15: [15], 12: [10, 5], 2: [2, 2, 1] * 3, 1: [1] * 15}.items():
-        sizes, actual = one_step(config, photos, images_per_pass)
-        assert sizes == passes == Workload(config, ranks=1).passes(images_per_pass)
+    for images_per_forward, passes in {15: [15], 12: [10, 5], 2: [2, 2, 1] * 3, 1: [1] * 15}.items():
+        sizes, actual = one_step(config, photos, images_per_forward)
+        assert sizes == passes == Workload(config, ranks=1).passes(images_per_forward)
         torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
 
 

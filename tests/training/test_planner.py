@@ -43,7 +43,7 @@ def plan(monkeypatch):
         monkeypatch.setattr(hardware, "free_memory", lambda *_: gib * hardware.GIB)
         config = vitl14_config(f"train.global_batch_size={32 * ranks}", *overrides)
         chosen = Planner(IdenticalRanks(size=ranks), config).plan()
-        return chosen.strategy, chosen.recomputed_blocks, chosen.images_per_pass
+        return chosen.strategy, chosen.recomputed_blocks, chosen.images_per_forward
 
     monkeypatch.setattr(planner, "CandidateSearch", search_for_gpus)
     return plan
@@ -60,12 +60,12 @@ def test_only_as_many_blocks_are_recomputed_as_memory_needs(plan):
 def test_micro_batches_are_joined_where_memory_allows(plan):
     assert plan("train.global_batch_size=128", gib=79, ranks=1) == ("ddp", 0, 128)
     assert plan("train.global_batch_size=128", gib=48, ranks=1) == ("ddp", 0, 64)
-    assert plan("train.global_batch_size=128", "train.images_per_pass=32", gib=79, ranks=1) == ("ddp", 0, 32)
+    assert plan("train.global_batch_size=128", "train.images_per_forward=32", gib=79, ranks=1) == ("ddp", 0, 32)
 
 
 def test_a_micro_batch_that_does_not_fit_is_split(plan, printed):
-    *_, images_per_pass = plan("train.batch_size_per_gpu=256", "train.global_batch_size=256", gib=15, ranks=1)
-    assert images_per_pass < 256
+    *_, images_per_forward = plan("train.batch_size_per_gpu=256", "train.global_batch_size=256", gib=15, ranks=1)
+    assert images_per_forward < 256
     assert plan(gib=7.2, ranks=2)[0] == "fsdp_full"
     assert "Warning" not in printed()
 
@@ -97,7 +97,7 @@ def test_a_model_that_cannot_fit_at_all_is_refused(plan):
     [
         (1, 6, "train.activation_checkpointing=false", "smaller model"),
         (2, 8, "parallel.strategy=ddp", "would fit: parallel.strategy=auto"),
-        (1, 12, "train.images_per_pass=512", "would fit: train.images_per_pass=auto"),
+        (1, 12, "train.images_per_forward=512", "would fit: train.images_per_forward=auto"),
     ],
 )
 def test_what_the_user_chose_is_tried_with_a_warning(plan, printed, ranks, gib, setting, advice):

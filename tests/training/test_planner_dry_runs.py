@@ -13,15 +13,27 @@ pytestmark = pytest.mark.dry_run
 @pytest.mark.parametrize(
     ("preset", "cards", "precision", "gib", "plan"),
     [
-        ("demo", 2, "bf16", 8, "ddp"),  # fixed costs, and DDP's buckets
-        ("finetune", 1, "fp16", 8, "one rank"),  # what fp16 saves for LayerScale
-        ("vitb14", 2, "bf16", 5, "fsdp, checkpointing"),  # the smallest preset that a card size can push to FSDP
+        ("demo", 1, "bf16", 8, "one rank, 64 images, 0 recomputed"),  # fixed costs, and joined micro-batches
+        ("finetune", 2, "fp16", 8, "ddp, 32 images, 0 recomputed"),  # DDP's buckets, and what fp16 saves
+        ("vitb14", 2, "bf16", 4, r"fsdp\w*, \d+ images, \d+ recomputed"),  # the smallest preset that can need FSDP
     ],
 )
 def test_what_the_planner_admits_runs_within_a_tenth_of_its_estimate(preset, cards, precision, gib, plan):
     case = [f"--preset={preset}", f"--cards={cards}", f"--precision={precision}", f"--gib={gib}"]
     output = run([sys.executable, ROOT / "scripts" / "check_planner.py", *case])
     assert re.search(rf"(?m)^{preset} .* {plan}  .* ok$", output), output
+
+
+def test_the_steps_after_ddp_has_rebuilt_its_buckets_stay_within_the_estimate(tmp_path):
+    simulator = [ROOT / "tests" / "cardsim" / "cardsim", "--dry", "--cards", "4090,4090"]
+    settings = ("train.batch_size_per_gpu=8", "train.num_workers=0", "evaluation.knn_every=0")
+    arguments = ("--config", "finetune", "--data", "FashionMNIST:split=TEST", "--steps", 4, "--output-dir", "run")
+    run([*simulator, *command_line("train", *arguments, *settings)])
+
+    log = (tmp_path / "run" / "logs" / "log.txt").read_text("utf-8")
+    estimate, peak = (int(re.search(rf"{name} peak: (\d+)", log)[1]) for name in ("Estimated", "Allocator"))
+    second_set_of_buckets = 4 * 28e6
+    assert peak < estimate + second_set_of_buckets / 2
 
 
 def test_memory_that_another_program_holds_is_not_planned_with():

@@ -9,6 +9,12 @@ void cardsim_set_call(Call* call) { open_call = call; }
 
 void cardsim_launch(void* stream) { launch(stream); }
 
+// Places a call's work after all that the host has seen by now, without counting another launch.
+void cardsim_launch_again(const Call* call) {
+  LOCKED;
+  enqueue(*static_cast<Stream*>(call->stream), "");
+}
+
 bool cardsim_dry() {
   static bool dry = getenv("CARDSIM_DRY");
   return dry && machine().counters->launches > kLaunchesBeforeDry;
