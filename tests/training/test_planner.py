@@ -71,15 +71,15 @@ def test_a_micro_batch_that_does_not_fit_is_split(plan, printed):
 
 
 def test_communication_counts_in_the_choice_of_a_strategy():
-    """`fsdp_full` leaves the most memory for activations, but sends the weights again for every pass."""
+    """Both send as much. But `ddp` can hide it only behind backward, and `fsdp` half of it behind the teacher."""
 
     def strategy(link_bytes):
-        config = vitl14_config("train.global_batch_size=256")
+        config = vitl14_config("train.global_batch_size=64")
         rates = RTX_4090._replace(link_bytes=link_bytes)
-        return CandidateSearch(config, 2, 13 * hardware.GIB, torch.bfloat16, "cuda", rates).fastest().strategy
+        return CandidateSearch(config, 2, 79 * hardware.GIB, torch.bfloat16, "cuda", rates).fastest().strategy
 
-    assert strategy(link_bytes=1e12) == "fsdp_full"
-    assert strategy(link_bytes=1e9) != "fsdp_full"
+    assert strategy(link_bytes=12e9) == "ddp"
+    assert strategy(link_bytes=3e9) == "fsdp"
 
 
 def test_ddp_is_chosen_where_it_has_room(plan):
