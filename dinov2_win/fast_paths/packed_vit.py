@@ -130,7 +130,8 @@ class PackedBlock(Block):
         if kept is not None:
             x, taken = TakeRows.apply(x, kept.rows)
             return PutRows.apply(x, kept.rows, torch.addcmul(taken, self._scaled(branch, taken), kept.scale))
-        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        # A network in training rounds alike with and without gradients, so that KoLeo can recognize exact duplicates.
+        if self.training or torch.is_grad_enabled() or torch.compiler.is_compiling():
             return x + self._scaled(branch, x)
         output, gamma = branch(x)
         return x.add_(output) if gamma is None else x.addcmul_(output, gamma)
@@ -179,8 +180,8 @@ class PackedBlock(Block):
         # A block is recomputed because memory is short, so it keeps no copies either.
         cast = self.caster.cast(list(present.values()), dtype, may_keep=not self.activation_checkpointing)
         weights = BranchWeights(**dict(zip(present, cast)))
-        # In fp16, gamma W would underflow. Without gradients, the residual sum applies gamma for nothing.
-        return weights.with_gamma_folded() if torch.is_grad_enabled() and dtype != torch.float16 else weights
+        # In fp16, gamma W would underflow. In a teacher, the residual sum applies gamma for nothing.
+        return weights.with_gamma_folded() if self.training and dtype != torch.float16 else weights
 
 
 def _layout_of(sequences: list[Tensor]) -> PackedLayout:

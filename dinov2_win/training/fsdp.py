@@ -94,6 +94,8 @@ class FSDP(SingleRank):
     @contextlib.contextmanager
     def computing_targets(self) -> Iterator[None]:
         self._gathers_started = 0
+        if not self._gather_for_each_use:
+            self._start_gathers(1)  # The GPU can do nothing without these, so they go before the vectors' cast.
         with super().computing_targets():
             yield
         # No backward pass frees the teacher's gathered weights, and if they stayed they would miss its next update.

@@ -92,8 +92,10 @@ def test_the_paths_without_gradients_equal_the_plain_model(variant):
     fast = copy.deepcopy(plain)
     optimize_for_training(fast, "cuda")
     crops = [torch.randn(count, 3, side, side) for count, side in SIZES]
+    with_gradients = fast.encode(crops)
     with torch.no_grad():
-        torch.testing.assert_close(fast.encode(crops), plain.encode(crops))
+        torch.testing.assert_close(fast.encode(crops), with_gradients, rtol=0, atol=0)
+        torch.testing.assert_close(fast.eval().encode(crops), plain.encode(crops))
 
 
 def test_a_branch_that_keeps_nothing_gives_its_weights_a_gradient_of_zero():
