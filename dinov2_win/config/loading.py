@@ -90,7 +90,7 @@ def parse_overrides(overrides: Sequence[str]) -> Settings:
 
 def build_config(*layers: Settings) -> Config:
     """Merge `layers` over the defaults, the last one winning, and check the result."""
-    return _merge(Config, layers)
+    return _merge(Config, map(_with_whole_augment_preset, layers))
 
 
 def with_values(config: AnyConfig, changes: dict[str, Any]) -> AnyConfig:
@@ -103,6 +103,14 @@ def with_values(config: AnyConfig, changes: dict[str, Any]) -> AnyConfig:
 def dump_config(config: Config) -> str:
     """Return YAML text that `read_settings` reads back as the same settings."""
     return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True, width=10_000)
+
+
+def _with_whole_augment_preset(layer: Settings) -> Settings:
+    """A layer that names a preset gets all of it, except for what that same layer sets."""
+    preset = layer.get("augment.preset")
+    if preset is None:
+        return layer
+    return {key: Setting(None, preset.origin) for key in _DEFAULTS if key.startswith("augment.")} | layer
 
 
 def _merge(schema: type[AnyConfig], layers: Iterable[Settings]) -> AnyConfig:

@@ -1,4 +1,4 @@
-"""Fixing what a config leaves to the machine and the dataset: the size of a step, and the length of the run."""
+"""Fixing what a config leaves open: the size of a step, the length of the run, and the augmentations."""
 
 import math
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class ResolvedConfig(Config):
 
 
 def resolve(config: Config, *, ranks: int = 1, dataset_size: int | None = None) -> ResolvedConfig:
-    """Fix the global batch for this many ranks, and turn `train.passes` into `train.steps`.
+    """Fix the global batch for this many ranks, turn `train.passes` into `train.steps`, and spell out the preset.
 
     Values that are fixed already stay as they are. Code that trains nothing may leave out `dataset_size`, and
     `train.passes` then has no effect.
@@ -43,5 +43,6 @@ def resolve(config: Config, *, ranks: int = 1, dataset_size: int | None = None) 
         steps = math.ceil(train.passes * dataset_size / global_batch)
         steps = min(max(steps, fewest), most)
 
-    fixed = with_values(config, {"train.global_batch_size": global_batch, "train.steps": steps})
+    augmentations = {f"augment.{name}": value for name, value in config.augment.strengths().items()}
+    fixed = with_values(config, augmentations | {"train.global_batch_size": global_batch, "train.steps": steps})
     return ResolvedConfig(**vars(fixed))

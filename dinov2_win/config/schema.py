@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
+from dinov2_win.config.augment_presets import AUGMENT_PRESETS
 from dinov2_win.config.declaration import (
     BELOW_ONE,
     FINITE,
@@ -235,6 +236,52 @@ class Crops:
 
 
 @dataclass
+class Augment:
+    """The random changes to each crop, which the model learns to ignore. `auto` follows the preset.
+
+    [Adapting](adapting.md#augmentation) lists each preset's values. Saturation, hue, gray and stains apply only to RGB.
+    """
+
+    preset: str = setting(
+        "natural",
+        "The kind of images. `natural` is the paper's. On the command line, it overrules a file's `augment` section.",
+        choices=tuple(AUGMENT_PRESETS),
+    )
+    horizontal_flip: float | None = setting(None, "The probability of mirroring left and right.", bounds=FRACTION)
+    vertical_flip: float | None = setting(None, "The probability of mirroring top and bottom.", bounds=FRACTION)
+    quarter_turns: float | None = setting(
+        None, "The probability of a turn by 90, 180 or 270 degrees. At 0.75, all four ways are alike.", bounds=FRACTION
+    )
+    color_jitter: float | None = setting(None, "The probability of the next four changes.", bounds=FRACTION)
+    brightness: float | None = setting(None, "The most by which brightness changes, as a share.", bounds=FRACTION)
+    contrast: float | None = setting(None, "The same for contrast.", bounds=FRACTION)
+    saturation: float | None = setting(None, "The same for saturation.", bounds=FRACTION)
+    hue: float | None = setting(
+        None,
+        "The most by which the color wheel is turned, in full turns.",
+        bounds=Bounds("between 0 and 0.5", lambda turns: 0 <= turns <= 0.5),
+    )
+    grayscale: float | None = setting(None, "The probability of removing all color.", bounds=FRACTION)
+    blur: float | None = setting(None, "A factor on `crops.blur_probabilities`.", bounds=FRACTION)
+    solarize: float | None = setting(
+        None, "The probability of inverting the bright values of the second global crop.", bounds=FRACTION
+    )
+    stain_jitter: float | None = setting(
+        None, "The probability of changing the amounts of hematoxylin, eosin and DAB in stained tissue.", bounds=FRACTION
+    )
+    stain_scale: float | None = setting(None, "The most by which each amount changes, as a share.", bounds=FRACTION)
+    stain_shift: float | None = setting(
+        None, "The most that is then added or taken away. 0.05 about halves or doubles the light.", bounds=FRACTION
+    )
+
+    def strengths(self) -> dict[str, float]:
+        """Return every probability and strength by its name: as given, or else as the preset has it."""
+        preset = AUGMENT_PRESETS[self.preset]
+        given = {name: getattr(self, name) for name in preset}
+        return preset | {name: value for name, value in given.items() if value is not None}
+
+
+@dataclass
 class Data:
     """How image files become numbers, and what happens when they cannot be read."""
 
@@ -453,6 +500,7 @@ class Config:
     ibot: Ibot = field(default_factory=Ibot)
     optim: Optim = field(default_factory=Optim)
     crops: Crops = field(default_factory=Crops)
+    augment: Augment = field(default_factory=Augment)
     data: Data = field(default_factory=Data)
     train: Train = field(default_factory=Train)
     evaluation: Evaluation = field(default_factory=Evaluation)

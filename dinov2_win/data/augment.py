@@ -1,10 +1,11 @@
 """Image operations on a whole batch, with a strength for each crop. They agree with torchvision's, which take one.
 
-Crops are float [crops, C, H, W] with values from 0 to 1, and strengths are [crops, 1, 1, 1]. An operation may overwrite
-its input. views.py says which operations run, how often and how strongly.
+Crops are float [crops, C, H, W] with values from 0 to 1, and strengths are [crops, 1 or C, 1, 1]. An operation may
+overwrite its input. views.py says which operations run, how often and how strongly.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,10 @@ from dinov2_win.system.transfer import upload, upload_together
 
 _BLUR_RADIUS = 4  # The kernel is 9 x 9.
 _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = range(4)  # The jitters, as their order and their strengths list them.
+
+# How much red, green and blue light hematoxylin, eosin and DAB absorb (Ruifrok and Johnston, 2001).
+_STAIN_COLORS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]], np.float32)
+_DARKEST = 1e-6  # The light that is left at an optical density of 1.
 
 
 class Step(NamedTuple):
@@ -31,8 +36,9 @@ def apply_steps(x: Tensor, steps: Sequence[Step]) -> None:
     steps = [step for step in steps if step.selected.any()]
     on_host = []
     for selected, _, strengths in steps:
-        on_host.append(np.flatnonzero(selected))
-        on_host += [values[selected].astype(np.float32).reshape(-1, 1, 1, 1) for values in strengths]
+        chosen = np.flatnonzero(selected)
+        on_host.append(chosen)
+        on_host += [values[chosen].astype(np.float32).reshape(len(chosen), -1, 1, 1) for values in strengths]
 
     uploaded = iter(upload_together(on_host, x.device))
     for step in steps:
@@ -69,6 +75,30 @@ def normalize(x: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
 def horizontal_flip(x: Tensor) -> Tensor:
     """Mirror left and right."""
     return x.flip(3)
+
+
+def vertical_flip(x: Tensor) -> Tensor:
+    """Mirror top and bottom."""
+    return x.flip(2)
+
+
+def quarter_turn(x: Tensor) -> Tensor:
+    """Turn square crops counterclockwise by 90 degrees."""
+    return x.rot90(1, (2, 3))
+
+
+def half_turn(x: Tensor) -> Tensor:
+    """Turn by 180 degrees."""
+    return x.flip(2, 3)
+
+
+def stain_jitter(x: Tensor, scales: Tensor, shifts: Tensor) -> Tensor:
+    """Separate RGB crops into three stains, scale and shift the amount of each, and mix them again (Tellez, 2018)."""
+    to_stains, to_density = upload(np.stack([np.linalg.inv(_STAIN_COLORS), _STAIN_COLORS]), x.device)
+    density = x.clamp_(min=_DARKEST).log_().div_(math.log(_DARKEST))
+    stains = torch.einsum("bchw,cs->bshw", density, to_stains)
+    density = torch.einsum("bshw,sc->bchw", torch.addcmul(shifts, stains, scales), to_density)
+    return torch.pow(_DARKEST, density).clamp_(max=1)
 
 
 def grayscale(x: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class Loader:
         self._config = config
         self._device = device
         self._dtype = dtype
-        self._view_groups = group_views(dinov2_views(config.crops))
+        self._view_groups = group_views(dinov2_views(config))
         self._preprocessing = Preprocessing.from_config(config)
         student = config.student
         self._drop_rates = block_drop_rates(

@@ -35,7 +35,7 @@ class CropJob:
 def crop_shapes(config: Config) -> list[tuple[int, ...]]:
     """Return the shape [views, B, size, size, C] of the global crops, and that of any local ones."""
     batch_size = config.train.batch_size_per_gpu
-    groups = group_views(dinov2_views(config.crops))
+    groups = group_views(dinov2_views(config))
     return [(len(views), batch_size, views[0].size, views[0].size, config.student.in_chans) for views in groups]
 
 
@@ -89,7 +89,7 @@ def resize_crop(pixels: np.ndarray, box: Box, out: np.ndarray) -> None:
 def _fill_crops(job: CropJob, buffer: np.ndarray) -> Skipped:
     """Crop the job's images into `buffer` until the micro-batch is full, and return the corrupt ones among them."""
     config = job.config
-    views = dinov2_views(config.crops)
+    views = dinov2_views(config)
     decoding = Decoding(config.student.in_chans, config.data.value_range, config.data.max_pixels)
     crops_of_view = [crops for group in crop_arrays(config, buffer) for crops in group]  # each [B, size, size, C]
     rng = job.stream(Purpose.CROPS)

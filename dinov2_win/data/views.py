@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dinov2_win.config.schema import Crops
+from dinov2_win.config import Config
 from dinov2_win.data import augment as ops
 from dinov2_win.data.augment import Step
 from dinov2_win.data.sampler import Purpose
@@ -28,26 +28,52 @@ class View:
 
     size: int  # The side, in pixels, that the crop is resized to.
     scale: Sequence[float]  # The smallest and the largest share of the image's area that it covers.
-    p_flip: float = 0.5
-    p_jitter: float = 0.8
-    brightness: Interval = (0.6, 1.4)
-    contrast: Interval = (0.6, 1.4)
-    saturation: Interval = (0.8, 1.2)
-    hue: Interval = (-0.1, 0.1)  # In full turns of the color wheel.
-    p_grayscale: float = 0.2
-    p_blur: float = 0.0
+    p_horizontal_flip: float
+    p_vertical_flip: float
+    p_turn: float
+    p_stain: float
+    stain_scale: Interval
+    stain_shift: Interval
+    p_jitter: float
+    brightness: Interval
+    contrast: Interval
+    saturation: Interval
+    hue: Interval  # In full turns of the color wheel.
+    p_grayscale: float
+    p_blur: float
     blur_sigma: Interval = (0.1, 2.0)  # In pixels.
     p_solarize: float = 0.0
 
 
-def dinov2_views(crops: Crops) -> list[View]:
+def dinov2_views(config: Config) -> list[View]:
     """Return DINOv2's views of one image: the two global ones, and then the local ones."""
-    blur_first, blur_second, blur_local = crops.blur_probabilities
-    global_view = partial(View, size=crops.global_crops_size, scale=crops.global_crops_scale)
-    local_view = View(size=crops.local_crops_size, scale=crops.local_crops_scale, p_blur=blur_local)
+    strength = config.augment.strengths()
+
+    def around(center: float, name: str) -> Interval:
+        return center - strength[name], center + strength[name]
+
+    view = partial(
+        View,
+        p_horizontal_flip=strength["horizontal_flip"],
+        p_vertical_flip=strength["vertical_flip"],
+        p_turn=strength["quarter_turns"],
+        p_stain=strength["stain_jitter"],
+        stain_scale=around(1, "stain_scale"),
+        stain_shift=around(0, "stain_shift"),
+        p_jitter=strength["color_jitter"],
+        brightness=around(1, "brightness"),
+        contrast=around(1, "contrast"),
+        saturation=around(1, "saturation"),
+        hue=around(0, "hue"),
+        p_grayscale=strength["grayscale"],
+    )
+    crops = config.crops
+    blur_first, blur_second, blur_local = (strength["blur"] * p for p in crops.blur_probabilities)
+    global_view = partial(view, size=crops.global_crops_size, scale=crops.global_crops_scale)
+    local_view = view(size=crops.local_crops_size, scale=crops.local_crops_scale, p_blur=blur_local)
     global_views = [
         global_view(p_blur=blur_first),
-        global_view(p_blur=blur_second, p_solarize=0.2),
+        global_view(p_blur=blur_second, p_solarize=strength["solarize"]),
     ]
     return global_views + [local_view] * crops.local_crops_number
 
@@ -63,7 +89,7 @@ def group_views(views: list[View]) -> list[list[View]]:
 class AugmentParams:
     """What was drawn for a group of crops. Each array has one row for each crop."""
 
-    flip: np.ndarray
+    horizontal_flip: np.ndarray
     jitter: np.ndarray
     jitter_order: np.ndarray  # [crops, 4]: a permutation of brightness, contrast, saturation and hue
     jitter_strengths: np.ndarray  # [crops, 4]
@@ -71,6 +97,11 @@ class AugmentParams:
     blur: np.ndarray
     blur_sigma: np.ndarray
     solarize: np.ndarray
+    vertical_flip: np.ndarray
+    quarter_turns: np.ndarray  # from 0 to 3
+    stain: np.ndarray
+    stain_scales: np.ndarray  # [crops, 3]
+    stain_shifts: np.ndarray  # [crops, 3]
 
 
 def draw_params(
@@ -79,7 +110,7 @@ def draw_params(
     """Draw the augmentations of `batch_size` crops for each of `views`. Row v * batch_size + b is view v of image b.
 
     Stored runs repeat only while the draws from `Purpose.COLOR` keep their number and order. A further augmentation
-    therefore takes a stream of its own, such as `stream("rotation")`.
+    therefore takes a stream of its own, as the stains do.
     """
 
     def chance(rng: np.random.Generator, probabilities: list[float]) -> np.ndarray:
@@ -90,16 +121,24 @@ def draw_params(
         of_crop = np.repeat(intervals, batch_size, axis=0)
         return rng.uniform(low=of_crop[..., 0], high=of_crop[..., 1])
 
+    count = len(views) * batch_size
     rng = stream(Purpose.COLOR)
+    orientation = stream("orientation")
+    stains = stream("stains")
     return AugmentParams(
-        flip=chance(rng, [view.p_flip for view in views]),
+        horizontal_flip=chance(rng, [view.p_horizontal_flip for view in views]),
         jitter=chance(rng, [view.p_jitter for view in views]),
-        jitter_order=rng.random((len(views) * batch_size, 4)).argsort(axis=1),
+        jitter_order=rng.random((count, 4)).argsort(axis=1),
         jitter_strengths=uniform(rng, [[view.brightness, view.contrast, view.saturation, view.hue] for view in views]),
         grayscale=chance(rng, [view.p_grayscale for view in views]),
         blur=chance(rng, [view.p_blur for view in views]),
         blur_sigma=uniform(rng, [view.blur_sigma for view in views]),
         solarize=chance(rng, [view.p_solarize for view in views]),
+        vertical_flip=chance(orientation, [view.p_vertical_flip for view in views]),
+        quarter_turns=chance(orientation, [view.p_turn for view in views]) * orientation.integers(1, 4, count),
+        stain=chance(stains, [view.p_stain for view in views]),
+        stain_scales=uniform(stains, [[view.stain_scale] * 3 for view in views]),
+        stain_shifts=uniform(stains, [[view.stain_shift] * 3 for view in views]),
     )
 
 
@@ -110,7 +149,11 @@ def augment(crops: Tensor, params: AugmentParams) -> Tensor:
     is_rgb = x.shape[1] == 3
     is_gray = x.shape[1] == 1
     steps = [
-        Step(params.flip, ops.horizontal_flip),
+        Step(params.horizontal_flip, ops.horizontal_flip),
+        Step(params.vertical_flip, ops.vertical_flip),
+        Step(params.quarter_turns % 2 == 1, ops.quarter_turn),
+        Step(params.quarter_turns >= 2, ops.half_turn),
+        Step(params.stain & is_rgb, ops.stain_jitter, [params.stain_scales, params.stain_shifts]),
         *ops.color_jitter_steps(params.jitter, params.jitter_order, params.jitter_strengths, is_rgb),
         Step(params.grayscale & is_rgb, ops.grayscale),
         Step(params.blur, ops.gaussian_blur, [params.blur_sigma]),

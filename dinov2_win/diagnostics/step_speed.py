@@ -111,7 +111,7 @@ def _needed_flops(work: Workload) -> float:
     def in_block(tokens: int) -> int:
         return 2 * tokens * work.block_parameters + 4 * tokens**2 * arch.embed_dim  # its layers, and attention
 
-    of_views = [in_block(arch.sequence_length(view.size)) for view in dinov2_views(config.crops)]
+    of_views = [in_block(arch.sequence_length(view.size)) for view in dinov2_views(config)]
     backbones = arch.depth * sum(of_views[:2]) + 3 * sum(work.keep_rates) * sum(of_views)
     head_count = 2 if config.ibot.separate_head else 1
     in_head = 2 * (work.parameters - work.backbone_parameters) / head_count

@@ -101,7 +101,7 @@ def _attention_seconds(kernel: AttentionKernel, config: Config, device: torch.de
     arch = config.architecture
     shapes = tuple(
         (_TIMED_IMAGES * len(views), arch.sequence_length(views[0].size))
-        for views in group_views(dinov2_views(config.crops))
+        for views in group_views(dinov2_views(config))
     )
     layout = packed_layout(shapes, device)
     tokens = sum(count * length for count, length in shapes)
