@@ -55,7 +55,7 @@ def export(options: ExportOptions) -> None:
     if source == folder / writing.weights_file(options.layout):
         raise UserError(f"The export would overwrite its own source, {source}. Choose another --output-dir.")
     backbone = load_for_eval(options.weights, options.config, options.arch_overrides)
-    image_size = options.config.evaluation.image_size or backbone.arch.image_size
+    image_size = options.config.evaluation.image_size or backbone.trained_size
     writing.export(backbone.resized(image_size), options.layout, folder, options.overwrite)
     log.info("Exported for %d-pixel images. To load it, see %s.", image_size, folder / writing.EXAMPLE_FILE)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import logging
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,23 +17,30 @@ from dinov2_win.errors import UserError
 from dinov2_win.launch.launcher import Launch, launch
 from dinov2_win.system import files
 from dinov2_win.training.request import TrainRequest
-from dinov2_win.training.run_folder import CHECKPOINTS, claimed
+from dinov2_win.training.run_folder import CHECKPOINTS, claimed, written_config
 from dinov2_win.weights.checkpoints import saved_folders
 from dinov2_win.weights.locate import locate_weights
 
 if TYPE_CHECKING:
     from dinov2_win.distributed.context import DistContext
 
+log = logging.getLogger("dinov2_win.train")  # Under `python -m`, `__name__` would be "__main__".
+
 
 def build_parser() -> Parser:
     """Declare the command's flags. Second spellings are those of the original DINOv2."""
     parser = Parser("train", __doc__)
-    parser.add_settings("a preset or a YAML file (default: finetune with --init, vits14 with --data)")
+    parser.add_settings(
+        "a preset or a YAML file (default: distill with --teacher, finetune with --init, or else vits14)"
+    )
     add = parser.add_argument
     add("--data", "--train-dataset", metavar="DIR|SPEC", help="the images; without them, a short trial is run")
     add("--val-data", "--val-dataset", metavar="DIR|SPEC", help="a folder for each class, to score the model by")
     add("--output-dir", "--output_dir", metavar="DIR", help="the run's folder (default: runs/<config>-<data folder>)")
     add("--init", "--pretrained-weights", metavar="WEIGHTS", help="continue from these, such as dinov2_vits14")
+    add("--keep-heads", action="store_true", help="also continue from the heads of --init, which a run's teacher has")
+    add("--teacher", metavar="WEIGHTS", help="distill this frozen model into the student")
+    add("--extend", metavar="RUN", help="go on from a finished run's settings, weights and heads, in a new run")
     add("--steps", type=positive, metavar="N", help="the run's length; every warm-up scales with it")
     add("--stop-at", type=positive, metavar="STEP", help="pause there with a checkpoint, leaving the schedules alone")
     add("--no-resume", action="store_true", help="move an earlier run in the output folder aside, and start afresh")
@@ -48,6 +56,8 @@ def build_parser() -> Parser:
 def main(argv: list[str]) -> int:
     """Run the command, and return its exit code."""
     args = build_parser().parse_intermixed_args(argv)
+    if args.extend:
+        _expand_extend(args)
     args.config = args.config or _default_preset(args)
     request = _build_request(args)
     config = request.config
@@ -79,19 +89,32 @@ def train(request: TrainRequest, folder: Path, options: Launch, resume: bool = T
 
     init = config.student.pretrained_weights
     is_new_run = not resume or not saved_folders(folder / CHECKPOINTS)
-    if is_new_run and init:
-        locate_weights(init)  # a long download inside a rank would look like a hang
-    elif is_new_run and request.eval_only:
+    if is_new_run and request.eval_only and not init:
         raise UserError(f"--eval-only needs a checkpoint to export, or --init, and {folder} offers none.")
-    with claimed(folder, resume, init):
+    if is_new_run:
+        _check_initial_weights(request)
+    with claimed(folder, resume, needed=[init, config.distill.teacher]):
         return all(launch(_train_on_rank, request, options=options, saves_on_interrupt=True))
 
 
 def trial(request: TrainRequest, options: Launch) -> None:
     """Take a few steps on the bundled images, and report their speed and memory."""
-    if request.config.student.pretrained_weights:
-        locate_weights(request.config.student.pretrained_weights)
+    _check_initial_weights(request)
     launch(_trial_on_rank, request, options=options)
+
+
+def _check_initial_weights(request: TrainRequest) -> None:
+    """Refuse a new run that lacks the weights it needs, and fetch the others. In a rank that would look like a hang."""
+    config = request.config
+    init = config.student.pretrained_weights
+    if config.student.keep_heads and not init:
+        raise UserError("This run continues from another, with its heads. Give that one as --init RUN.")
+    if not config.distill.teacher and (request.preset == "distill" or config.distill.loss != "auto"):
+        raise UserError("Distillation needs a model to learn from. Give --teacher, such as --teacher dinov2_vitb14.")
+    if not init and not config.adapt.trains_everything:
+        log.warning("Without --init, the weights that `adapt` freezes stay random.")
+    for name in filter(None, [init, config.distill.teacher]):
+        locate_weights(name)
 
 
 def _train_on_rank(dist_ctx: "DistContext", request: TrainRequest) -> bool:
@@ -106,7 +129,22 @@ def _trial_on_rank(dist_ctx: "DistContext", request: TrainRequest) -> None:
     run_trial(dist_ctx, request)
 
 
+def _expand_extend(args: argparse.Namespace) -> None:
+    """Turn `--extend RUN` into the flags that it stands for."""
+    if args.init or args.config:
+        raise UserError("--extend takes the config and the weights from its run. Leave out --config and --init.")
+    run = files.full_path(args.extend)
+    args.config = str(written_config(run))
+    args.init = files.plain(run)
+    args.keep_heads = True
+    args.output_dir = args.output_dir or files.plain(run.with_name(f"{run.name}-extended"))
+    if files.full_path(args.output_dir) == run:
+        raise UserError(f"An extension is a new run, which leaves {run} as it is. Choose another --output-dir.")
+
+
 def _default_preset(args: argparse.Namespace) -> str | None:
+    if args.teacher:
+        return "distill"
     if args.init:
         return "finetune"
     return "vits14" if args.data else None
@@ -118,12 +156,16 @@ def _build_request(args: argparse.Namespace) -> TrainRequest:
         "evaluation.dataset_path": args.val_data,
         "train.output_dir": args.output_dir,
         "student.pretrained_weights": args.init,
+        "student.keep_heads": args.keep_heads or None,
+        "distill.teacher": args.teacher,
         "train.steps": args.steps,
     }
     from_file, from_cli = read_layers(args, flags)
     superseded = _superseded_keys(from_file, from_cli)
     config = build_config({key: value for key, value in from_file.items() if key not in superseded}, from_cli)
-    if not config.student.pretrained_weights:  # which would have a say in the patch size and the channels
+    if not (
+        config.student.pretrained_weights or config.distill.teacher
+    ):  # which would have a say in the patch size and the channels
         check_image_settings(config)
     return TrainRequest(
         config,

@@ -22,6 +22,7 @@ from dinov2_win.system.hardware import DTYPES, GIB, KERNEL_BYTES
 from dinov2_win.training.plan import Candidate
 from dinov2_win.training.search import CandidateSearch
 from dinov2_win.training.speed import card_rates
+from dinov2_win.training.workload import Workload
 
 CARDSIM = Path(__file__).resolve().parent.parent / "tests" / "cardsim" / "cardsim"
 CONTEXT_BYTES = 300 << 20  # what the CUDA context takes of a simulated card
@@ -50,7 +51,7 @@ def sizes_by_plan(case: Case, card_sizes: list[int]) -> dict[Candidate | None, l
     sizes = defaultdict(list)
     for gib in sorted(card_sizes):
         budget = gib * GIB - CONTEXT_BYTES - KERNEL_BYTES
-        sizes[CandidateSearch(config, case.cards, budget, dtype, "cuda", rates).fastest()].append(gib)
+        sizes[CandidateSearch(Workload(config, case.cards), budget, dtype, "cuda", rates).fastest()].append(gib)
     return sizes
 
 

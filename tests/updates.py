@@ -31,7 +31,7 @@ def movement(run, network):
     config = tiny_config()
     saved = saved_tensors(run)
     torch.manual_seed(config.train.seed)
-    initial = BackboneWithHeads(config).state_dict()
+    initial = BackboneWithHeads(config.architecture, config.head_shapes).state_dict()
     # The keys' bias has no true gradient, so Adam moves it by rounding errors alone.
     names = [name for name in initial if not name.endswith("qkv.bias")]
     return torch.cat([(saved[f"{network}.{name}"] - initial[name]).flatten() for name in names])

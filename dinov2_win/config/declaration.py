@@ -43,6 +43,7 @@ class Declaration:
     choices: tuple[str, ...]
     min_max: bool
     on_resume: OnResume
+    annotation: Any = None  # the field's type, which `declared_in` fills in
 
 
 def setting(
@@ -78,4 +79,4 @@ def declared_in(section: Any, prefix: str = "") -> Iterator[tuple[str, Declarati
         if dataclasses.is_dataclass(field.type):
             yield from declared_in(field.type, prefix=f"{key}.")
         else:
-            yield key, field.metadata["declaration"]
+            yield key, dataclasses.replace(field.metadata["declaration"], annotation=field.type)

@@ -16,7 +16,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dinov2_win.config import original, yaml_text
-from dinov2_win.config.schema import Config, defaults, flatten
+from dinov2_win.config.schema import DECLARATIONS, Config, defaults, flatten
 from dinov2_win.config.validation import validate
 from dinov2_win.errors import UserError
 
@@ -28,7 +28,7 @@ PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 _DEFAULTS = defaults()
 _SECTIONS = {key.partition(".")[0] for key in _DEFAULTS if "." in key}
-_TEXT_KEYS = {key for key, default in _DEFAULTS.items() if isinstance(default, str)}
+_TEXT_KEYS = {key for key, declaration in DECLARATIONS.items() if declaration.annotation is str}
 _WHOLE_NUMBER = re.compile(r"\d{1,9}(\.0*)?([eE]\+?0?\d)?")  # such as 100, 100.0 or 1e5
 _YAML_MERGE_KEY = "<<"
 

@@ -30,21 +30,21 @@ def _tables() -> str:
     top_level_rows = []
     for field in dataclasses.fields(Config):
         if not dataclasses.is_dataclass(field.type):
-            top_level_rows.append(_row(field.name, field.type))
+            top_level_rows.append(_row(field.name))
             continue
-        rows = [_row(f"{field.name}.{setting.name}", setting.type) for setting in dataclasses.fields(field.type)]
+        rows = [_row(f"{field.name}.{setting.name}") for setting in dataclasses.fields(field.type)]
         blocks += [f"### `{field.name}`", inspect.getdoc(field.type) or "", "\n".join(_TABLE_HEAD + rows)]
     blocks += ["### Outside the sections", "\n".join(_TABLE_HEAD + top_level_rows)]
     return "\n\n".join(blocks)
 
 
-def _row(key: str, annotation: Any) -> str:
+def _row(key: str) -> str:
     declaration = DECLARATIONS[key]
     cells = [
         f"`{key}`",
         f"`{_as_typed(declaration.default)}`",
         declaration.help,
-        _allowed_values(declaration, annotation),
+        _allowed_values(declaration),
         _MAY_CHANGE[declaration.on_resume],
     ]
     return f"| {' | '.join(cells)} |"
@@ -61,9 +61,11 @@ def _as_typed(value: Any) -> str:
     return str(value)
 
 
-def _allowed_values(declaration: Declaration, annotation: Any) -> str:
+def _allowed_values(declaration: Declaration) -> str:
+    annotation = declaration.annotation
     if declaration.choices:
-        return ", ".join(f"`{choice}`" for choice in declaration.choices)
+        or_number = "" if annotation is str else ", or a whole number"
+        return ", ".join(f"`{choice}`" for choice in declaration.choices) + or_number
     if type(None) in typing.get_args(annotation):
         annotation = typing.get_args(annotation)[0]  # The X of `X | None`.
 

@@ -21,7 +21,7 @@ from dinov2_win.config.declaration import (
     declared_in,
     setting,
 )
-from dinov2_win.model.architecture import Architecture
+from dinov2_win.model.architecture import Architecture, HeadShape
 
 CONFIG_VERSION = 1
 
@@ -75,6 +75,16 @@ class Student:
     )
     pretrained_weights: str = setting(
         "", "The weights to start from, as with `--init`. Without them, training starts from random weights."
+    )
+    keep_heads: bool = setting(
+        False,
+        "Whether to start from the heads in those weights too, as with `--keep-heads`. A run's teacher has heads.",
+    )
+    position_size: int | None = setting(
+        None,
+        "The side, in pixels, that the position embedding covers. `auto` is the global crop size, unless `adapt` "
+        "freezes the embedding, which then stays as it is.",
+        bounds=POSITIVE,
     )
     ffn_layer: str = setting(
         "mlp",
@@ -141,6 +151,11 @@ class Head:
     head_nlayers: int = setting(3, "The number of linear layers in the head, before the prototypes.", bounds=POSITIVE)
     head_hidden_dim: int = setting(2048, "The width between those layers.", bounds=POSITIVE)
 
+    @property
+    def shape(self) -> HeadShape:
+        """Return the description from which the head is built."""
+        return HeadShape(self.head_n_prototypes, self.head_bottleneck_dim, self.head_nlayers, self.head_hidden_dim)
+
 
 @dataclass
 class Dino(Head):
@@ -168,6 +183,48 @@ class Ibot(Head):
         [0.1, 0.5], "The share of such a crop's patches that are hidden.", bounds=FRACTION, min_max=True
     )
     separate_head: bool = setting(False, "Whether this loss has a head of its own, instead of sharing DINO's.")
+
+
+@dataclass
+class Adapt:
+    """Training [only a part](adapting.md#large-models-on-small-cards) of the backbone, which needs far less memory."""
+
+    lora_rank: int = setting(
+        0, "The rank of the adapters on the queries and values of the frozen blocks. 0 means no adapters."
+    )
+    lora_scale: float = setting(1.0, "A factor on what each adapter adds.", bounds=POSITIVE)
+    train_last_blocks: int | str = setting(
+        "all",
+        "How many of the last blocks are trained in full. The other blocks, the tokens and the positions are frozen. "
+        "`all` freezes nothing, but with adapters it means 1.",
+        choices=("all",),
+    )
+    train_patch_embedding: bool | None = setting(
+        None, "Whether the first layer is trained all the same. `auto` does so if the number of channels changes."
+    )
+
+    @property
+    def trains_everything(self) -> bool:
+        """Return whether no weight is frozen."""
+        return self.train_last_blocks == "all" and not self.lora_rank
+
+    @property
+    def reaches_the_input(self) -> bool:
+        """Return whether backward goes through all blocks, whichever of them are trained in full."""
+        return self.trains_everything or self.lora_rank > 0 or bool(self.train_patch_embedding)
+
+
+@dataclass
+class Distill:
+    """[Distillation](adapting.md#distillation): the targets come from a frozen model, usually a larger one."""
+
+    teacher: str = setting("", "The frozen model, as with `--teacher`. Without one, nothing is distilled.")
+    loss: str = setting(
+        "auto",
+        "`dino` learns from that model's heads, as in the paper. `features` regresses its tokens, and needs no heads. "
+        "`auto` is `dino` if it has heads.",
+        choices=("auto", "dino", "features"),
+    )
 
 
 @dataclass
@@ -200,7 +257,9 @@ class Optim:
         0, "The first epochs, in which the backbone stays as it is while fresh heads catch up with it."
     )
     backbone_lr_mult: float = setting(
-        1.0, "The backbone's learning rate as a multiple of the heads'. A low one protects pretrained weights."
+        1.0,
+        "The backbone's learning rate as a multiple of the heads'. A low one protects pretrained weights. It does not "
+        "apply to adapters.",
     )
     patch_embed_lr_mult: float = setting(
         0.2, "A further factor on the learning rate of the first layer, which turns pixels into tokens."
@@ -267,7 +326,9 @@ class Augment:
         None, "The probability of inverting the bright values of the second global crop.", bounds=FRACTION
     )
     stain_jitter: float | None = setting(
-        None, "The probability of changing the amounts of hematoxylin, eosin and DAB in stained tissue.", bounds=FRACTION
+        None,
+        "The probability of changing the amounts of hematoxylin, eosin and DAB in stained tissue.",
+        bounds=FRACTION,
     )
     stain_scale: float | None = setting(None, "The most by which each amount changes, as a share.", bounds=FRACTION)
     stain_shift: float | None = setting(
@@ -498,6 +559,8 @@ class Config:
     teacher: Teacher = field(default_factory=Teacher)
     dino: Dino = field(default_factory=Dino)
     ibot: Ibot = field(default_factory=Ibot)
+    adapt: Adapt = field(default_factory=Adapt)
+    distill: Distill = field(default_factory=Distill)
     optim: Optim = field(default_factory=Optim)
     crops: Crops = field(default_factory=Crops)
     augment: Augment = field(default_factory=Augment)
@@ -516,7 +579,7 @@ class Config:
             depth=depth,
             num_heads=num_heads,
             patch_size=student.patch_size,
-            image_size=self.crops.global_crops_size,
+            image_size=student.position_size or self.crops.global_crops_size,
             in_chans=student.in_chans,
             ffn_layer=student.ffn_layer.removesuffix("fused"),
             layerscale=student.layerscale or None,
@@ -527,6 +590,25 @@ class Config:
             interpolate_offset=student.interpolate_offset,
             interpolate_antialias=student.interpolate_antialias,
         )
+
+    @property
+    def head_shapes(self) -> dict[str, HeadShape]:
+        """Return the shapes of the student's one or two heads, by their sections."""
+        has_ibot_head = self.ibot.separate_head and self.ibot.loss_weight > 0
+        return {"dino": self.dino.shape, "ibot": self.ibot.shape} if has_ibot_head else {"dino": self.dino.shape}
+
+    @property
+    def patch_head(self) -> Head:
+        """Return the settings of the head that scores patches."""
+        return self.ibot if self.ibot.separate_head else self.dino
+
+    @property
+    def first_trained_block(self) -> int:
+        """Return the number of blocks before those that are trained in full."""
+        if self.adapt.trains_everything:
+            return 0
+        count = self.adapt.train_last_blocks
+        return max(self.architecture.depth - (count if isinstance(count, int) else 1), 0)
 
 
 DECLARATIONS = dict(declared_in(Config))

@@ -35,6 +35,8 @@ def check_image_settings(config: Config) -> None:
     check_patch_multiple("crops.global_crops_size", config.crops.global_crops_size, patch_size)
     if config.crops.local_crops_number:
         check_patch_multiple("crops.local_crops_size", config.crops.local_crops_size, patch_size)
+    if config.student.position_size:
+        check_patch_multiple("student.position_size", config.student.position_size, patch_size)
     if config.evaluation.image_size:
         check_patch_multiple("evaluation.image_size", config.evaluation.image_size, patch_size)
     check_channel_settings(config, config.student.in_chans)
@@ -68,8 +70,9 @@ def check_value_range(name: str, values: list[float] | None, channels: int) -> N
 
 
 def _check_setting(key: str, value: Any, declaration: Declaration) -> None:
-    if declaration.choices and value not in declaration.choices:
-        raise UserError(f"{key} cannot be {value!r}. Choose from {', '.join(declaration.choices)}.")
+    if declaration.choices and isinstance(value, str) and value not in declaration.choices:
+        or_number = "" if declaration.annotation is str else ", or a whole number"
+        raise UserError(f"{key} cannot be {value!r}. Choose from {', '.join(declaration.choices)}{or_number}.")
     if declaration.min_max and (len(value) != 2 or value[0] > value[1]):
         raise UserError(f"{key} must be [smallest, largest], not {value}.")
 

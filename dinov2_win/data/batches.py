@@ -42,6 +42,7 @@ class Batch:
     masked_patches: Tensor  # [M]: the true positions in masks.flatten()
     patch_shares: Tensor  # [M]: for each of them, 1 / the number of masked patches in its micro-batch
     branch_scales: BranchScales
+    masked_crops: np.ndarray  # on the host: the rows of `masks` that have any true position
 
     def __len__(self) -> int:
         return len(self.masks) // NUM_GLOBAL_VIEWS
@@ -100,4 +101,4 @@ def _join(parts: list[_Part]) -> Batch:
     shares = join_host_rows([source.masks / max(source.masks.sum(), 1) for source in sources])
     on_host = [masks, np.flatnonzero(masks), shares[masks].astype(np.float32)]
     masks_on_device, masked_patches, patch_shares = upload_together(on_host, crops[0].device)
-    return Batch(crops, masks_on_device, masked_patches, patch_shares, branch_scales)
+    return Batch(crops, masks_on_device, masked_patches, patch_shares, branch_scales, np.flatnonzero(masks.any(1)))

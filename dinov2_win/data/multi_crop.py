@@ -59,13 +59,9 @@ def make_micro_batch(job: CropJob, buffer: np.ndarray) -> tuple[np.ndarray, Skip
     """Fill `buffer` with the crops. Return the global crops' masks [2B, patches], and the images that were corrupt."""
     config = job.config
     corrupt_images = _fill_crops(job, buffer)
-    masks = draw_masks(
-        job.stream(Purpose.MASKS),
-        rows=NUM_GLOBAL_VIEWS * config.train.batch_size_per_gpu,
-        grid=config.crops.global_crops_size // config.student.patch_size,
-        settings=config.ibot,
-    )
-    return masks, corrupt_images
+    rows = NUM_GLOBAL_VIEWS * config.train.batch_size_per_gpu
+    grid = config.crops.global_crops_size // config.student.patch_size
+    return draw_masks(job.stream(Purpose.MASKS), rows, grid, config.ibot), corrupt_images
 
 
 def resize_crop(pixels: np.ndarray, box: Box, out: np.ndarray) -> None:

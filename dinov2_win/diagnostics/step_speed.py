@@ -49,7 +49,8 @@ def measure_step_speed(dist_ctx: DistContext, config: Config, photos: Path, roun
     product_rate = 2 * side**3 / seconds.pop("product")  # FLOP/s
     rows += [*millisecond_rows(seconds), Row("large matrix product", product_rate / 1e9, "GFLOP/s")]
 
-    for resident in (row for row in rows.copy() if row.name == _RESIDENT):
+    resident = next((row for row in rows if row.name == _RESIDENT), None)
+    if resident and config.adapt.trains_everything and not config.distill.teacher:  # which `_needed_flops` assumes
         step_rate = _needed_flops(Workload(resolve(config), ranks=1)) / (resident.value / 1000)
         rows.append(Row("the step's share of that rate", 100 * step_rate / product_rate, "%"))
     return rows

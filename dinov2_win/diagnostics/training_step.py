@@ -14,6 +14,7 @@ from dinov2_win.data.specs import open_dataset
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.system import hardware
 from dinov2_win.training import train_state
+from dinov2_win.training.initial_weights import read_initial_weights
 from dinov2_win.training.memory import MemoryModel
 from dinov2_win.training.plan import Candidate
 from dinov2_win.training.planner import Planner
@@ -25,15 +26,16 @@ log = logging.getLogger(__name__)
 
 
 def build_train_step(dist_ctx: DistContext, config: Config, micro_batches: int = 1) -> TrainStep | None:
-    """Return a step with fresh weights and this many micro-batches for each rank, or None if it would not fit."""
+    """Return a first step with this many micro-batches for each rank, or None if it would not fit."""
+    config, tensors, frozen_teacher = read_initial_weights(config, cli_keys=frozenset())
     global_batch_size = config.train.batch_size_per_gpu * dist_ctx.size * micro_batches
     resolved = resolve(with_values(config, {"train.global_batch_size": global_batch_size, "evaluation.knn_every": 0}))
-    planner = Planner(dist_ctx, resolved)
+    planner = Planner(dist_ctx, resolved, frozen_teacher)
     if not planner.fits():
         log.info("One way to take the step does not fit in memory, and is left out.")
         return None
-    train_step = TrainStep(dist_ctx, resolved, planner.plan())
-    train_state.initialize(train_step)
+    train_step = TrainStep(dist_ctx, resolved, planner.plan(), frozen_teacher)
+    train_state.initialize(train_step, tensors)
     return train_step
 
 

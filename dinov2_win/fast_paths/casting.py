@@ -81,7 +81,7 @@ class WeightCaster:
 
 
 class _StandIn(torch.autograd.Function):
-    """Returns the `copies` of `weights`, and passes the copies' gradients on to the weights."""
+    """Returns the `copies` of `weights`, and passes the copies' gradients on to the weights that are not frozen."""
 
     @staticmethod
     def forward(
@@ -89,13 +89,19 @@ class _StandIn(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.weights = weights
         ctx.grad_buffers = grad_buffers
-        return tuple(copy.detach() for copy in copies)
+        stand_ins = tuple(copy.detach() for copy in copies)
+        ctx.mark_non_differentiable(*(own for own, weight in zip(stand_ins, weights) if not weight.requires_grad))
+        ctx.set_materialize_grads(False)
+        return stand_ins
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         lent = ctx.grad_buffers
-        buffers = [lent.pop(id(weight)) if id(weight) in lent else torch.empty_like(weight) for weight in ctx.weights]
-        return None, None, *_copied_into(buffers, grads)
+        present = {index: grad for index, grad in enumerate(grads) if grad is not None}
+        weights = [ctx.weights[index] for index in present]
+        buffers = [lent.pop(id(weight)) if id(weight) in lent else torch.empty_like(weight) for weight in weights]
+        cast = dict(zip(present, _copied_into(buffers, list(present.values()))))
+        return None, None, *map(cast.get, range(len(grads)))
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@
 3. LayerScale is folded into the weights of the layer before it, which saves a pass over the tokens and their copy.
 4. The weights of a branch are cast together.
 5. The last feed-forward layer runs only on the tokens that the losses use, which are about a tenth.
+6. An adapter is merged into its layer's weight, and its gradients are taken directly.
 """
 
 import functools
@@ -18,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dinov2_win.fast_paths.attention import AttentionKernel, sdpa
 from dinov2_win.fast_paths.casting import WeightCaster
+from dinov2_win.fast_paths.low_rank import with_adapter_gradients
 from dinov2_win.fast_paths.packing import (
     DropPathRows,
     PackedLayout,
@@ -28,6 +30,7 @@ from dinov2_win.fast_paths.packing import (
     packed_layout,
     unpack,
 )
+from dinov2_win.model.adapters import AdaptedQKV, LowRankAdapter
 from dinov2_win.model.drop_path import BranchScales
 from dinov2_win.model.layers import Block, LayerScale, Mlp, PatchEmbed, SwiGLU
 from dinov2_win.model.vit import VisionTransformer
@@ -147,8 +150,12 @@ class PackedBlock(Block):
 
     def _attention_branch(self, x: Tensor, layout: PackedLayout) -> tuple[Tensor, Tensor | None]:
         weights = self._cast(x.dtype, self.norm1, self.attn.qkv, self.attn.proj, self.ls1)
-        qkv = self._normalize_and_project(x, weights).view(len(x), 3, self.attn.num_heads, -1)
-        mixed = self.attention_kernel(qkv, layout).flatten(1)
+        normalized = self._normalize(x, weights)
+        qkv = self.linear(normalized, weights.first_weight, weights.first_bias)
+        if isinstance(self.attn.qkv, AdaptedQKV) and isinstance(self.attn.qkv.adapter, LowRankAdapter):
+            qkv = with_adapter_gradients(qkv, normalized, self.attn.qkv.adapter)
+        del normalized  # Without a backward pass, this frees it.
+        mixed = self.attention_kernel(qkv.view(len(x), 3, self.attn.num_heads, -1), layout).flatten(1)
         return self.linear(mixed, weights.last_weight, weights.last_bias), weights.gamma
 
     def _mlp_branch(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -160,22 +167,25 @@ class PackedBlock(Block):
         def activate_and_project(hidden: Tensor) -> Tensor:
             return self.linear(activation(hidden), weights.last_weight, weights.last_bias)
 
-        hidden = self._normalize_and_project(x, weights)
+        hidden = self.linear(self._normalize(x, weights), weights.first_weight, weights.first_bias)
         limit = self.recompute_activation_above
         if limit is not None and hidden.requires_grad and hidden.numel() * hidden.element_size() > limit:
             return _checkpoint(activate_and_project, hidden), weights.gamma
         return activate_and_project(hidden), weights.gamma
 
-    def _normalize_and_project(self, x: Tensor, weights: BranchWeights) -> Tensor:
-        normalized = F.layer_norm(x, x.shape[1:], weights.norm_weight, weights.norm_bias, self.norm1.eps)
-        return self.linear(normalized, weights.first_weight, weights.first_bias)
+    def _normalize(self, x: Tensor, weights: BranchWeights) -> Tensor:
+        return F.layer_norm(x, x.shape[1:], weights.norm_weight, weights.norm_bias, self.norm1.eps)
 
     def _cast(
         self, dtype: torch.dtype, norm: nn.LayerNorm, first: nn.Module, last: nn.Module, layer_scale: nn.Module
     ) -> BranchWeights:
         assert isinstance(first, nn.Linear) and isinstance(last, nn.Linear)
         gamma = layer_scale.gamma if isinstance(layer_scale, LayerScale) else None
-        stored = BranchWeights(norm.weight, norm.bias, first.weight, last.weight, first.bias, last.bias, gamma)
+        first_weight: Tensor = first.weight
+        if isinstance(first, AdaptedQKV):
+            with torch.no_grad():  # It is merged before the cast, which would round a small offset away.
+                first_weight = first.merged_weight().to(dtype)
+        stored = BranchWeights(norm.weight, norm.bias, first_weight, last.weight, first.bias, last.bias, gamma)
         present = {name: weight for name, weight in zip(BranchWeights._fields, stored) if weight is not None}
         # A block is recomputed because memory is short, so it keeps no copies either.
         cast = self.caster.cast(list(present.values()), dtype, may_keep=not self.activation_checkpointing)

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from dinov2_win.config import Config
 from dinov2_win.method.targets import StartAllGather, StepLogits, sinkhorn_knopp, update_centers_
 
+SINKHORN_BLOCKS = 4  # Sinkhorn-Knopp is done once the student has passed this many blocks.
+
 
 class PrototypeBalancer:
     """Sets the bias of each step's targets, by centering or by Sinkhorn-Knopp. Both see the whole step."""
@@ -18,12 +20,12 @@ class PrototypeBalancer:
         self._iterations: Iterator[None] = iter(())
 
         # Running means of the teacher's logits, for the class tokens and for the patches.
-        patch_head = config.ibot if config.ibot.separate_head else config.dino
-        self.centers = [torch.zeros(head.head_n_prototypes, device=device) for head in (config.dino, patch_head)]
+        heads = (config.dino, config.patch_head)
+        self.centers = [torch.zeros(head.head_n_prototypes, device=device) for head in heads]
 
     def overlap_with(self, blocks: nn.Sequential) -> None:
-        """Let Sinkhorn-Knopp go on after the second and the fourth block, so the GPU has work during its exchanges."""
-        for block in blocks[1:4:2]:
+        """Let Sinkhorn-Knopp go on after every other block, so that the GPU has work during its exchanges."""
+        for block in blocks[1:SINKHORN_BLOCKS:2]:
             block.register_forward_hook(lambda *_: next(self._iterations, None))
 
     def start(self, logits: list[StepLogits]) -> None:

@@ -6,81 +6,128 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dinov2_win.data.batches import Batch
 from dinov2_win.distributed.dtensors import copy_tensors_, to_local
-from dinov2_win.method.network import BackboneWithHeads, NetworkOutput
+from dinov2_win.method.network import Encoder
+from dinov2_win.model.adapters import DenseAdapter
 from dinov2_win.system.torch_private import foreach_lerp_
 
 TargetsT = TypeVar("TargetsT")
 
 
 class Role(enum.Enum):
-    """How a network's weights change. Every network starts as a copy of the trained one."""
+    """How a network's weights change. The values are the names under which checkpoints store the networks."""
 
-    TRAINED = enum.auto()  # by the optimizer
-    AVERAGED = enum.auto()  # by the method, as a moving average
-    FROZEN = enum.auto()  # not at all
+    AVERAGED = "teacher"  # by the method, as a moving average of the student. It is the run's result.
+    TRAINED = "student"  # by the optimizer, except for weights that do not require a gradient
+    FROZEN = "frozen"  # not at all
 
 
 class Network:
     """One of a method's networks. Calling it runs the module, through whatever the trainer has wrapped around it."""
 
-    def __init__(self, module: BackboneWithHeads, role: Role) -> None:
-        is_trained = role is Role.TRAINED
-        self.module = module.train(is_trained).requires_grad_(is_trained)
+    def __init__(self, module: Encoder, role: Role) -> None:
+        self.module = module.train(role is Role.TRAINED)
+        if role is not Role.TRAINED:
+            module.requires_grad_(False)
         self.role = role
-        self.forward: Callable[..., NetworkOutput] = module
+        self._adapters = {name: part for name, part in module.named_modules() if isinstance(part, DenseAdapter)}
+        self.forward: Callable[..., Any] = module
+        # Both are noted once, since FSDP swaps a module's parameters for gathered copies while it uses them.
         self.params_by_name: dict[str, Tensor] = {}
+        self.trained_params: dict[str, Tensor] = {}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> NetworkOutput:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
-    def materialize(self, device: torch.device) -> None:
-        """Give the module memory on `device`, without values. It was built on the meta device."""
+    def materialize(self, device: torch.device, borrowed: Mapping[str, Tensor] | None = None) -> None:
+        """Give the module, which was built on the meta device, memory without values. It shares `borrowed` weights."""
+        borrowed = borrowed or {}
+        for name in borrowed:
+            _set_parameter(self.module, name, None)
         self.module.to_empty(device=device)
-        # Noted once, since FSDP swaps a module's parameters for gathered copies while it uses them.
+        for name, weight in borrowed.items():
+            _set_parameter(self.module, name, weight)
         self.params_by_name = dict(self.module.named_parameters())
+        self.trained_params = {name: weight for name, weight in self.params_by_name.items() if weight.requires_grad}
 
-    def update_ema(self, source: "Network", momentum: float) -> None:
-        """Set each weight to momentum * itself + (1 - momentum) * that of `source`."""
-        own = [to_local(weight) for weight in self.params_by_name.values()]
-        new = [to_local(source.params_by_name[name]) for name in self.params_by_name]
+    def stored(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return some of this network's `weights` by their names in a checkpoint."""
+        return {f"{self.role.value}.{name}": weight for name, weight in weights.items()}
+
+    @torch.no_grad()
+    def start_average(self, student: "Network") -> None:
+        """Take on the weights of a `student` whose adapters add nothing yet."""
+        copy_tensors_(self._following(student), student.params_by_name)
+        for adapter in self._adapters.values():
+            adapter.offset.zero_()
+
+    @torch.no_grad()
+    def update_ema(self, student: "Network", momentum: float) -> None:
+        """Set each weight to momentum * itself + (1 - momentum) * that of `student`."""
+        following = self._following(student)
+        own = [to_local(weight) for weight in following.values()]
+        new = [to_local(student.params_by_name[name]) for name in following]
         foreach_lerp_(own, new, 1 - momentum)
+        for name, adapter in self._adapters.items():
+            adapter.offset.lerp_(student.module.get_submodule(name)(), 1 - momentum)
+
+    def _following(self, student: "Network") -> dict[str, Tensor]:
+        return {name: weight for name, weight in self.params_by_name.items() if name in student.trained_params}
 
 
 class Method(ABC, Generic[TargetsT]):
     """In each step the trainer calls `compute_targets`, then `loss` for each batch, and then `after_step`."""
 
-    networks: dict[str, Network]  # exactly one is trained; checkpoints store each under its name
-    exported: str  # the name of the network that is the run's result
+    student: Network
+    average: Network
+    teacher: Network  # which makes the targets: the average itself, or a frozen network
+
+    @abstractmethod
+    def build_student(self) -> Encoder:
+        """Return the student's module, with fresh weights."""
 
     @abstractmethod
     def compute_targets(self, batches: Sequence[Batch], teacher_temp: float) -> list[TargetsT]:
-        """Return what the trained network is to predict for each batch. No gradient is taken."""
+        """Return what the student is to predict for each batch. No gradient is taken."""
 
     @abstractmethod
     def loss(self, batch: Batch, targets: TargetsT) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the mean objective over a batch's images, and scalars to log. Its terms' names end in `_loss`."""
 
-    @abstractmethod
     def after_step(self, targets: Sequence[TargetsT], teacher_momentum: float) -> None:
         """Update whatever the optimizer does not. This is not called for a step that was skipped."""
+        self.average.update_ema(self.student, teacher_momentum)
 
     @property
-    def trained(self) -> Network:
-        """The network that the optimizer updates."""
-        return next(network for network in self.networks.values() if network.role is Role.TRAINED)
+    def networks(self) -> list[Network]:
+        """The two or three networks."""
+        return list(dict.fromkeys([self.average, self.student, self.teacher]))
+
+    def materialize(self, device: torch.device) -> None:
+        """Give the networks memory. The weights that the student never changes exist once, for it and its average."""
+        student = self.student
+        student.materialize(device)
+        frozen = {name: weight for name, weight in student.params_by_name.items() if not weight.requires_grad}
+        self.average.materialize(device, borrowed=frozen)
+        if self.teacher is not self.average:
+            self.teacher.materialize(device)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Return the live tensors that a checkpoint must hold, by their stored names."""
-        return {
-            f"{network_name}.{name}": weight
-            for network_name, network in self.networks.items()
-            for name, weight in network.params_by_name.items()
-        }
+        """Return the live tensors that a checkpoint must hold, by their stored names. Shared weights appear once."""
+        state = {}
+        for network in self.networks:
+            weights = network.trained_params if network is self.student else network.params_by_name
+            state |= network.stored(weights)
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take on the values of a `state_dict`."""
         copy_tensors_(self.state_dict(), state)
+
+
+def _set_parameter(module: nn.Module, name: str, weight: Tensor | None) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(module.get_submodule(owner), attribute, weight)

@@ -23,6 +23,7 @@ from torch import Tensor
 from dinov2_win.config import Config
 from dinov2_win.data.batches import Batch
 from dinov2_win.evaluation.health import spread
+from dinov2_win.method.adaptation import adapt_average, adapt_student
 from dinov2_win.method.balancing import PrototypeBalancer
 from dinov2_win.method.base import Method, Network, Role
 from dinov2_win.method.cross_entropy import LogitsFormat
@@ -46,8 +47,6 @@ class Targets:
 class DINOv2(Method[Targets]):
     """The student, the teacher and their objective. `all_gather` lets centering and Sinkhorn see the whole step."""
 
-    exported = "teacher"
-
     def __init__(
         self, config: Config, device: torch.device, all_gather: StartAllGather, logits_format: LogitsFormat
     ) -> None:
@@ -55,11 +54,16 @@ class DINOv2(Method[Targets]):
         self.logits_format = logits_format
         self.micro_batch_size = config.train.batch_size_per_gpu
         with torch.device("meta"):  # the trainer decides where the weights live
-            self.teacher = Network(BackboneWithHeads(config), Role.AVERAGED)
-            self.student = Network(BackboneWithHeads(config), Role.TRAINED)
-        self.networks = {"teacher": self.teacher, "student": self.student}
+            self.student = Network(self.build_student(), Role.TRAINED)
+            self.average = Network(self._build_average(), Role.AVERAGED)
+        self.teacher = self.average
         self.balancer = PrototypeBalancer(config, device, all_gather)
         self.balancer.overlap_with(self.student.module.backbone.blocks)
+
+    def build_student(self) -> BackboneWithHeads:
+        student = BackboneWithHeads(self.config.architecture, self.config.head_shapes)
+        adapt_student(student.backbone, self.config)
+        return student
 
     @torch.no_grad()
     def compute_targets(self, batches: Sequence[Batch], teacher_temp: float) -> list[Targets]:
@@ -70,7 +74,7 @@ class DINOv2(Method[Targets]):
         patch_probs = []
         cls_tokens = []
         for batch in batches:
-            teacher_out = self.teacher([batch.global_crops], score_patches=self._patches_to_score(batch))
+            teacher_out = self.teacher([self._teacher_crops(batch)], score_patches=self._patches_to_score(batch))
             cls_probs.append(cls_logits.add(teacher_out.cls_logits))
             patch_probs.append(patch_logits.add(teacher_out.patch_logits, batch.patch_shares))
             cls_tokens.append(teacher_out.cls_tokens)
@@ -87,7 +91,7 @@ class DINOv2(Method[Targets]):
         student_out = self.student(
             batch.crops,
             score_patches=self._patches_to_score(batch),
-            masks=batch.masks,
+            masks=self._hidden_patches(batch),
             branch_scales=batch.branch_scales,
         )
         self.balancer.finish()
@@ -117,10 +121,21 @@ class DINOv2(Method[Targets]):
 
     def after_step(self, targets: Sequence[Targets], teacher_momentum: float) -> None:
         self.balancer.after_step(targets[0].step_logits)
-        self.teacher.update_ema(self.student, teacher_momentum)
+        self.average.update_ema(self.student, teacher_momentum)
 
     def state_dict(self) -> dict[str, Tensor]:
         return super().state_dict() | self.balancer.state_dict()
+
+    def _build_average(self) -> BackboneWithHeads:
+        average = BackboneWithHeads(self.config.architecture, self.config.head_shapes)
+        adapt_average(average.backbone, self.config)
+        return average
+
+    def _teacher_crops(self, batch: Batch) -> Tensor:
+        return batch.global_crops
+
+    def _hidden_patches(self, batch: Batch) -> Tensor | None:
+        return batch.masks
 
     def _rests_for_koleo(self, batches: Sequence[Batch]) -> Sequence[Tensor | None]:
         """KoLeo compares all images of a micro-batch. If that comes in parts, the student must see them all first."""
@@ -129,7 +144,8 @@ class DINOv2(Method[Targets]):
         cls_tokens = []
         for batch in batches:
             global_scales = batch.branch_scales[:1]
-            student_out = self.student([batch.global_crops], batch.masked_patches[:0], batch.masks, global_scales)
+            no_patches = batch.masked_patches[:0]
+            student_out = self.student([batch.global_crops], no_patches, self._hidden_patches(batch), global_scales)
             cls_tokens.append(student_out.cls_tokens)
         return rest_of_micro_batch(cls_tokens, self.micro_batch_size)
 

@@ -1,15 +1,31 @@
-"""A backbone with its projection heads: the shape that student and teacher share."""
+"""The networks that a method trains or learns from: a backbone, alone or with projection heads."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from dinov2_win.config import Config
-from dinov2_win.config.schema import Head
+from dinov2_win.model.architecture import Architecture, HeadShape
 from dinov2_win.model.drop_path import BranchScales
 from dinov2_win.model.head import DINOHead, FactoredLogits
 from dinov2_win.model.vit import VisionTransformer
+
+
+class Encoder(nn.Module):
+    """A backbone. Subclasses add heads, which serve only for training."""
+
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.backbone = VisionTransformer(arch)
+
+    @property
+    def heads(self) -> list[nn.Module]:
+        """The modules that follow the backbone."""
+        return [module for module in self.children() if module is not self.backbone]
+
+    def forward(self, crops: Sequence[Tensor]) -> Any:
+        """Return the output tokens [B, N, D] for each batch in `crops`."""
+        return self.backbone.encode(crops)
 
 
 class NetworkOutput(NamedTuple):
@@ -20,23 +36,15 @@ class NetworkOutput(NamedTuple):
     patch_logits: FactoredLogits  # a row for each scored patch
 
 
-class BackboneWithHeads(nn.Module):
+class BackboneWithHeads(Encoder):
     """The DINO head scores class tokens. Patch tokens have the iBOT head, or share the DINO head if there is none."""
 
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        arch = config.architecture
-        has_ibot_head = config.ibot.separate_head and config.ibot.loss_weight > 0
-        self.backbone = VisionTransformer(arch)
-        self.dino_head = _build_head(arch.embed_dim, config.dino)
-        self.ibot_head = _build_head(arch.embed_dim, config.ibot) if has_ibot_head else None
+    def __init__(self, arch: Architecture, heads: Mapping[str, HeadShape]) -> None:
+        super().__init__(arch)
+        self.dino_head = DINOHead(arch.embed_dim, heads["dino"])
+        self.ibot_head = DINOHead(arch.embed_dim, heads["ibot"]) if "ibot" in heads else None
 
-    @property
-    def heads(self) -> list[DINOHead]:
-        """The one or two heads."""
-        return [head for head in (self.dino_head, self.ibot_head) if head is not None]
-
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         crops: Sequence[Tensor],
         score_patches: Tensor,
@@ -62,13 +70,3 @@ class BackboneWithHeads(nn.Module):
         return NetworkOutput(
             cls_tokens, FactoredLogits(cls_part.clone(), prototypes), FactoredLogits(patch_part.clone(), prototypes)
         )
-
-
-def _build_head(in_dim: int, settings: Head) -> DINOHead:
-    return DINOHead(
-        in_dim,
-        hidden_dim=settings.head_hidden_dim,
-        bottleneck_dim=settings.head_bottleneck_dim,
-        num_layers=settings.head_nlayers,
-        num_prototypes=settings.head_n_prototypes,
-    )

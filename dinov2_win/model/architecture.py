@@ -1,4 +1,4 @@
-"""What must be known, besides the tensors, to rebuild a backbone."""
+"""What must be known, besides the tensors, to rebuild a backbone or a head."""
 
 from dataclasses import dataclass
 
@@ -39,3 +39,13 @@ class Architecture:
         # SwiGLU has three matrices instead of two, so it gets two thirds of the width, rounded up to a multiple of 8.
         two_thirds = 8 * self.embed_dim // 3
         return (two_thirds + 7) // 8 * 8
+
+
+@dataclass(frozen=True)
+class HeadShape:
+    """The shape of a projection head. The settings have these names, after `head_`."""
+
+    n_prototypes: int
+    bottleneck_dim: int
+    nlayers: int
+    hidden_dim: int

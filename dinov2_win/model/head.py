@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dinov2_win.model.architecture import HeadShape
 from dinov2_win.model.layers import Linear
 
 
@@ -38,15 +39,15 @@ class Prototypes(nn.Module):
 class DINOHead(nn.Module):
     """An MLP down to a bottleneck of unit length, followed by the prototypes (Caron et al., 2021)."""
 
-    def __init__(self, in_dim: int, hidden_dim: int, bottleneck_dim: int, num_layers: int, num_prototypes: int) -> None:
+    def __init__(self, in_dim: int, shape: HeadShape) -> None:
         super().__init__()
-        dims = [in_dim, *[hidden_dim] * (num_layers - 1), bottleneck_dim]
+        dims = [in_dim, *[shape.hidden_dim] * (shape.nlayers - 1), shape.bottleneck_dim]
         layers: list[nn.Module] = []
         for dim_in, dim_out in pairwise(dims):
             layers += [Linear(dim_in, dim_out), nn.GELU()]
         layers.pop()  # the bottleneck has no activation
-        self.mlp = nn.Sequential(*layers) if num_layers > 1 else layers[0]
-        self.last_layer = Prototypes(bottleneck_dim, num_prototypes)
+        self.mlp = nn.Sequential(*layers) if shape.nlayers > 1 else layers[0]
+        self.last_layer = Prototypes(shape.bottleneck_dim, shape.n_prototypes)
 
     def forward(self, tokens: Tensor) -> FactoredLogits:
         """Score `tokens` [rows, in_dim]."""

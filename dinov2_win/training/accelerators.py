@@ -100,8 +100,7 @@ def _attention_seconds(kernel: AttentionKernel, config: Config, device: torch.de
     """Return the shortest time of a forward and a backward call, on crops like the run's."""
     arch = config.architecture
     shapes = tuple(
-        (_TIMED_IMAGES * len(views), arch.sequence_length(views[0].size))
-        for views in group_views(dinov2_views(config))
+        (_TIMED_IMAGES * len(views), arch.sequence_length(views[0].size)) for views in group_views(dinov2_views(config))
     )
     layout = packed_layout(shapes, device)
     tokens = sum(count * length for count, length in shapes)

@@ -19,6 +19,7 @@ class History:
     best_top1: float = -1
     best_step: int = -1  # negative until a best teacher has been written
     latest_step: int | None = None  # the first release did not record it
+    frozen_teacher_top1: float | None = None  # in distillation
 
     def add(self, step: int, scores: dict[str, float]) -> None:
         """Record the scores of `step`."""
@@ -41,6 +42,8 @@ class History:
         start = f"at step {self.first_step}" if self.first_step else "before"
         end = "after" if self.latest_step in (None, total_steps) else f"at step {self.latest_step}"
         verdict = f"k-NN went from {self.first['knn_top1']:.2f}% {start} to {self.latest['knn_top1']:.2f}% {end}."
+        if self.frozen_teacher_top1 is not None:
+            verdict += f" The frozen teacher has {self.frozen_teacher_top1:.2f}%."
         if self.best_step >= 0:
             verdict += f" The best saved teacher has {self.best_top1:.2f}%, at step {self.best_step}: {self.best_file}."
         return verdict

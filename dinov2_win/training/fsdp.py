@@ -1,7 +1,7 @@
 """The strategies in which the ranks divide the weights, the gradients and the optimizer's state, by FSDP2."""
 
 import contextlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
@@ -16,13 +16,13 @@ from dinov2_win.distributed.backend.process_group import HostProcessGroup
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.fast_paths.casting import WeightCaster
 from dinov2_win.method.base import Method, Network
-from dinov2_win.method.network import BackboneWithHeads
+from dinov2_win.method.network import Encoder
 from dinov2_win.system.host_memory import keep_large_blocks
 from dinov2_win.system.torch_private import forget_forward_order
 from dinov2_win.training.plan import Plan
 from dinov2_win.training.replicas import SingleRank
 from dinov2_win.training.timing import StepClock
-from dinov2_win.training.workload import count_parameters
+from dinov2_win.training.workload import count_values
 
 ONE_UNIT_LIMIT = 100_000_000  # parameters up to which FSDP on a CPU treats a whole network as one unit
 PENDING_REDUCTIONS = 3  # Each holds a unit's whole gradient, so their number is limited.
@@ -38,7 +38,8 @@ class FSDP(SingleRank):
     gathers each block for each use and frees it again, which needs less memory and more traffic.
 
     Vectors, such as biases, stay whole on every rank. They are a thousandth of the values but most of the tensors, and
-    the host's work for FSDP grows with the number of tensors.
+    the host's work for FSDP grows with the number of tensors. Adapters stay whole because they are small, and
+    frozen weights because they then need no traffic at all.
     """
 
     def __init__(
@@ -58,28 +59,29 @@ class FSDP(SingleRank):
 
         mesh = DeviceMesh.from_group(cast(Any, dist_ctx.device_group), device_type)
         policy = MixedPrecisionPolicy(param_dtype=plan.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        units_by_network = {}
-        for network in method.networks.values():
-            root, *inner = _choose_units(network.module, plan.strategy, device_type)
-            vectors = {weight for weight in network.module.parameters() if weight.ndim == 1}
+        sharded_names = {name for name, weight in method.student.module.named_parameters() if _is_sharded(name, weight)}
+        units_by_network: dict[Network, list[FSDPModule]] = defaultdict(list)
+        for network in (method.average, method.student):
+            whole = {weight for name, weight in network.module.named_parameters() if name not in sharded_names}
+            root, *inner = _choose_units(network.module, whole, plan.strategy, device_type)
             for modules in [*inner, root]:
                 fully_shard(
                     modules,
                     mesh=mesh,
                     mp_policy=policy,
                     reshard_after_forward=self._gather_for_each_use,
-                    ignored_params=vectors,
+                    ignored_params=whole,
                 )
                 clock.watch_gathering(modules[0])
             # Any module of a unit speaks for all of it.
             units_by_network[network] = [cast(FSDPModule, modules[0]) for modules in [root, *inner]]
         super().__init__(method, dist_ctx, casters)
-        self._vectors = [weight for weight in self._trained.params_by_name.values() if weight.ndim == 1]
-        self._vector_reduction: dist.Work | None = None
+        self._whole = [weight for name, weight in self._student.trained_params.items() if name not in sharded_names]
+        self._whole_reduction: dist.Work | None = None
 
-        self._untrained_units = [unit for network in self._untrained for unit in units_by_network[network]]
-        self._trained_units = units_by_network[self._trained]
-        self._units = self._untrained_units + self._trained_units  # in the order in which a step first needs them
+        self._teacher_units = units_by_network[self._teacher]  # A frozen teacher has none.
+        self._student_units = units_by_network[self._student]
+        self._units = self._teacher_units + self._student_units  # in the order in which a step first needs them
         self._gathers_started = 0
         if not self._gather_for_each_use:
             # Starting a gather takes the host a while, so the GPU is given work before the full lead is built up.
@@ -99,7 +101,7 @@ class FSDP(SingleRank):
         with super().computing_targets():
             yield
         # No backward pass frees the teacher's gathered weights, and if they stayed they would miss its next update.
-        for unit in self._untrained_units:
+        for unit in self._teacher_units:
             unit.reshard()
             forget_forward_order(unit)
 
@@ -108,12 +110,12 @@ class FSDP(SingleRank):
         self._reduce_scatter.in_background = True
         with super().accumulating(passes):
             yield
-        self._start_averaging_vectors()
+        self._start_averaging_whole_weights()
 
     @contextlib.contextmanager
     def one_pass(self, sync_grads: bool) -> Iterator[None]:
         reduces = sync_grads or self._gather_for_each_use
-        root = cast(FSDPModule, self._trained.module)
+        root = cast(FSDPModule, self._student.module)
         root.set_requires_gradient_sync(reduces)
         root.set_reshard_after_backward(reduces)
         yield
@@ -123,16 +125,16 @@ class FSDP(SingleRank):
 
     def wait_for_grads(self) -> None:
         self._reduce_scatter.wait(until_pending=0)
-        if self._vector_reduction:
-            self._vector_reduction.wait()
-            self._vector_reduction = None
+        if self._whole_reduction:
+            self._whole_reduction.wait()
+            self._whole_reduction = None
 
-    def _start_averaging_vectors(self) -> None:
-        joined = torch.cat([cast(Tensor, weight.grad) for weight in self._vectors])
+    def _start_averaging_whole_weights(self) -> None:
+        joined = torch.cat([cast(Tensor, weight.grad).flatten() for weight in self._whole])
         group = self._dist_ctx.device_group
-        self._vector_reduction = dist.all_reduce(joined, dist.ReduceOp.AVG, group, async_op=True)
-        for weight, grad in zip(self._vectors, joined.split([len(weight) for weight in self._vectors]), strict=True):
-            weight.grad = grad
+        self._whole_reduction = dist.all_reduce(joined, dist.ReduceOp.AVG, group, async_op=True)
+        for weight, grad in zip(self._whole, joined.split([weight.numel() for weight in self._whole]), strict=True):
+            weight.grad = grad.view_as(weight)
 
     def _start_gathers(self, last_index: int, *_: object) -> None:
         """Start gathering the units up to this one in the background. Only a step's first pass finds any left."""
@@ -142,7 +144,7 @@ class FSDP(SingleRank):
 
     def _keep_the_host_free(self) -> None:
         """FSDP overlaps its collectives by streams, and calls them as blocking ones. With host signals, those block."""
-        for unit in self._trained_units:
+        for unit in self._student_units:
             unit.set_custom_reduce_scatter(cast(Any, self._reduce_scatter))
         for unit in self._units:
             unit.set_custom_all_gather(cast(Any, _BackgroundAllGather()))
@@ -155,16 +157,20 @@ def blocks_in_a_unit(block_parameters: int, strategy: str) -> int:
     return min(max(_UNIT_PARAMETERS // block_parameters, 1), _MOST_BLOCKS_IN_A_UNIT)
 
 
-def _choose_units(network: BackboneWithHeads, strategy: str, device_type: str) -> list[list[nn.Module]]:
+def _is_sharded(name: str, weight: Tensor) -> bool:
+    return weight.requires_grad and weight.ndim > 1 and ".adapter." not in name
+
+
+def _choose_units(network: Encoder, whole: set[nn.Parameter], strategy: str, device_type: str) -> list[list[nn.Module]]:
     """Return the groups of modules whose weights are gathered and reduced together, in the order of their use."""
     units: list[list[nn.Module]] = [[network]]  # This one takes whatever the others leave.
-    if device_type == "cpu" and count_parameters(network) <= ONE_UNIT_LIMIT and strategy == "fsdp":
+    if device_type == "cpu" and count_values(network.parameters()) <= ONE_UNIT_LIMIT and strategy == "fsdp":
         # A CPU cannot overlap reductions with backward, so more units would only make the ranks wait more often.
         return units
 
     # Nothing hides the first gather and the last reduction, so the units begin small: 1, 1, 2, 4, ... blocks.
-    blocks = list(network.backbone.blocks)
-    most = blocks_in_a_unit(count_parameters(blocks[0]), strategy)
+    blocks = [block for block in network.backbone.blocks if not whole.issuperset(block.parameters())]
+    most = blocks_in_a_unit(count_values(network.backbone.blocks[-1].parameters()), strategy)
     start = 0
     while start < len(blocks):
         count = min(max(start, 1), most)

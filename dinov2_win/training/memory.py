@@ -9,9 +9,11 @@ import torch
 
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.evaluation.features import Resources
+from dinov2_win.method.balancing import SINKHORN_BLOCKS
 from dinov2_win.method.cross_entropy import LogitsFormat
+from dinov2_win.model.architecture import Architecture
 from dinov2_win.training.fsdp import PENDING_REDUCTIONS, blocks_in_a_unit
-from dinov2_win.training.plan import Candidate
+from dinov2_win.training.plan import Candidate, logits_format
 from dinov2_win.training.workload import Workload
 
 _FP32 = 4
@@ -30,18 +32,19 @@ class MemoryModel:
         self._dtype = dtype
         self._device_type = device_type
         self._attention = attention
-        self._patch_head = work.config.ibot if work.config.ibot.separate_head else work.config.dino
+        self._patch_head = work.config.patch_head
         self._logits_size = LogitsFormat.choose(device_type, dtype).dtype.itemsize
-        # The feed-forward layer's values for each token, before the activation.
-        self._ffn_width = work.arch.hidden_dim * (2 if work.arch.ffn_layer == "swiglu" else 1)
+        self._ffn_width = _ffn_width(work.arch)
 
     def peak(self, candidate: Candidate) -> int:
         """Return the most that a rank holds during a run."""
         work = self._work
         shards = 1 if candidate.strategy == "ddp" else work.ranks
-        state = 4 * _FP32 * work.parameters / shards  # the student, the teacher and AdamW's two moments
+        trained = 4 * work.trained_parameters / shards  # the student, its average and AdamW's two moments
+        frozen = work.parameters - work.trained_parameters + work.frozen_teacher_parameters
+        state = _FP32 * (trained + frozen + work.averaged_offsets)
         workspaces = _CUBLAS_WORKSPACES if self._device_type == "cuda" else 0
-        ddp_buckets = _FP32 * work.parameters if candidate.strategy == "ddp" and work.ranks > 1 else 0
+        ddp_buckets = _FP32 * work.trained_parameters if candidate.strategy == "ddp" and work.ranks > 1 else 0
         return int(state + workspaces + ddp_buckets + max(*self.phases(candidate).values(), self._knn()))
 
     def phases(self, candidate: Candidate) -> dict[str, float]:
@@ -51,9 +54,11 @@ class MemoryModel:
         passes = work.passes(candidate.images_per_forward)
         images = passes[0]
         # `fsdp` keeps a whole copy of each network in the compute dtype while the step uses it.
-        gathered = self._dtype.itemsize * work.parameters if strategy == "fsdp" else 0
+        gathered = self._dtype.itemsize * work.trained_parameters if strategy == "fsdp" else 0
         # The targets are made from the teacher's normalized prototypes, which therefore last until the update.
         targets = self._logits_size * (work.prototype_parameters + work.images * self._bottleneck_values())
+        if work.regresses_features:
+            targets = self._dtype.itemsize * work.images * work.global_tokens * work.teacher_arch.embed_dim
         whole_step = self._crops(work.images) + targets + gathered
 
         gradients = self._gradients(strategy, len(passes))
@@ -62,22 +67,29 @@ class MemoryModel:
         saved = casts + self._saved_by_backbone(candidate.recomputed_blocks, images)
         later_casts = casts if len(passes) > 1 else 0
         reductions = self._reductions(strategy)
-        first_block = self._block_backward(candidate.recomputed_blocks > 0, images)
-        all_recomputed = candidate.recomputed_blocks == self._arch.depth
-        last_block = self._block_backward(all_recomputed, images)
-        chunk_bytes = LogitsFormat.choose(self._device_type, self._dtype, memory_is_short=all_recomputed).chunk_bytes
-        teacher = (gathered or casts) + self._teacher_block(images)
-        heads_gradients = 0 if earlier_gradients else gradients * (1 - work.backbone_parameters / work.parameters)
+        first_block = self._block_backward(candidate.recomputed_blocks > work.first_backward_block, images)
+        last_block = self._block_backward(candidate.recomputed_blocks == self._arch.depth, images)
+        chunk_bytes = logits_format(
+            self._config, self._device_type, self._dtype, candidate.recomputed_blocks
+        ).chunk_bytes
+        teachers_weights = 0 if work.frozen_teacher_parameters else gathered + casts
+        teacher = teachers_weights + self._teacher_block(images)
+        heads_share = (work.parameters - work.backbone_parameters) / work.trained_parameters
+        heads_gradients = 0 if earlier_gradients else gradients * heads_share
+        saved_during_sinkhorn = saved * min(1, SINKHORN_BLOCKS / self._arch.depth)
+        loss = (
+            self._regression(images) if work.regresses_features else self._heads_and_loss(strategy, images, chunk_bytes)
+        )
         phases = {
             "teacher": teacher + _FP32 * work.prototype_parameters,
-            "Sinkhorn-Knopp, after four blocks": saved * min(1, 4 / self._arch.depth) + self._sinkhorn(chunk_bytes),
-            "loss": earlier_gradients + saved + self._heads_and_loss(strategy, images, chunk_bytes),
+            "Sinkhorn-Knopp": saved_during_sinkhorn + self._sinkhorn(chunk_bytes),
+            "loss": earlier_gradients + saved + loss,
             "start of backward": earlier_gradients + heads_gradients + saved + reductions + last_block,
             "end of backward": gradients + later_casts + reductions + first_block,
             "loading the next step": gradients + self._loading(),
         }
         if strategy == "ddp" and work.ranks > 1:
-            phases["DDP's new buckets, in the second step"] = _FP32 * work.parameters + casts
+            phases["DDP's new buckets, in the second step"] = _FP32 * work.trained_parameters + casts
         return {name: whole_step + size for name, size in phases.items()}
 
     def _knn(self) -> float:
@@ -87,13 +99,14 @@ class MemoryModel:
         """
         if self._config.evaluation.knn_every == 0:
             return 0
-        weights = self._dtype.itemsize * self._work.backbone_parameters
+        work = self._work
+        weights = self._dtype.itemsize * max(work.backbone_parameters, work.frozen_teacher_parameters)
         tokens = Resources.batch_size * self._arch.sequence_length(Preprocessing.from_config(self._config).image_size)
-        activations = self._dtype.itemsize * tokens * (4 * self._arch.embed_dim + 2 * self._ffn_width)
-        return self._crops(self._work.images) + weights + activations
+        per_token = max(4 * arch.embed_dim + 2 * _ffn_width(arch) for arch in (self._arch, work.teacher_arch))
+        return self._crops(work.images) + weights + self._dtype.itemsize * tokens * per_token
 
     def _gradients(self, strategy: str, passes: int) -> float:
-        whole = _FP32 * self._work.parameters
+        whole = _FP32 * self._work.trained_parameters
         if strategy == "ddp":
             return whole if self._work.ranks == 1 else 0  # on several ranks they lie in DDP's buckets
         if strategy == "fsdp" and passes > 1:
@@ -105,13 +118,17 @@ class MemoryModel:
         if strategy == "ddp":
             return 0
         block = self._work.block_parameters
-        return _FP32 * (PENDING_REDUCTIONS + 1) * blocks_in_a_unit(block, strategy) * block
+        in_units = (PENDING_REDUCTIONS + 1) * blocks_in_a_unit(block, strategy) * block
+        return _FP32 * min(in_units, self._work.trained_parameters)
 
     def _casts(self, candidate: Candidate) -> float:
         """Return the size of the blocks' weights in the compute dtype. Recomputed blocks keep none."""
-        if candidate.strategy != "ddp" or self._dtype == torch.float32:
+        if self._dtype == torch.float32:
             return 0
-        return self._dtype.itemsize * (self._arch.depth - candidate.recomputed_blocks) * self._work.block_parameters
+        unsharded_blocks = self._arch.depth if candidate.strategy == "ddp" else self._work.frozen_blocks
+        return (
+            self._dtype.itemsize * max(unsharded_blocks - candidate.recomputed_blocks, 0) * self._work.block_parameters
+        )
 
     def _saved_by_backbone(self, recomputed_blocks: int, images: int) -> float:
         """Return the size of what the student's backbone saves for backward."""
@@ -120,17 +137,23 @@ class MemoryModel:
         folds_layerscale = self._arch.layerscale and self._dtype != torch.float16
         folded_weights = width * (width + self._arch.hidden_dim) if folds_layerscale else 0
         values = 0.0
-        for index, keep_rate in enumerate(work.keep_rates):
-            attention_tokens = images * work.tokens * keep_rate
-            is_last = index == self._arch.depth - 1
-            mlp_tokens = images * (work.class_tokens + work.masked_patches) if is_last else attention_tokens
+        for index in range(work.first_backward_block, self._arch.depth):
+            attention_tokens = images * work.tokens * work.keep_rates[index]
+            selects_rows = index == self._arch.depth - 1 and not work.regresses_features
+            mlp_tokens = images * (work.class_tokens + work.masked_patches) if selects_rows else attention_tokens
             if index < recomputed_blocks:
                 values += (attention_tokens + mlp_tokens) * width
+            elif index < work.frozen_blocks:
+                # Only a weight's gradient needs its layer's input, and the adapter's is the only one.
+                unsaved = width if self._dtype == torch.float16 and self._arch.layerscale else 0
+                values += attention_tokens * (self._saved_by_attention() - unsaved)
+                values += mlp_tokens * (width + self._ffn_width) + folded_weights
             else:
                 values += attention_tokens * self._saved_by_attention() + mlp_tokens * self._saved_by_mlp()
                 values += folded_weights
-        patch_embedding = self._crops(images)  # it saves the crops again, cut into patches
-        return patch_embedding + self._dtype.itemsize * values
+        # A trained patch embedding saves the crops again, cut into patches.
+        trains_patch_embedding = self._config.adapt.trains_everything or self._config.adapt.train_patch_embedding
+        return (self._crops(images) if trains_patch_embedding else 0) + self._dtype.itemsize * values
 
     def _saved_by_attention(self) -> int:
         """Return how many values the attention branch saves for each token."""
@@ -151,8 +174,11 @@ class MemoryModel:
         work = self._work
         width = self._arch.embed_dim
         per_token = self._dtype.itemsize * work.tokens
-        in_mlp = per_token * (is_recomputed * self._saved_by_mlp() + self._ffn_width + width)
-        in_attention = per_token * (is_recomputed * self._saved_by_attention() + 5 * width)
+        in_mlp = per_token * (self._ffn_width + width)
+        in_attention = per_token * 5 * width
+        if is_recomputed:
+            in_mlp += per_token * self._saved_by_mlp()
+            in_attention += per_token * self._saved_by_attention()
         if self._attention == "packed":  # Its kernel sums the queries' gradient in fp32, as if all crops were global.
             padded_length = math.ceil(work.global_tokens / 2 / _ATTENTION_TILE) * _ATTENTION_TILE
             in_attention += _FP32 * work.class_tokens * padded_length * width
@@ -185,8 +211,14 @@ class MemoryModel:
         of_prototypes = normalized + gradients + cast_for_logits
         return hidden + cast_weights + of_prototypes + logits + class_targets
 
+    def _regression(self, images: int) -> float:
+        """Return the size of the projected tokens, their targets and their gradient, which are all in fp32."""
+        work = self._work
+        projectors_inputs = 3 * self._dtype.itemsize * images * work.tokens * self._arch.embed_dim
+        return projectors_inputs + 3 * _FP32 * images * work.global_tokens * work.teacher_arch.embed_dim
+
     def _sinkhorn(self, chunk_bytes: int) -> float:
-        if self._config.train.centering != "sinkhorn_knopp":
+        if self._config.train.centering != "sinkhorn_knopp" or self._work.regresses_features:
             return 0
         rows = self._work.images * max(2, self._work.masked_patches)
         prototypes = max(self._config.dino.head_n_prototypes, self._patch_head.head_n_prototypes)
@@ -194,7 +226,8 @@ class MemoryModel:
 
     def _teacher_block(self, images: int) -> float:
         """Return what the teacher's forward pass holds, in a block's feed-forward layer."""
-        per_token = 2 * self._arch.embed_dim + self._ffn_width + self._arch.hidden_dim
+        arch = self._work.teacher_arch
+        per_token = 2 * arch.embed_dim + _ffn_width(arch) + arch.hidden_dim
         return self._dtype.itemsize * images * self._work.global_tokens * per_token
 
     def _loading(self) -> float:
@@ -208,3 +241,8 @@ class MemoryModel:
     def _bottleneck_values(self) -> float:
         width = max(self._config.dino.head_bottleneck_dim, self._patch_head.head_bottleneck_dim)
         return (2 + self._work.masked_patches) * width
+
+
+def _ffn_width(arch: Architecture) -> int:
+    """Return the feed-forward layer's values for each token, before the activation."""
+    return arch.hidden_dim * (2 if arch.ffn_layer == "swiglu" else 1)

@@ -1,9 +1,10 @@
 """Measuring during a run whether the teacher is getting better: k-NN where there are labels, and hints elsewhere."""
 
+import contextlib
 import copy
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dinov2_win.data.corrupt_images import CorruptImageReport
@@ -20,6 +21,7 @@ from dinov2_win.training.eval_images import choose_eval_images
 from dinov2_win.training.run_setup import RunSetup
 from dinov2_win.training.train_state import TeacherWeights
 from dinov2_win.visualization.report import Report
+from dinov2_win.weights.backbone import BackboneWeights
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +38,7 @@ class OnlineEvaluator:
         self._config = config
         self._folder = setup.folder
         self._report = report
+        self._distills = setup.frozen_teacher is not None
         self._corrupt_images = {setup.dataset.description: corrupt_images}  # by dataset, so each is reported once
         self._images = choose_eval_images(setup.dataset, setup.val_dataset, settings.max_images)
 
@@ -60,17 +63,29 @@ class OnlineEvaluator:
         """Return whether the teacher is to be measured after `step` steps."""
         return self._period > 0 and (step % self._period == 0 or step == self._config.total_steps)
 
+    @property
+    def lacks_frozen_teachers_score(self) -> bool:
+        """Whether the run distills a model that has yet to be scored on these images. Once is enough."""
+        return self._distills and self._images.knn is not None and self._history.frozen_teacher_top1 is None
+
+    def score_frozen_teacher(self, backbone: BackboneWeights, workers: int) -> None:
+        """Measure the model that is being distilled, so that its score can stand beside the student's."""
+        with _carrying_on("the frozen teacher"):
+            extractor = self._build_extractor(backbone, workers)
+            bank = extractor.features(self._images.dataset, self._images.indices)
+            self._history.frozen_teacher_top1 = self._score(extractor, bank)["knn_top1"]
+
     def run(self, teacher: TeacherWeights, step: int, workers: int) -> dict[str, float]:
         """Measure `teacher`, and return its scores. A measurement that fails returns none, and the run goes on."""
-        try:
-            extractor = self._build_extractor(teacher, workers)
+        scores = {}
+        with _carrying_on(f"the teacher at step {step}"):
+            extractor = self._build_extractor(teacher.backbone, workers)
             bank = extractor.features(self._images.dataset, self._images.indices)
             scores = self._score(extractor, bank)
-        except PeerError:
-            raise
-        except RunError as error:
-            log.warning("Could not measure the teacher at step %d, carrying on: %s", step, error)
+        if not scores:
             return {}
+        if self._history.frozen_teacher_top1 is not None:
+            scores["teacher_knn_top1"] = self._history.frozen_teacher_top1
         for dataset, report in extractor.corrupt_images.items():
             self._corrupt_images.setdefault(dataset, report).adopt(report)
 
@@ -111,10 +126,10 @@ class OnlineEvaluator:
             key = self._history_key if stored_key == self._first_release_key else stored_key
             self._histories[key] = History(**fields)
 
-    def _build_extractor(self, teacher: TeacherWeights, workers: int) -> FeatureExtractor:
+    def _build_extractor(self, backbone: BackboneWeights, workers: int) -> FeatureExtractor:
         resources = Resources(inference_dtype(self._dist_ctx, self._config.train.precision), workers=workers)
         with failing_together(self._dist_ctx):
-            extractor = FeatureExtractor(self._dist_ctx, teacher.backbone, resources, self._config.data)
+            extractor = FeatureExtractor(self._dist_ctx, backbone, resources, self._config.data)
         # These are copies, since what a failed measurement could not read must not count against later ones.
         extractor.corrupt_images = copy.deepcopy(self._corrupt_images)
         extractor.strict = False  # features that are not finite make a bad score, which is worth logging
@@ -139,7 +154,10 @@ class OnlineEvaluator:
     def _announce(self, step: int, scores: dict[str, float]) -> None:
         rank = f"effective rank {scores['effective_rank']:.1f}"
         if "knn_top1" in scores:
-            log.info("Step %d: k-NN %.2f%%, %s.", step, scores["knn_top1"], rank)
+            beside = (
+                f" (the frozen teacher's: {scores['teacher_knn_top1']:.2f}%)" if "teacher_knn_top1" in scores else ""
+            )
+            log.info("Step %d: k-NN %.2f%%%s, %s.", step, scores["knn_top1"], beside, rank)
         else:
             log.info("Step %d: %s. Without --val-data this is a hint, not proof.", step, rank)
         for warning in self._history.warnings(progress=step / self._config.total_steps):
@@ -158,3 +176,14 @@ class OnlineEvaluator:
         self._history.best_file = best.file
         self._history.best_top1 = best.top1
         self._history.best_step = best.step
+
+
+@contextlib.contextmanager
+def _carrying_on(subject: str) -> Iterator[None]:
+    """A measurement that fails does not end the run, unless a rank is lost."""
+    try:
+        yield
+    except PeerError:
+        raise
+    except RunError as error:
+        log.warning("Could not measure %s, carrying on: %s", subject, error)

@@ -43,7 +43,7 @@ def param_group(name: str, config: Config) -> ParamGroup:
     multiplier = config.optim.layerwise_decay**layers_above
     if part == "patch_embed":
         multiplier *= config.optim.patch_embed_lr_mult
-    return ParamGroup("backbone_lr", multiplier, has_weight_decay)
+    return ParamGroup("adapter_lr" if ".adapter." in name else "backbone_lr", multiplier, has_weight_decay)
 
 
 @dataclass

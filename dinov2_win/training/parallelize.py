@@ -1,8 +1,12 @@
 """Turns a method's plain networks into fast ones, spread over the ranks. Only this picks the strategy."""
 
+from torch import nn
+
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.fast_paths import optimize_for_training, optimize_head
-from dinov2_win.method.base import Method
+from dinov2_win.method.base import Method, Role
+from dinov2_win.model.head import DINOHead
+from dinov2_win.model.vit import VisionTransformer
 from dinov2_win.system import waiting
 from dinov2_win.training.fsdp import FSDP
 from dinov2_win.training.plan import Plan
@@ -13,16 +17,20 @@ from dinov2_win.training.timing import StepClock
 def parallelize(method: Method, dist_ctx: DistContext, plan: Plan, clock: StepClock) -> SingleRank:
     """Apply the fast paths, activation checkpointing, the compiler and then sharding, and give the weights memory."""
     casters = {}
-    for network in method.networks.values():
+    for network in method.networks:
+        backbone = network.module.backbone
+        # A frozen teacher has no backward pass. It may be large, and recomputed blocks keep no cast weights.
+        recomputed_blocks = backbone.arch.depth if network.role is Role.FROZEN else plan.recomputed_blocks
         casters[network] = optimize_for_training(
-            network.module.backbone,
+            backbone,
             dist_ctx.device.type,
             attention=plan.attention,
-            recomputed_blocks=plan.recomputed_blocks,
+            recomputed_blocks=recomputed_blocks,
             compile_blocks=plan.compile,
         )
         for head in network.module.heads:
-            optimize_head(head)
+            if isinstance(head, DINOHead):
+                optimize_head(head)
 
     strategy: SingleRank
     if dist_ctx.size == 1:
@@ -32,9 +40,14 @@ def parallelize(method: Method, dist_ctx: DistContext, plan: Plan, clock: StepCl
     else:
         strategy = FSDP(method, dist_ctx, casters, plan, clock)
 
-    for network in method.networks.values():
+    for network in method.networks:
         clock.watch_forward(network.module)
         network.module.register_forward_pre_hook(lambda *_: waiting.heartbeat())  # a step may outlast the time limit
     if dist_ctx.size > 1:
-        clock.watch_backward(method.trained.module.backbone.patch_embed)
+        clock.watch_backward(_first_trained_layer(method.student.module.backbone))
     return strategy
+
+
+def _first_trained_layer(backbone: VisionTransformer) -> nn.Module:
+    layers = [backbone.patch_embed, *backbone.blocks, backbone.norm]
+    return next(layer for layer in layers if any(weight.requires_grad for weight in layer.parameters()))

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from dinov2_win.config import Config
+from dinov2_win.method.cross_entropy import LogitsFormat
 from dinov2_win.system import hardware
 
 
@@ -32,3 +34,8 @@ class Plan:
     def dtype(self) -> torch.dtype:
         """The dtype of activations. Weights and the optimizer stay in fp32."""
         return hardware.DTYPES[self.precision]
+
+
+def logits_format(config: Config, device_type: str, dtype: torch.dtype, recomputed_blocks: int) -> LogitsFormat:
+    """Return how a plan multiplies out logits. One that recomputes every block is short of memory."""
+    return LogitsFormat.choose(device_type, dtype, memory_is_short=recomputed_blocks == config.architecture.depth)

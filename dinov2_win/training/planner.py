@@ -5,12 +5,14 @@ import logging
 from dinov2_win.config import ResolvedConfig, flatten, with_values
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
+from dinov2_win.method.frozen_teacher import FrozenTeacher
 from dinov2_win.system import hardware
 from dinov2_win.system.hardware import GIB
 from dinov2_win.training.accelerators import choose_attention, choose_compile
 from dinov2_win.training.plan import Candidate, Plan
 from dinov2_win.training.search import CandidateSearch
 from dinov2_win.training.speed import nominal_rates
+from dinov2_win.training.workload import Workload
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +27,11 @@ _LEFT_TO_THE_SEARCH = {
 class Planner:
     """Measures the free memory of all ranks, and makes the `Plan` that suits the tightest. All ranks take part."""
 
-    def __init__(self, dist_ctx: DistContext, config: ResolvedConfig) -> None:
+    def __init__(
+        self, dist_ctx: DistContext, config: ResolvedConfig, frozen_teacher: FrozenTeacher | None = None
+    ) -> None:
         self._dist_ctx = dist_ctx
+        self._frozen_teacher = frozen_teacher
         self._config = config
         self._precision = dist_ctx.precision(config.train.precision)
         self._dtype = hardware.DTYPES[self._precision]
@@ -40,18 +45,20 @@ class Planner:
         # All ranks must reach the same plan, even if their kernels differ. Any other than `packed` takes more memory.
         all_are_packed = set(dist_ctx.all_gather_object(self._attention)) == {"packed"}
         self._attention_to_plan_for = "packed" if all_are_packed else "sdpa"
+        self._own_search = self._search(config)
+        self._fastest = self._own_search.fastest()
 
     def fits(self) -> bool:
         """Return whether anything that the settings allow is expected to fit."""
-        return self._search(self._config).fastest() is not None
+        return self._fastest is not None
 
     def plan(self) -> Plan:
         """Choose, say so, and set the device up accordingly."""
         config = self._config
         device = self._dist_ctx.device
         self._check_work_for_all_ranks()
-        search = self._search(config)
-        chosen = search.fastest() or self._despite_estimate(search)
+        search = self._own_search
+        chosen = self._fastest or self._despite_estimate(search)
 
         hardware.cap_allocator(device, self._own_budget)
         hardware.allow_tf32(device, self._dtype)
@@ -73,14 +80,9 @@ class Planner:
 
     def _search(self, config: ResolvedConfig) -> CandidateSearch:
         dist_ctx = self._dist_ctx
+        work = Workload(config, dist_ctx.size, self._frozen_teacher)
         return CandidateSearch(
-            config,
-            dist_ctx.size,
-            self._budget,
-            self._dtype,
-            dist_ctx.device.type,
-            self._rates,
-            self._attention_to_plan_for,
+            work, self._budget, self._dtype, dist_ctx.device.type, self._rates, self._attention_to_plan_for
         )
 
     def _announce(self, plan: Plan, search: CandidateSearch, chosen: Candidate) -> None:
@@ -98,9 +100,12 @@ class Planner:
             "on" if plan.compile else "off",
             plan.workers,
         )
+        work = search.work
+        is_all_trained = self._config.adapt.trains_everything
         log.info(
-            "The student has %.1f million parameters. Each rank needs about %.1f GiB, and has %.1f free.",
-            search.work.parameters / 1e6,
+            "The student has %.1f million parameters%s. Each rank needs about %.1f GiB, and has %.1f free.",
+            work.parameters / 1e6,
+            "" if is_all_trained else f", of which {work.trained_parameters / 1e6:.1f} million are trained",
             search.need(chosen) / GIB,
             self._budget / GIB,
         )
@@ -125,7 +130,7 @@ class Planner:
             return "These settings would fit: " + " ".join(f"{key}=auto" for key in users_keys)
         return (
             "No way to divide the step is small enough. Close other programs, add cards, which share the weights among "
-            "them, or choose a smaller model such as vits14."
+            "them, train adapters with lora.yaml, or choose a smaller model such as vits14."
         )
 
     def _check_work_for_all_ranks(self) -> None:

@@ -1,7 +1,7 @@
 """The strategies in which a rank holds whole networks: alone, or beside others under DDP."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -21,19 +21,18 @@ class SingleRank:
     grad_divisor = 1  # by which the strategy divides the sum of the ranks' gradients
 
     def __init__(self, method: Method, dist_ctx: DistContext, casters: Mapping[Network, WeightCaster]) -> None:
-        self._trained = method.trained
-        self._untrained = [network for network in method.networks.values() if network is not self._trained]
+        self._student = method.student
+        self._teacher = method.teacher
         self._casters = casters
-        for network in method.networks.values():
-            network.materialize(dist_ctx.device)
+        method.materialize(dist_ctx.device)
 
     def computing_targets(self) -> contextlib.AbstractContextManager[None]:
         """Surround the forward passes at the start of a step, which have no backward pass."""
-        return self._reusing_casts(self._untrained)
+        return self._casters[self._teacher].reusing_copies()
 
     def accumulating(self, passes: int) -> contextlib.AbstractContextManager[None]:
         """Surround all of a step's forward and backward passes."""
-        return self._reusing_casts([self._trained])
+        return self._casters[self._student].reusing_copies()
 
     def one_pass(self, sync_grads: bool) -> contextlib.AbstractContextManager[None]:
         """Surround one forward and backward pass. With `sync_grads`, it starts summing gradients over the ranks."""
@@ -44,15 +43,8 @@ class SingleRank:
 
     def zero_grad(self) -> None:
         """Clear the gradients after a step."""
-        for weight in self._trained.params_by_name.values():
+        for weight in self._student.trained_params.values():
             weight.grad = None
-
-    @contextlib.contextmanager
-    def _reusing_casts(self, networks: Iterable[Network]) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for network in networks:
-                stack.enter_context(self._casters[network].reusing_copies())
-            yield
 
 
 class DDP(SingleRank):
@@ -60,13 +52,13 @@ class DDP(SingleRank):
 
     def __init__(self, method: Method, dist_ctx: DistContext, casters: Mapping[Network, WeightCaster]) -> None:
         super().__init__(method, dist_ctx, casters)
-        self._weights = list(self._trained.params_by_name.values())
+        self._weights = list(self._student.trained_params.values())
         # DDP turns gradients that exist into views of its buckets at once. Any others become views only in the first
         # backward pass that it synchronizes, so the first step would accumulate into a second copy.
         for weight in self._weights:
             weight.grad = torch.zeros_like(weight)
         self._ddp = nn.parallel.DistributedDataParallel(
-            self._trained.module,
+            self._student.module,
             process_group=dist_ctx.device_group,
             gradient_as_bucket_view=True,
             init_sync=False,
@@ -75,11 +67,11 @@ class DDP(SingleRank):
         self._steps_begun = 0
         self._pending: list[dist.Work] = []
         self._ddp.register_comm_hook((dist_ctx.device_group, self._pending), _start_all_reduce)
-        self._trained.forward = self._ddp
+        self._student.forward = self._ddp
 
     @contextlib.contextmanager
     def accumulating(self, passes: int) -> Iterator[None]:
-        lent = self._casters[self._trained].grad_buffers
+        lent = self._casters[self._student].grad_buffers
         # DDP replaces its buckets during the second step, and lending would keep the old ones alive beside the new.
         self._steps_begun += 1
         if passes > 1 or self._steps_begun <= 2:

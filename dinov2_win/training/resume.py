@@ -19,7 +19,7 @@ Values = dict[str, Any]  # by dotted key
 
 _MICRO_BATCH = "train.batch_size_per_gpu"
 _GLOBAL_BATCH = "train.global_batch_size"
-_MAY_BE_LEFT_OUT = ("student.pretrained_weights", _GLOBAL_BATCH)
+_MAY_BE_LEFT_OUT = ("student.pretrained_weights", "distill.teacher", _GLOBAL_BATCH)
 
 
 def record_of_first_start(request: TrainRequest) -> dict[str, Any]:
@@ -95,5 +95,5 @@ def _refusal(request: TrainRequest, setting_changes: list[str], data_changes: li
         advice += " To go on with the images as they are now, pass --accept-changed-data."
     return UserError(
         f"{request.config.train.output_dir} holds a run that differs from this one:{listing}\n{advice} For a new run, "
-        "choose another --output-dir, where --init can start from this one's weights, or pass --no-resume."
+        "choose another --output-dir or pass --no-resume. To train this one's weights further, use --extend."
     )

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import filelock
@@ -24,6 +24,7 @@ REPORT = "report.html"
 PICTURES = ".pictures"  # hidden, so that a dataset which contains the run does not take them in
 IMAGE_NAMES = ".image_names"
 
+_CONFIG_FILES = ("config.yaml", "config.resolved.yaml")
 _CONFIG_HEADER = "# The settings of this run, written by dinov2_win at every start.\n"
 # By pattern, since the user may have an `eval` or `logs` of their own there.
 _EXPORTS = f"eval/*/{TEACHER_FILE}"
@@ -41,10 +42,10 @@ _WORK = (
 
 
 @contextlib.contextmanager
-def claimed(folder: Path, resume: bool, init: str) -> Iterator[None]:
+def claimed(folder: Path, resume: bool, needed: Sequence[str]) -> Iterator[None]:
     """Hold the folder for one run, after moving aside any earlier work that this run would overwrite.
 
-    The system releases the lock when this process ends, however it does. `init` names the run's initial weights.
+    The system releases the lock when this process ends, however it does. `needed` names the weights that it reads.
     """
     lock = filelock.FileLock(folder / ".lock")
     try:
@@ -55,7 +56,7 @@ def claimed(folder: Path, resume: bool, init: str) -> Iterator[None]:
         # Weights without a checkpoint cannot be resumed, and a fresh start would overwrite them.
         has_checkpoint = bool(checkpoints.saved_folders(folder / CHECKPOINTS))
         if not resume or (not has_checkpoint and _matching(folder, _TEACHERS)):
-            _set_aside(folder, init)
+            _set_aside(folder, needed)
         _remove_torn_files(folder)
         yield
     finally:
@@ -64,11 +65,22 @@ def claimed(folder: Path, resume: bool, init: str) -> Iterator[None]:
 
 def write_config(folder: Path, config: Config) -> None:
     """Write the resolved settings to config.yaml, or beside it if that is the user's own file."""
-    path = folder / "config.yaml"
-    with files.best_effort(f"write {path}"):
-        if path.exists() and not path.read_bytes().startswith(_CONFIG_HEADER.encode()):
-            path = folder / "config.resolved.yaml"
+    usual, beside = (folder / name for name in _CONFIG_FILES)
+    with files.best_effort(f"write {usual}"):
+        path = beside if usual.exists() and not _is_written_by_us(usual) else usual
         files.write_atomically(path, _CONFIG_HEADER + dump_config(config))
+
+
+def written_config(folder: Path) -> Path:
+    """Return the file that `write_config` has written in a run's folder."""
+    for path in (folder / name for name in _CONFIG_FILES):
+        if path.is_file() and _is_written_by_us(path):
+            return path
+    raise UserError(f"{folder} is not the folder of a run: it has no config.yaml that `train` wrote.")
+
+
+def _is_written_by_us(config_file: Path) -> bool:
+    return config_file.read_bytes().startswith(_CONFIG_HEADER.encode())
 
 
 def _remove_torn_files(folder: Path) -> None:
@@ -82,11 +94,11 @@ def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return [path for pattern in patterns for path in folder.glob(pattern)]
 
 
-def _set_aside(folder: Path, init: str) -> None:
+def _set_aside(folder: Path, needed: Sequence[str]) -> None:
     present = _matching(folder, _WORK)
     if not present:
         return
-    if init and _would_move(files.full_path(init), folder, present):
+    if any(_would_move(files.full_path(weights), folder, present) for weights in needed if weights):
         raise UserError(f"The initial weights belong to the run in {folder}. Choose another --output-dir.")
     target = files.set_aside(folder, present)
     for path in folder.glob("config*.yaml"):  # copied, since it may be the user's own

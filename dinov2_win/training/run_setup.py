@@ -1,5 +1,6 @@
 """What happens before the first step: opening the data, finding a checkpoint, and resolving the settings."""
 
+import dataclasses
 import logging
 import secrets
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from dinov2_win.data.dataset import Dataset
 from dinov2_win.data.specs import open_dataset
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
+from dinov2_win.method.frozen_teacher import FrozenTeacher
 from dinov2_win.system import files, logs
 from dinov2_win.training import data_record, resume, run_folder
 from dinov2_win.training.new_run import resolve_new_run
@@ -35,6 +37,7 @@ class RunSetup:
     saved_values: dict[str, Any] | None  # the JSON part of the checkpoint to resume from, if there is one
     tensors: Mapping[str, Tensor]  # on the main rank: that checkpoint's tensors, or else any pretrained weights
     data_is_new: bool  # to this run
+    frozen_teacher: FrozenTeacher | None  # for distillation
 
     @property
     def run_id(self) -> str:
@@ -56,8 +59,10 @@ def set_up_run(dist_ctx: DistContext, request: TrainRequest) -> RunSetup:
     saved_values = dist_ctx.broadcast_object(checkpoint.state if checkpoint else None)
     tensors: Mapping[str, Tensor]
     if saved_values is None:
-        config, tensors = resolve_new_run(dist_ctx, request, dataset)
+        config, tensors, frozen_teacher = resolve_new_run(dist_ctx, request, dataset)
         record = resume.record_of_first_start(request)
+        if frozen_teacher:
+            record["frozen_teacher"] = dataclasses.asdict(frozen_teacher)
         data_is_new = True
     else:
         record = saved_values["settings"]
@@ -65,11 +70,12 @@ def set_up_run(dist_ctx: DistContext, request: TrainRequest) -> RunSetup:
         config = resume.resolve_resumed_run(request, record, data_changes)
         tensors = checkpoint.load_tensors() if checkpoint else {}
         data_is_new = bool(data_changes)
+        frozen_teacher = FrozenTeacher.from_record(record["frozen_teacher"]) if "frozen_teacher" in record else None
 
     _introduce(config, dataset)
     run_id = record.get("run_id") or dist_ctx.broadcast_object(secrets.token_hex(8))
     record = record | {"settled": flatten(config), "run_id": run_id} | data_record.record(dataset)
-    return RunSetup(config, folder, dataset, val_dataset, record, saved_values, tensors, data_is_new)
+    return RunSetup(config, folder, dataset, val_dataset, record, saved_values, tensors, data_is_new, frozen_teacher)
 
 
 def record_start(setup: RunSetup) -> None:
@@ -91,7 +97,10 @@ def _check_machines_agree(
     dist_ctx: DistContext, request: TrainRequest, dataset: Dataset, val_dataset: Dataset | None
 ) -> None:
     """Refuse a job whose machines were given different settings or images."""
-    may_differ = keys_with(OnResume.LOCAL) | {"student.pretrained_weights"}  # only the main rank reads those weights
+    may_differ = keys_with(OnResume.LOCAL) | {
+        "student.pretrained_weights",
+        "distill.teacher",
+    }  # which the main rank reads
     inputs = {key: value for key, value in flatten(request.config).items() if key not in may_differ}
     inputs["--stop-at"] = request.stop_at
     inputs["--eval-only"] = request.eval_only

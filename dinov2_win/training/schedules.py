@@ -9,11 +9,12 @@ from dinov2_win.config import ResolvedConfig
 
 
 class ScheduleValues(NamedTuple):
-    """The values for one step. The metrics file stores them under these names, which are the original's."""
+    """The values for one step. The metrics file stores them under these names, like the original."""
 
     lr: float  # the learning rate of the heads
     last_layer_lr: float  # of their prototypes
     backbone_lr: float  # of the backbone, before layer-wise decay
+    adapter_lr: float  # of any adapters, likewise
     wd: float  # weight decay
     mom: float  # the teacher's momentum
     teacher_temp: float
@@ -37,6 +38,7 @@ def schedule_at(config: ResolvedConfig, step: int) -> ScheduleValues:
         lr=lr,
         last_layer_lr=0.0 if last_layer_is_frozen else lr,
         backbone_lr=0.0 if backbone_is_frozen else lr * optim.backbone_lr_mult,
+        adapter_lr=0.0 if backbone_is_frozen else lr,
         wd=weight_decay(progress),
         mom=momentum(progress),
         teacher_temp=temperature(_warmup_progress(step, temperature_warmup_steps)),

@@ -1,12 +1,10 @@
 """Finding the fastest way to take a step in a given amount of memory. Nothing here touches a device."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 import torch
 
-from dinov2_win.config import ResolvedConfig
 from dinov2_win.system.hardware import GIB
 from dinov2_win.training.memory import MemoryModel
 from dinov2_win.training.plan import Candidate
@@ -20,22 +18,21 @@ _MOST_TOKENS_TO_JOIN = 1 << 17  # With this many in a pass, its launches no long
 
 
 class CandidateSearch:
-    """Ranks the candidates that the settings allow, and that fit in `budget` bytes on each of `ranks` ranks."""
+    """Ranks the candidates that the settings allow, and that fit in `budget` bytes on each rank."""
 
     def __init__(
         self,
-        config: ResolvedConfig,
-        ranks: int,
+        work: Workload,
         budget: float,
         dtype: torch.dtype,
         device_type: str,
         rates: Rates,
         attention: str = "packed",
     ) -> None:
-        self.work = Workload(config, ranks)
+        self.work = work
         self.memory = MemoryModel(self.work, dtype, device_type, attention)
         self._speed = SpeedModel(self.work, dtype, rates)
-        self._config = config
+        self._config = work.config
         self._budget = budget
         self._device_type = device_type
 
@@ -59,11 +56,11 @@ class CandidateSearch:
         """Yield, for each strategy and size of pass, the candidate that fits with the fewest recomputed blocks."""
         for strategy in self._strategies():
             for size in self._pass_sizes():
-                candidates = (Candidate(strategy, count, size) for count in self._recomputed_counts())
-                yield from itertools.islice(filter(self._fits, candidates), 1)
-
-    def _fits(self, candidate: Candidate) -> bool:
-        return self.need(candidate) <= self._budget
+                for count in self._recomputed_counts():
+                    candidate = Candidate(strategy, count, size)
+                    if self.need(candidate) <= self._budget:
+                        yield candidate
+                        break
 
     def _strategies(self) -> list[str]:
         if self.work.ranks == 1:

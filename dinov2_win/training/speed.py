@@ -64,20 +64,23 @@ class SpeedModel:
         seconds_per_token = 2 * work.block_parameters / self._rates.flops  # in one block
 
         # These are for one image.
-        teacher = seconds_per_token * work.global_tokens * work.arch.depth
-        forward = seconds_per_token * work.tokens * sum(work.keep_rates)
-        recomputed = seconds_per_token * work.tokens * sum(work.keep_rates[: candidate.recomputed_blocks])
-        backward = 2 * forward + _RECOMPUTED_SHARE * recomputed
+        teacher = 2 * work.teacher_block_parameters / self._rates.flops * work.global_tokens * work.teacher_arch.depth
+        of_blocks = [seconds_per_token * work.tokens * keep_rate for keep_rate in work.keep_rates]
+        forward = sum(of_blocks)
+        input_gradients = sum(of_blocks[work.first_backward_block :])
+        weight_gradients = sum(of_blocks[work.frozen_blocks :])
+        recomputed = sum(of_blocks[work.first_backward_block : candidate.recomputed_blocks])
+        backward = input_gradients + weight_gradients + _RECOMPUTED_SHARE * recomputed
         is_split = passes[0] < work.micro_batch
-        for_koleo = forward * work.global_tokens / work.tokens if is_split else 0
+        for_koleo = forward * work.global_tokens / work.tokens if is_split and not work.regresses_features else 0
 
         computation = work.images * (teacher + for_koleo + forward + backward)
         block_passes = len(passes) * work.arch.depth
         launching = block_passes * _HOST_SECONDS_PER_BLOCK[candidate.strategy]
         overhead = block_passes * _SECONDS_PER_BLOCK[candidate.strategy]
 
-        # Gathering or reducing all weights moves the other ranks' share of them over each link.
-        seconds_per_byte = (1 - 1 / work.ranks) * work.parameters / self._rates.link_bytes
+        # Gathering or reducing all trained weights moves the other ranks' share of them over each link.
+        seconds_per_byte = (1 - 1 / work.ranks) * work.trained_parameters / self._rates.link_bytes
         gather = self._dtype.itemsize * seconds_per_byte
         reduce = _FP32 * seconds_per_byte
         if candidate.strategy == "ddp":

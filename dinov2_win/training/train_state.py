@@ -13,11 +13,12 @@ from torch import Tensor
 from dinov2_win.config import Config
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.distributed.dtensors import copy_tensors_, full_tensor, shard_like, to_local
+from dinov2_win.distributed.dtensors import full_tensor, shard_like, to_local
 from dinov2_win.errors import UserError
-from dinov2_win.method.network import BackboneWithHeads
+from dinov2_win.method.base import Network, Role
+from dinov2_win.model.adapters import merge_dense_adapters
 from dinov2_win.training.train_step import TrainStep
-from dinov2_win.weights.backbone import RUN_ID, BackboneWeights, Tensors
+from dinov2_win.weights.backbone import RUN_ID, TRAINED_SIZE, BackboneWeights, Tensors
 
 
 class TeacherWeights(NamedTuple):
@@ -27,17 +28,18 @@ class TeacherWeights(NamedTuple):
     tensors: Tensors  # of the backbone and the heads, named as in a teacher file
 
 
-def initialize(train_step: TrainStep, pretrained: Tensors | None = None) -> None:
-    """Draw random weights from the seed, except for those that the main rank gives as `pretrained`."""
+def initialize(train_step: TrainStep, given: Mapping[str, Tensor] | None = None) -> None:
+    """Draw random weights from the seed, except for those that the main rank is `given`, as in `InitialWeights`."""
+    dist_ctx = train_step.dist_ctx
+    method = train_step.method
     weights: Tensors = {}
-    if train_step.dist_ctx.is_main:
+    if dist_ctx.is_main:
         torch.manual_seed(train_step.config.train.seed)
-        weights = BackboneWithHeads(train_step.config).state_dict() | (pretrained or {})
-    trained = train_step.method.trained
-    _broadcast_into(train_step.dist_ctx, trained.params_by_name, weights)
-    for network in train_step.method.networks.values():
-        if network is not trained:
-            copy_tensors_(network.params_by_name, trained.params_by_name)
+        weights = method.build_student().state_dict() | dict(given or {})
+    _broadcast_into(dist_ctx, method.student.params_by_name, weights)
+    method.average.start_average(method.student)
+    if method.teacher.role is Role.FROZEN:
+        _broadcast_into(dist_ctx, method.teacher.stored(method.teacher.params_by_name), weights)
 
 
 def restore(train_step: TrainStep, values: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
@@ -61,18 +63,33 @@ def gather_tensors(tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
 
 
 def gather_teacher(train_step: TrainStep, run_id: str) -> TeacherWeights:
-    """Copy the network that the method exports to every rank's CPU."""
-    method = train_step.method
-    tensors = {name: tensor.cpu() for name, tensor in gather_tensors(method.networks[method.exported].params_by_name)}
-    backbone_tensors = {
-        name.removeprefix("backbone."): tensor for name, tensor in tensors.items() if name.startswith("backbone.")
-    }
-    return TeacherWeights(describe_backbone(train_step.config, backbone_tensors, run_id), tensors)
+    """Copy the run's result to every rank's CPU, with any adapters merged."""
+    tensors = _gather_to_cpu(train_step.method.average)
+    return TeacherWeights(describe_backbone(train_step.config, _of_backbone(tensors), run_id), tensors)
+
+
+def gather_frozen_teacher(train_step: TrainStep) -> BackboneWeights:
+    """Copy the backbone that is being distilled to every rank's CPU."""
+    teacher = train_step.frozen_teacher
+    assert teacher is not None, "Only distillation has a frozen teacher."
+    tensors = _gather_to_cpu(train_step.method.teacher)
+    return BackboneWeights(teacher.arch, teacher.preprocessing(train_step.config), _of_backbone(tensors))
 
 
 def describe_backbone(config: Config, tensors: Tensors, run_id: str) -> BackboneWeights:
     """Attach to a backbone's `tensors` what is needed to use them."""
-    return BackboneWeights(config.architecture, Preprocessing.from_config(config), tensors, notes={RUN_ID: run_id})
+    notes: dict[str, Any] = {RUN_ID: run_id}
+    if config.crops.global_crops_size != config.architecture.image_size:
+        notes[TRAINED_SIZE] = config.crops.global_crops_size
+    return BackboneWeights(config.architecture, Preprocessing.from_config(config), tensors, notes)
+
+
+def _gather_to_cpu(network: Network) -> Tensors:
+    return merge_dense_adapters({name: tensor.cpu() for name, tensor in gather_tensors(network.params_by_name)})
+
+
+def _of_backbone(tensors: Tensors) -> Tensors:
+    return {name.removeprefix("backbone."): tensor for name, tensor in tensors.items() if name.startswith("backbone.")}
 
 
 @torch.no_grad()

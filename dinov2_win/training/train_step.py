@@ -10,13 +10,12 @@ from torch import Tensor
 from dinov2_win.config import ResolvedConfig
 from dinov2_win.data.batches import Batch, MicroBatch, regroup
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.method.base import Method
-from dinov2_win.method.cross_entropy import LogitsFormat
-from dinov2_win.method.dinov2 import DINOv2
+from dinov2_win.method.distillation import build_method
+from dinov2_win.method.frozen_teacher import FrozenTeacher
 from dinov2_win.training.loss_scaler import LossScaler
 from dinov2_win.training.optimizer import Optimizer
 from dinov2_win.training.parallelize import parallelize
-from dinov2_win.training.plan import Plan
+from dinov2_win.training.plan import Plan, logits_format
 from dinov2_win.training.schedules import schedule_at
 from dinov2_win.training.timing import StepClock
 
@@ -31,17 +30,19 @@ class StepLosses(NamedTuple):
 class TrainStep:
     """Holds a method and its optimizer. The weights have no values until `train_state` initializes or restores them."""
 
-    def __init__(self, dist_ctx: DistContext, config: ResolvedConfig, plan: Plan) -> None:
+    def __init__(
+        self, dist_ctx: DistContext, config: ResolvedConfig, plan: Plan, frozen_teacher: FrozenTeacher | None = None
+    ) -> None:
         self.dist_ctx = dist_ctx
         self.config = config
         self.plan = plan
+        self.frozen_teacher = frozen_teacher
         self.steps_done = 0
         self.clock = StepClock(dist_ctx.device)
-        memory_is_short = plan.recomputed_blocks == config.architecture.depth
-        logits_format = LogitsFormat.choose(dist_ctx.device.type, plan.dtype, memory_is_short)
-        self.method: Method = DINOv2(config, dist_ctx.device, self._start_all_gather, logits_format)
+        logits = logits_format(config, dist_ctx.device.type, plan.dtype, plan.recomputed_blocks)
+        self.method = build_method(config, frozen_teacher, dist_ctx.device, self._start_all_gather, logits)
         self.parallel = parallelize(self.method, dist_ctx, plan, self.clock)
-        self.optimizer = Optimizer(self.method.trained.params_by_name, config)
+        self.optimizer = Optimizer(self.method.student.trained_params, config)
         self.loss_scaler = LossScaler(enabled=plan.precision == "fp16")
 
     def __call__(self, micro_batches: Sequence[MicroBatch]) -> dict[str, float]:

@@ -50,13 +50,14 @@ class Trainer:
         self.report = Report(self.folder / run_folder.REPORT, self.folder / run_folder.PICTURES, config, setup.dataset)
         self.evaluator = OnlineEvaluator(dist_ctx, setup, self.report, self.corrupt_images)
 
-        self.train_step = TrainStep(dist_ctx, config, Planner(dist_ctx, config).plan())
+        plan = Planner(dist_ctx, config, setup.frozen_teacher).plan()
+        self.train_step = TrainStep(dist_ctx, config, plan, setup.frozen_teacher)
         if setup.saved_values:
             train_state.restore(self.train_step, setup.saved_values, setup.tensors)
             self.evaluator.load_state_dict(setup.saved_values["histories"])
             log.info("Resuming at step %d.", self.step)
         else:
-            train_state.initialize(self.train_step, dict(setup.tensors))
+            train_state.initialize(self.train_step, setup.tensors)
         self.evaluator.find_best_teacher()
 
         self.checkpointer = Checkpointer(dist_ctx, self.folder / run_folder.CHECKPOINTS, config, self.step)
@@ -149,8 +150,10 @@ class Trainer:
     def _evaluate_if_due(self) -> dict[str, float]:
         if not self.evaluator.is_due(self.step):
             return {}
-        teacher = train_state.gather_teacher(self.train_step, self.run_id)
-        return self.evaluator.run(teacher, self.step, workers=self.train_step.plan.workers)
+        workers = self.train_step.plan.workers
+        if self.evaluator.lacks_frozen_teachers_score:
+            self.evaluator.score_frozen_teacher(train_state.gather_frozen_teacher(self.train_step), workers)
+        return self.evaluator.run(train_state.gather_teacher(self.train_step, self.run_id), self.step, workers)
 
     def _log(self, metrics: dict[str, float], scores: dict[str, float]) -> None:
         batch_size = {"current_batch_size": self.config.train.batch_size_per_gpu}

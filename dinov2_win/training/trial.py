@@ -26,10 +26,10 @@ def run_trial(dist_ctx: DistContext, request: TrainRequest) -> None:
     """Do one rank's part of a trial, and report its speed and memory."""
     log.info("This is a trial on the bundled images, as no --data was given. Nothing is saved.")
     dataset = open_dataset(BUNDLED_TRAIN)
-    full_config, pretrained = resolve_new_run(dist_ctx, request, dataset)
+    full_config, tensors, frozen_teacher = resolve_new_run(dist_ctx, request, dataset)
     config = _with_one_micro_batch_each(dist_ctx, _with_few_workers(dist_ctx, full_config))
-    train_step = TrainStep(dist_ctx, config, Planner(dist_ctx, config).plan())
-    train_state.initialize(train_step, pretrained)
+    train_step = TrainStep(dist_ctx, config, Planner(dist_ctx, config, frozen_teacher).plan(), frozen_teacher)
+    train_state.initialize(train_step, tensors)
 
     step_seconds = []
     with StepRunner(train_step, dataset, CorruptImageReport(len(dataset), 0)) as runner:

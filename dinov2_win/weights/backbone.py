@@ -17,6 +17,7 @@ from dinov2_win.model.vit import VisionTransformer, resize_positions
 METADATA_KEY = "dinov2_win"
 METADATA_VERSION = 1
 RUN_ID = "run_id"  # the note that all weights of one training run share
+TRAINED_SIZE = "trained_size"  # the note on the side of the training crops, if the position embedding covers another
 
 Tensors = dict[str, Tensor]
 
@@ -29,6 +30,12 @@ class BackboneWeights:
     preprocessing: Preprocessing
     tensors: Tensors
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)  # stored with the file, such as its k-NN score
+    heads: Tensors = dataclasses.field(default_factory=dict)  # any that the file has, named as in a teacher file
+
+    @property
+    def trained_size(self) -> int:
+        """Return the side, in pixels, of the images that the model was last trained on."""
+        return self.notes.get(TRAINED_SIZE, self.arch.image_size)
 
     def build(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> VisionTransformer:
         """Return the model with these weights, in evaluation mode."""

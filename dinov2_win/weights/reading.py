@@ -1,5 +1,6 @@
 """One strict reader for every layout of DINOv2 weights: ours, the original's, timm's and that of transformers."""
 
+import dataclasses
 import json
 import logging
 import re
@@ -12,6 +13,7 @@ from torch import Tensor
 from dinov2_win.config import build_config, read_settings
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.errors import UserError, check_format_version
+from dinov2_win.model.adapters import merge_dense_adapters
 from dinov2_win.model.architecture import Architecture
 from dinov2_win.system import files
 from dinov2_win.weights import checkpoints, hf_layout, timm_layout
@@ -22,7 +24,8 @@ from dinov2_win.weights.tensor_files import DamagedWeights, TensorFile, read_ten
 
 log = logging.getLogger(__name__)
 
-_TRAINING_ONLY_PREFIXES = ("dino_head.", "ibot_head.", "dino_loss.", "ibot_patch_loss.")
+_HEAD_PREFIXES = ("dino_head.", "ibot_head.")
+_CENTER_PREFIXES = ("dino_loss.", "ibot_patch_loss.")
 
 
 def read_weights(name: str, arch_overrides: Mapping[str, Any] | None = None) -> BackboneWeights:
@@ -62,7 +65,7 @@ def _read_path(path: Path, arch_overrides: Mapping[str, Any]) -> BackboneWeights
     """Read one weights file, or the teacher in one checkpoint's folder."""
     state_dict, metadata = _read_checkpoint_teacher(path) if path.is_dir() else read_tensor_file(path)
     stored = {str(name).removeprefix("module."): x for name, x in state_dict.items() if isinstance(x, Tensor)}
-    tensors = _extract_backbone(stored)
+    tensors, heads = _extract_backbone_and_heads(stored)
     was_bare_backbone = tensors.keys() == stored.keys()
 
     # Bring the tensors to our names, and gather what the files beside them say about the model.
@@ -80,28 +83,31 @@ def _read_path(path: Path, arch_overrides: Mapping[str, Any]) -> BackboneWeights
 
     backbone = _from_metadata(path, tensors, metadata) if metadata else describe(path, tensors, stated)
     check_tensors_match_architecture(path, backbone)
-    return backbone
+    return dataclasses.replace(backbone, heads=heads)
 
 
 def _read_checkpoint_teacher(folder: Path) -> TensorFile:
     checkpoint = checkpoints.Checkpoint.open(folder)
-    return TensorFile(dict(checkpoint.tensors("teacher")), metadata=checkpoint.state["backbone"])
+    tensors = merge_dense_adapters(dict(checkpoint.tensors("teacher")))
+    return TensorFile(tensors, metadata=checkpoint.state["backbone"])
 
 
-def _extract_backbone(stored: Tensors) -> Tensors:
-    """Return the backbone's tensors in fp32 and without prefixes. Of a teacher and a student, take the teacher."""
+def _extract_backbone_and_heads(stored: Tensors) -> tuple[Tensors, Tensors]:
+    """Return the tensors of each, in fp32 and without prefixes. Of a teacher and a student, take the teacher."""
     has_teacher = any(name.startswith("teacher.") for name in stored)
-    tensors = {}
+    backbone = {}
+    heads = {}
     for name, tensor in stored.items():
         if has_teacher and name.startswith("student."):
             continue
         name = re.sub(r"^(teacher\.|student\.)?(backbone\.)?", "", name)
-        if name.startswith(_TRAINING_ONLY_PREFIXES):
-            continue
-        # The original groups its blocks in chunks for FSDP, as in "blocks.<chunk>.<block>.norm1.weight".
-        name = re.sub(r"^blocks\.\d+\.(?=\d+\.)", "blocks.", name)
-        tensors[name] = tensor.detach().float()
-    return tensors
+        if name.startswith(_HEAD_PREFIXES):
+            heads[name] = tensor.detach().float()
+        elif not name.startswith(_CENTER_PREFIXES):
+            # The original groups its blocks in chunks for FSDP, as in "blocks.<chunk>.<block>.norm1.weight".
+            name = re.sub(r"^blocks\.\d+\.(?=\d+\.)", "blocks.", name)
+            backbone[name] = tensor.detach().float()
+    return backbone, heads
 
 
 def _from_metadata(path: Path, tensors: Tensors, metadata: dict[str, Any]) -> BackboneWeights:

@@ -11,7 +11,7 @@ from helpers import tiny_config
 
 from dinov2_win.fast_paths import cpu_tuning, optimize_for_inference, optimize_for_training, optimize_head
 from dinov2_win.fast_paths.attention import KERNELS, sdpa, why_unusable
-from dinov2_win.model.architecture import Architecture
+from dinov2_win.model.architecture import Architecture, HeadShape
 from dinov2_win.model.drop_path import draw_branch_scales
 from dinov2_win.model.head import DINOHead
 from dinov2_win.model.vit import VisionTransformer
@@ -132,7 +132,7 @@ def test_the_fused_prototypes_equal_the_plain_ones():
         prototypes = head.last_layer()
         return prototypes, torch.autograd.grad(prototypes.sin().sum(), list(head.last_layer.parameters()))
 
-    plain = DINOHead(in_dim=4, hidden_dim=4, bottleneck_dim=5, num_layers=1, num_prototypes=9)
+    plain = DINOHead(4, HeadShape(n_prototypes=9, bottleneck_dim=5, nlayers=1, hidden_dim=4))
     plain.last_layer.weight_g.data.normal_()
     fast = copy.deepcopy(plain)
     optimize_head(fast)

@@ -79,7 +79,7 @@ def replay(dist_ctx, case, plan):
     micro_batch_ids = LoadBalancer(recorded_ranks * copies, dist_ctx.size, enabled=False).micro_batch_ids(dist_ctx.rank)
 
     train_step = TrainStep(dist_ctx, replay_config(case, recorded_ranks, copies), plan)
-    student_weights = train_step.method.trained.params_by_name
+    student_weights = train_step.method.student.params_by_name
     initial_weights = with_prefix(tensors, "initial.")
     assert student_weights.keys() == initial_weights.keys()
     train_state.initialize(train_step, initial_weights)

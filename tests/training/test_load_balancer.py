@@ -61,7 +61,7 @@ def final_loss(dist_ctx, photos, strategy, splits, *settings):
 def gradient_addresses(dist_ctx, photos):
     """Return where the student's gradients are after each of the two micro-batches of a first step."""
     train_step = build_train_step(dist_ctx, tiny_config(*PLAIN, "parallel.strategy=ddp"), micro_batches=2)
-    student = train_step.method.trained
+    student = train_step.method.student
     snapshots = []
 
     def take_snapshot(*_):
@@ -79,7 +79,7 @@ def gradients_are_cast_into_the_buckets(dist_ctx, photos):
     """Return whether a block's gradient arrives where the last step's lay, once DDP has settled its buckets."""
     config = tiny_config(*PLAIN, "train.precision=bf16", "parallel.strategy=ddp")
     train_step = build_train_step(dist_ctx, config)
-    weight = train_step.method.trained.params_by_name["backbone.blocks.0.attn.qkv.weight"]
+    weight = train_step.method.student.params_by_name["backbone.blocks.0.attn.qkv.weight"]
     arrivals = []
     weight.register_hook(lambda grad: arrivals.append(grad.data_ptr()))
     with build_step_runner(train_step, photos) as runner:

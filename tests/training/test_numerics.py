@@ -76,7 +76,7 @@ def poison_second_rank(dist_ctx, photos, strategy, *settings):
     step_losses = train_step.forward_backward(train_step.regroup([batches[2]]))
     train_step.parallel.wait_for_grads()
     if dist_ctx.rank == 1:
-        train_step.method.trained.params_by_name["backbone.norm.bias"].grad.mul_(torch.inf)
+        train_step.method.student.params_by_name["backbone.norm.bias"].grad.mul_(torch.inf)
     train_step.update(step_losses)
 
     assert train_step.loss_scaler.failures == 2

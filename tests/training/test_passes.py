@@ -33,7 +33,7 @@ def one_step(config, photos, images_per_forward):
         batches = train_step.regroup(list(loader.stream([0], range(config.micro_batches))))
 
     step_losses = train_step.forward_backward(batches)
-    gradients = {name: weight.grad.clone() for name, weight in train_step.method.trained.params_by_name.items()}
+    gradients = {name: weight.grad.clone() for name, weight in train_step.method.student.params_by_name.items()}
     logged = train_step.update(step_losses)
     centers = train_step.method.balancer.centers
     return [len(batch) for batch in batches], (gradients, centers, logged)

@@ -16,6 +16,7 @@ from dinov2_win.training import planner, trial
 from dinov2_win.training.planner import Planner
 from dinov2_win.training.search import CandidateSearch
 from dinov2_win.training.speed import card_rates
+from dinov2_win.training.workload import Workload
 
 RTX_4090 = card_rates(multiprocessors=128, dtype=torch.bfloat16)
 
@@ -36,8 +37,8 @@ class IdenticalRanks(DistContext):
 def plan(monkeypatch):
     """Return a function that plans ViT-L/14 on RTX 4090s with `gib` free: (strategy, recomputed, images in a pass)."""
 
-    def search_for_gpus(config, ranks, budget, dtype, *_):
-        return CandidateSearch(config, ranks, budget, dtype, "cuda", RTX_4090)
+    def search_for_gpus(work, budget, dtype, *_):
+        return CandidateSearch(work, budget, dtype, "cuda", RTX_4090)
 
     def plan(*overrides, gib, ranks):
         monkeypatch.setattr(hardware, "free_memory", lambda *_: gib * hardware.GIB)
@@ -76,7 +77,11 @@ def test_communication_counts_in_the_choice_of_a_strategy():
     def strategy(link_bytes):
         config = vitl14_config("train.global_batch_size=64")
         rates = RTX_4090._replace(link_bytes=link_bytes)
-        return CandidateSearch(config, 2, 79 * hardware.GIB, torch.bfloat16, "cuda", rates).fastest().strategy
+        return (
+            CandidateSearch(Workload(config, ranks=2), 79 * hardware.GIB, torch.bfloat16, "cuda", rates)
+            .fastest()
+            .strategy
+        )
 
     assert strategy(link_bytes=12e9) == "ddp"
     assert strategy(link_bytes=3e9) == "fsdp"

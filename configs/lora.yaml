@@ -1,0 +1,29 @@
+# Adapt a large released model on a small card, by training low-rank adapters, the norms and the last block (ExPLoRA).
+#   dinov2-win train --config lora.yaml --init dinov2_vitl14 --data FOLDER
+# The result is a plain DINOv2, with the adapters merged. The architecture comes from --init.
+# Settings that are not named here keep their defaults. docs/configuration.md explains each one.
+student:
+  arch: vit_small
+  patch_size: 14
+  drop_path_rate: 0.0  # Stochastic depth is off.
+adapt:
+  lora_rank: 64
+  train_last_blocks: 1
+teacher:
+  momentum_teacher: 0.99  # The run is short, so the teacher must follow the student more quickly.
+  teacher_temp: 0.04
+dino:
+  head_n_prototypes: 4096
+optim:
+  backbone_lr_mult: 0.25  # For the norms and the last block. The adapters learn at the heads' rate.
+  weight_decay_end: 0.04
+crops:
+  global_crops_scale: [0.6, 1.0]  # The share of the image's area that a crop covers.
+  local_crops_size: 98  # Crop sizes must be multiples of the patch size.
+  local_crops_scale: [0.2, 0.6]
+  local_crops_number: 2
+train:
+  batch_size_per_gpu: 32  # The micro-batch. It is split or joined with others to suit the memory.
+  centering: sinkhorn_knopp  # Spreads each batch evenly over the prototypes.
+  passes: 10  # How often each image is seen, within the limits on steps below.
+  steps_min_max: [300, 20000]
