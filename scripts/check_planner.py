@@ -16,9 +16,10 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from dinov2_win.config import build_config, find_config, read_settings, resolve
+from dinov2_win.config import build_config, find_config, parse_overrides, read_settings, resolve
 from dinov2_win.config.loading import PRESETS
 from dinov2_win.system.hardware import DTYPES, GIB, KERNEL_BYTES
+from dinov2_win.training.initial_weights import read_initial_weights
 from dinov2_win.training.plan import Candidate
 from dinov2_win.training.search import CandidateSearch
 from dinov2_win.training.speed import card_rates
@@ -28,6 +29,7 @@ CARDSIM = Path(__file__).resolve().parent.parent / "tests" / "cardsim" / "cardsi
 CONTEXT_BYTES = 300 << 20  # what the CUDA context takes of a simulated card
 MULTIPROCESSORS = 82  # which every simulated card reports
 TOLERANCE = 0.1
+NEED_WEIGHTS = {"distill", "highres"}  # from --set distill.teacher=... or student.pretrained_weights=...
 CAPABILITIES = {"bf16": 8.9, "fp16": 7.5}  # of cards that choose each precision
 ROW = "{:<14}{:<7}{:<11}{:<14}{:<38}{:>8}{:>10}{:>8}{:>8}  {}"
 
@@ -36,6 +38,7 @@ class Case(NamedTuple):
     preset: str
     cards: int
     precision: str
+    settings: tuple[str, ...]  # as `key=value`
 
 
 class DryRunFailed(Exception):
@@ -44,14 +47,18 @@ class DryRunFailed(Exception):
 
 def sizes_by_plan(case: Case, card_sizes: list[int]) -> dict[Candidate | None, list[int]]:
     """Return the sizes in GiB, smallest first, at which the planner chooses each plan. None is a refusal."""
-    config = build_config(read_settings(find_config(case.preset)))
+    overrides = parse_overrides(case.settings)
+    config = build_config(read_settings(find_config(case.preset)), overrides)
+    config, _, frozen_teacher = read_initial_weights(config, frozenset(overrides))
     config = resolve(config, ranks=case.cards)
     dtype = DTYPES[case.precision]
     rates = card_rates(MULTIPROCESSORS, dtype)
     sizes = defaultdict(list)
     for gib in sorted(card_sizes):
         budget = gib * GIB - CONTEXT_BYTES - KERNEL_BYTES
-        sizes[CandidateSearch(Workload(config, case.cards), budget, dtype, "cuda", rates).fastest()].append(gib)
+        sizes[
+            CandidateSearch(Workload(config, case.cards, frozen_teacher), budget, dtype, "cuda", rates).fastest()
+        ].append(gib)
     return sizes
 
 
@@ -59,7 +66,7 @@ def dry_run(case: Case, gib: int, plan: Candidate) -> tuple[int, int]:
     """Return the run's own estimate and its largest rank's peak, in bytes. The run must choose `plan` itself."""
     card = f"card:{gib}:{CAPABILITIES[case.precision]}:100000:1000000"  # so fast that the host never waits for it
     simulator = [str(CARDSIM), "--dry", "--link", "10000", "--cards", ",".join([card] * case.cards)]
-    train = [sys.executable, "-m", "dinov2_win.train", "--config", case.preset, "--steps", "2"]
+    train = [sys.executable, "-m", "dinov2_win.train", "--config", case.preset, "--steps", "2", *case.settings]
     train += ["--data", "FashionMNIST:split=TRAIN", "--val-data", "FashionMNIST:split=TEST", "train.num_workers=0"]
     if case.preset != "demo":
         train.append("evaluation.max_images=128")  # a whole batch for each rank
@@ -87,7 +94,7 @@ def dry_run(case: Case, gib: int, plan: Candidate) -> tuple[int, int]:
 
 def check(case: Case, plan: Candidate | None, sizes: list[int]) -> bool:
     """Print one row of the table, and return whether it passed."""
-    cells = [*case, ", ".join(map(str, sizes))]
+    cells = [case.preset, case.cards, case.precision, ", ".join(map(str, sizes))]
     if plan is None:
         print(ROW.format(*cells, "refused", *[""] * 5), flush=True)
         return True
@@ -108,15 +115,16 @@ def check(case: Case, plan: Candidate | None, sizes: list[int]) -> bool:
 def main() -> int:
     presets = sorted(path.stem for path in PRESETS.glob("*.yaml"))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--preset", nargs="+", choices=presets, default=presets)
+    parser.add_argument("--preset", nargs="+", choices=presets, default=sorted({*presets} - NEED_WEIGHTS))
     parser.add_argument("--cards", nargs="+", type=int, choices=(1, 2), default=[1, 2], help="how many")
     parser.add_argument("--precision", nargs="+", choices=list(CAPABILITIES), default=list(CAPABILITIES))
     parser.add_argument("--gib", nargs="+", type=int, default=[8, 12, 16, 24], help="each card's memory")
+    parser.add_argument("--set", nargs="+", default=[], metavar="key=value", help="such as student.arch=vit_large")
     args = parser.parse_args()
 
     print("Dry runs on simulated cards, in GiB. Each plan is run once, on the smallest card that chooses it.")
     print(ROW.format("Preset", "Cards", "Precision", "Card sizes", "Plan", "Run on", "Estimate", "Peak", "Error", ""))
-    cases = itertools.starmap(Case, itertools.product(args.preset, args.cards, args.precision))
+    cases = itertools.starmap(Case, itertools.product(args.preset, args.cards, args.precision, [tuple(args.set)]))
     results = []
     for case in cases:
         for plan, sizes in sizes_by_plan(case, args.gib).items():

@@ -28,7 +28,7 @@ def test_the_package_lists_its_commands():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("train --config vits15", "preset: demo, finetune"),
+        ("train --config vits15", "preset: demo, distill, finetune"),
         ("train --config demo --data nowhere", "does not exist"),
         ("train --config demo --steps 0", "above 0"),
         ("train --config demo optim.base_rl=1", "Did you mean optim.base_lr"),

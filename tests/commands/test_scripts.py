@@ -1,17 +1,21 @@
 """The scripts and the installed package, as a newcomer meets them."""
 
 import ast
+import io
 import json
 import os
 import re
+import runpy
 import shutil
 import sys
 import sysconfig
 import zipfile
+from contextlib import redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import pytest
-from helpers import ROOT, TINY, class_folders, metrics, run
+from helpers import ROOT, TINY, class_folders, command_here, metrics, run
 
 
 def run_script(name, *arguments, **options):
@@ -124,3 +128,22 @@ def test_no_test_returns_early_instead_of_skipping():
             if isinstance(node, ast.FunctionDef) and node.name.startswith("test_"):
                 returns += [f"{path.name}:{statement.lineno}" for statement in returns_of(node)]
     assert returns == []
+
+
+def test_recipes_are_compared_by_the_scores_that_their_runs_report(photos, other_photos):
+    data = ["--data", photos, "--val-data", other_photos, "--common", f"--config '{TINY}' --device cpu --steps 2"]
+    recipes = ["--recipe", "usual", "", "--recipe", "overhead", "augment.preset=overhead"]
+    script = runpy.run_path(str(ROOT / "scripts" / "compare_recipes.py"))["main"]
+    script.__globals__["run_command"] = command_here  # which saves importing torch six times
+    with (
+        mock.patch("sys.argv", ["compare_recipes", *map(str, data + recipes)]),
+        redirect_stdout(io.StringIO()) as table,
+    ):
+        script()
+
+    _, usual, overhead = (line.split() for line in table.getvalue().splitlines())
+    scores = [metrics(f"runs/recipes/{name}")[-1]["knn_top1"] for name in ("usual", "overhead")]
+    assert [float(usual[1]), float(overhead[1])] == pytest.approx(scores, abs=0.01)
+    gain, low, high = (float(overhead[column]) for column in (5, 6, 8))
+    assert gain == pytest.approx(scores[1] - scores[0], abs=0.01)
+    assert low < gain < high
