@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dinov2_win.cli import launching
-from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, positive
-from dinov2_win.data.specs import locate
+from dinov2_win.cli.data_flags import add_data_options, add_dataset, data_settings
+from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, positive, up_to
+from dinov2_win.config.schema import MAX_BATCH_SIZE
+from dinov2_win.data.datasets.specs import locate
 from dinov2_win.evaluation.options import EmbedOptions
 from dinov2_win.launch.launcher import Launch, launch
 from dinov2_win.system import files
@@ -20,7 +22,9 @@ if TYPE_CHECKING:
 def main(argv: list[str]) -> None:
     """Run the command line `argv`."""
     args = build_parser().parse_intermixed_args(argv)
-    config, arch_overrides = config_and_arch_overrides(args, {"evaluation.image_size": args.image_size})
+    config, arch_overrides = config_and_arch_overrides(
+        args, {"evaluation.image_size": args.image_size} | data_settings(args)
+    )
     options = EmbedOptions(
         weights=args.weights,
         data=args.data,
@@ -50,7 +54,7 @@ def build_parser() -> Parser:
     """Describe the command line."""
     parser = Parser("embed", __doc__)
     parser.add_weights()
-    parser.add_argument("--data", required=True, metavar="DIR|SPEC", help="the folder of images, with its subfolders")
+    add_dataset(parser, "--data", required=True, help="the images, in all splits")
     parser.add_argument("--output", required=True, metavar="FILE", help="the .npz or .csv file to write")
     parser.add_argument(
         "--image-size",
@@ -58,8 +62,11 @@ def build_parser() -> Parser:
         metavar="N",
         help="the side, in pixels, of the images that the model sees (default: the size stored with the weights)",
     )
-    parser.add_argument("--batch-size", type=positive, metavar="N", help="images at a time on each card (default: 64)")
+    parser.add_argument(
+        "--batch-size", type=up_to(MAX_BATCH_SIZE), metavar="N", help="images at a time on each card (default: 64)"
+    )
     parser.add_settings("a config of the original, for weights that do not describe themselves")
+    add_data_options(parser)
     launching.add_device_options(parser)
     return parser
 

@@ -1,4 +1,4 @@
-"""Score a backbone's frozen features on class folders, by k-NN, a linear probe or logistic regression."""
+"""Score a backbone's frozen features on labeled images, by k-NN, a linear probe or logistic regression."""
 
 import argparse
 import sys
@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dinov2_win.cli import launching
-from dinov2_win.cli.parsing import Parser, above_zero, command, config_and_arch_overrides, positive, whole
-from dinov2_win.data.specs import locate
+from dinov2_win.cli.data_flags import add_data_options, add_dataset, data_settings
+from dinov2_win.cli.parsing import Parser, above_zero, command, config_and_arch_overrides, positive, up_to, whole
+from dinov2_win.config.schema import MAX_BATCH_SIZE
+from dinov2_win.data.datasets.specs import locate
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.options import METRICS, EvaluateOptions, KnnOptions, LinearOptions, LogRegOptions, ScoredData
 from dinov2_win.launch.launcher import Launch, launch
@@ -60,6 +62,7 @@ def build_parser() -> Parser:
     _add_knn_flags(parser)
     _add_linear_flags(parser)
     _add_logreg_flags(parser)
+    add_data_options(parser)
     launching.add_device_options(parser)
     launching.add_cluster_options(parser)
     return parser
@@ -74,20 +77,14 @@ def _add_common_flags(parser: Parser) -> None:
         "or logistic regression",
     )
     parser.add_weights()
-    parser.add_argument(
-        "--train-data",
-        "--train-dataset",
-        required=True,
-        metavar="DIR|SPEC",
-        help="the images that the classifier learns from, in one subfolder for each class",
+    add_dataset(
+        parser,
+        "--data",
+        help="labeled images, in a subfolder for each class or in a table; unless they have "
+        "splits, a fifth of each class is held out to be scored",
     )
-    parser.add_argument(
-        "--val-data",
-        "--val-dataset",
-        required=True,
-        metavar="DIR|SPEC",
-        help="the images that it is scored on, in subfolders of the same names",
-    )
+    add_dataset(parser, "--train-data", "--train-dataset", help="in place of --data: the images to learn from")
+    add_dataset(parser, "--val-data", "--val-dataset", help="and those to be scored on, with the same classes")
     parser.add_argument(
         "--output-dir", "--output_dir", required=True, metavar="DIR", help="the folder for results.json and the log"
     )
@@ -99,7 +96,7 @@ def _add_common_flags(parser: Parser) -> None:
     )
     parser.add_argument(
         "--batch-size",
-        type=positive,
+        type=up_to(MAX_BATCH_SIZE),
         metavar="N",
         help="images at a time on each card (default: 64); for linear, also the images in a training step, over all "
         "cards (default: 128)",
@@ -161,7 +158,7 @@ def _add_knn_flags(parser: Parser) -> None:
     )
     group.add_argument(
         "--n-tries",
-        type=positive,
+        type=up_to(1000),
         default=KnnOptions.trials,
         metavar="N",
         help="average those scores over this many random choices of images (default: %(default)s)",
@@ -256,13 +253,16 @@ def _add_logreg_flags(parser: Parser) -> None:
 
 def _read_options(args: argparse.Namespace) -> EvaluateOptions:
     flags = {"evaluation.image_size": args.image_size, "train.num_workers": args.num_workers}
-    config, arch_overrides = config_and_arch_overrides(args, flags)
+    config, arch_overrides = config_and_arch_overrides(args, flags | data_settings(args))
+    if bool(args.data) == bool(args.train_data or args.val_data) or bool(args.train_data) != bool(args.val_data):
+        raise UserError("Give either --data, or both --train-data and --val-data.")
     return EvaluateOptions(
         weights=args.weights,
-        train_data=args.train_data,
-        val_data=ScoredData(args.val_data, args.metric_type, args.val_class_mapping_fpath),
+        train_data=args.data or args.train_data,
+        val_data=ScoredData(args.data or args.val_data, args.metric_type, args.val_class_mapping_fpath),
         output_dir=args.output_dir,
         protocol=_read_protocol(args),
+        is_one_dataset=bool(args.data),
         batch_size=args.batch_size,
         real_labels=args.real_labels,
         config=config,

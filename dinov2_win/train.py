@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dinov2_win.cli import launching
+from dinov2_win.cli.data_flags import add_data_options, add_dataset, data_settings
 from dinov2_win.cli.parsing import INTERRUPTED, Parser, command, positive, read_layers
 from dinov2_win.config import Config, build_config, resolve, with_values
 from dinov2_win.config.loading import Settings, preset_name
-from dinov2_win.config.validation import check_image_settings
-from dinov2_win.data.specs import locate, parse_spec
+from dinov2_win.config.validation import check_image_settings, check_normalization_scale
+from dinov2_win.data.datasets.specs import locate, parse_spec
 from dinov2_win.errors import UserError
 from dinov2_win.launch.launcher import Launch, launch
 from dinov2_win.system import files
@@ -34,8 +35,13 @@ def build_parser() -> Parser:
         "a preset or a YAML file (default: distill with --teacher, finetune with --init, or else vits14)"
     )
     add = parser.add_argument
-    add("--data", "--train-dataset", metavar="DIR|SPEC", help="the images; without them, a short trial is run")
-    add("--val-data", "--val-dataset", metavar="DIR|SPEC", help="a folder for each class, to score the model by")
+    add_dataset(parser, "--data", "--train-dataset", help="the images; without them, a short trial is run")
+    add_dataset(
+        parser,
+        "--val-data",
+        "--val-dataset",
+        help="labeled images to score the model by (default: the validation split of --data); --data itself is split",
+    )
     add("--output-dir", "--output_dir", metavar="DIR", help="the run's folder (default: runs/<config>-<data folder>)")
     add("--init", "--pretrained-weights", metavar="WEIGHTS", help="continue from these, such as dinov2_vits14")
     add("--keep-heads", action="store_true", help="also continue from the heads of --init, which a run's teacher has")
@@ -47,6 +53,7 @@ def build_parser() -> Parser:
     add("--accept-changed-data", action="store_true", help="resume although images were added, removed or altered")
     add("--eval-only", action="store_true", help="export the teacher and exit")
     add("--eval", nargs="?", help=argparse.SUPPRESS)  # the original takes it, to no effect
+    add_data_options(parser)
     launching.add_device_options(parser)
     launching.add_cluster_options(parser)
     return parser
@@ -107,6 +114,7 @@ def _check_initial_weights(request: TrainRequest) -> None:
     """Refuse a new run that lacks the weights it needs, and fetch the others. In a rank that would look like a hang."""
     config = request.config
     init = config.student.pretrained_weights
+    check_normalization_scale(config)
     if config.student.keep_heads and not init:
         raise UserError("This run continues from another, with its heads. Give that one as --init RUN.")
     if not config.distill.teacher and (request.preset == "distill" or config.distill.loss != "auto"):
@@ -160,7 +168,7 @@ def _build_request(args: argparse.Namespace) -> TrainRequest:
         "distill.teacher": args.teacher,
         "train.steps": args.steps,
     }
-    from_file, from_cli = read_layers(args, flags)
+    from_file, from_cli = read_layers(args, flags | data_settings(args))
     superseded = _superseded_keys(from_file, from_cli)
     config = build_config({key: value for key, value in from_file.items() if key not in superseded}, from_cli)
     if not (

@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, positive
+from dinov2_win.cli.data_flags import add_data_options, add_dataset, data_settings
+from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, up_to
 from dinov2_win.distributed.placement import Connection
 from dinov2_win.launch.launcher import Launch, launch
 from dinov2_win.system import files
@@ -26,7 +27,7 @@ def main(argv: list[str]) -> None:
     elif not args.weights:
         parser.error(f"{args.kind} needs --weights")
 
-    config, arch_overrides = config_and_arch_overrides(args)
+    config, arch_overrides = config_and_arch_overrides(args, data_settings(args))
     data = args.data or config.train.dataset_path
     if not data:
         parser.error(f"{args.kind} needs --data")
@@ -68,23 +69,21 @@ def build_parser() -> Parser:
         "crops shows what training makes of each image, and needs no weights",
     )
     parser.add_weights(required=False)
-    parser.add_argument(
-        "--data", metavar="FILE|DIR|SPEC", help="an image or a folder of images (default: the config's training images)"
-    )
+    add_dataset(parser, "--data", help="the images (default: the config's training images)")
     parser.add_argument("--output", metavar="FILE", help="the .png or .jpg file to write (default: <kind>.png)")
     parser.add_argument(
         "--output-dir", default="", metavar="DIR", help="the folder for that file (default: the current one)"
     )
     parser.add_argument(
         "--count",
-        type=positive,
+        type=up_to(256),
         default=VisualizeOptions.count,
         metavar="N",
         help="how many images to take from a folder (default: %(default)s)",
     )
     parser.add_argument(
         "--image-size",
-        type=positive,
+        type=up_to(2048),
         metavar="N",
         help="for pca and attention: resize each image to about N x N pixels in area; more gives finer maps "
         "(default: twice the size stored with the weights)",
@@ -96,6 +95,7 @@ def build_parser() -> Parser:
         help="where to run the model (default: on a card, if there is one)",
     )
     parser.add_settings("for crops: the training config (default: vits14)")
+    add_data_options(parser)
     return parser
 
 

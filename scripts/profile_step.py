@@ -11,7 +11,7 @@ import importlib
 import torch
 
 from dinov2_win.config import build_config, find_config, parse_overrides, read_settings, resolve
-from dinov2_win.data.specs import BUNDLED_TRAIN
+from dinov2_win.data.datasets.specs import BUNDLED_TRAIN
 from dinov2_win.diagnostics.training_step import build_step_runner, build_train_step
 from dinov2_win.distributed.context import DistContext
 

@@ -4,8 +4,8 @@ import torch
 from helpers import tiny_config
 
 from dinov2_win.config import resolve
+from dinov2_win.data.datasets.opening import open_dataset
 from dinov2_win.data.loader import Loader
-from dinov2_win.data.specs import open_dataset
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.training import train_state
 from dinov2_win.training.initial_weights import read_initial_weights

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from dinov2_win.cli.parsing import Parser, positive, whole
+from dinov2_win.cli.parsing import Parser, positive, up_to, whole
 from dinov2_win.config import Config
 from dinov2_win.distributed.placement import Connection, inherited_placement, parse_address
 from dinov2_win.errors import UserError
@@ -26,7 +26,6 @@ _SLURM_DEFAULTS: dict[str, Any] = {
     "partition": None,
     "use_volta32": False,
     "comment": None,
-    "exclude": None,
 }
 _EXAMPLE = "For example: --nnodes 2 --node-rank 0 --dist-url 192.168.1.10:29500"
 
@@ -42,7 +41,7 @@ class _StoreNnodes(argparse.Action):
 def add_device_options(parser: Parser) -> None:
     """Add the flags that choose this machine's devices."""
     add = parser.add_argument_group("devices").add_argument
-    add("--nproc", type=positive, metavar="N", help="how many processes share the work (default: one for each GPU)")
+    add("--nproc", type=up_to(256), metavar="N", help="how many processes share the work (default: one for each GPU)")
     add("--gpus", metavar="0,2", help="which GPUs to use, numbered as by nvidia-smi (default: all)")
     add(
         "--device",
@@ -58,7 +57,7 @@ def add_device_options(parser: Parser) -> None:
 def add_cluster_options(parser: Parser) -> None:
     """Add the flags for running on several machines, by hand or through Slurm."""
     add = parser.add_argument_group("several machines", "Run the same command on each machine.").add_argument
-    add("--nnodes", action=_StoreNnodes, type=positive, default=1, metavar="N", help="how many machines take part")
+    add("--nnodes", action=_StoreNnodes, type=up_to(4096), default=1, metavar="N", help="how many machines take part")
     add("--node-rank", "--node_rank", type=whole, metavar="I", help="this machine's number, counted from 0")
     add("--dist-url", metavar="ADDRESS", help="where they meet: host:port of machine 0, or a file on a shared drive")
     add("--interface", metavar="NAME|IP", help="the network adapter (default: the one on the route to machine 0)")
@@ -78,7 +77,6 @@ def add_cluster_options(parser: Parser) -> None:
     add("--partition", metavar="NAME", help="the queue to submit to (default: the cluster's own default)")
     add("--use-volta32", action="store_true", help="ask for 32 GB V100 cards")
     add("--comment", metavar="TEXT", help="a note that Slurm shows with the job")
-    add("--exclude", metavar="NODES", help="machines that the job must not use, such as node3,node7")
     parser.set_defaults(**_SLURM_DEFAULTS)
 
 
@@ -116,7 +114,11 @@ def launch_options(args: argparse.Namespace, config: Config, most_ranks: int | N
 def submit(name: str, argv: list[str], args: argparse.Namespace, folder: Path) -> None:
     """Queue the command `name` with Slurm. The job gets the same arguments, except for `--slurm`."""
     _check_cluster_options(args)
-    request = slurm.JobRequest(**{option: getattr(args, option) for option in _SLURM_DEFAULTS})
+    # The original's `--exclude` names machines, and ours also files.
+    machines = ",".join(value for value in args.exclude or [] if not re.search(r"[*?/\\]", value))
+    request = slurm.JobRequest(
+        **{option: getattr(args, option) for option in _SLURM_DEFAULTS}, exclude=machines or None
+    )
     job_arguments = [argument for argument in argv if argument != "--slurm"]
     slurm.submit(name, job_arguments, request, folder)
 

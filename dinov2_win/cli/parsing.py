@@ -72,6 +72,17 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def up_to(most: int) -> Callable[[str], int]:
+    """Return a parser of an integer from 1 to `most`."""
+
+    def count(text: str) -> int:
+        if positive(text) > most:
+            raise argparse.ArgumentTypeError(f"{text} is over the limit of {most:,}")
+        return int(text)
+
+    return count
+
+
 def whole(text: str) -> int:
     """Parse an integer of 0 or more."""
     if not text.isdecimal():

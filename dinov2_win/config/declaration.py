@@ -33,6 +33,11 @@ NONZERO_FRACTION = Bounds("above 0 and at most 1", lambda x: 0 < x <= 1)
 BELOW_ONE = Bounds("at least 0 and below 1", lambda x: 0 <= x < 1)
 
 
+def up_to(most: int, least: int = 1) -> Bounds:
+    """Return the bounds of a count. They turn a slip of the finger into a message, and not into minutes of work."""
+    return Bounds(f"from {least} to {most:,}", lambda x: least <= x <= most)
+
+
 @dataclass(frozen=True)
 class Declaration:
     """Everything that is known about one setting. Validation, resuming and the manual all read this."""

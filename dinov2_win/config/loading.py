@@ -6,7 +6,6 @@ A layer maps dotted keys to values, and remembers where each was written so that
 import dataclasses
 import difflib
 import logging
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
@@ -15,10 +14,11 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from dinov2_win.config import original, yaml_text
+from dinov2_win.config import original, spellings, yaml_text
 from dinov2_win.config.schema import DECLARATIONS, Config, defaults, flatten
 from dinov2_win.config.validation import validate
 from dinov2_win.errors import UserError
+from dinov2_win.system.text import read_text
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 _DEFAULTS = defaults()
 _SECTIONS = {key.partition(".")[0] for key in _DEFAULTS if "." in key}
 _TEXT_KEYS = {key for key, declaration in DECLARATIONS.items() if declaration.annotation is str}
-_WHOLE_NUMBER = re.compile(r"\d{1,9}(\.0*)?([eE]\+?0?\d)?")  # such as 100, 100.0 or 1e5
+_LEAST_SIMILARITY = 0.75  # of a key that is worth suggesting
 _YAML_MERGE_KEY = "<<"
 
 AnyConfig = TypeVar("AnyConfig", bound=Config)
@@ -65,7 +65,7 @@ def preset_name(name: str) -> str:
 
 def read_settings(path: Path) -> Settings:
     """Return the layer that a YAML file holds."""
-    root = yaml_text.parse(yaml_text.read_text(path), str(path))
+    root = yaml_text.parse(read_text(path, yaml_text.MAX_BYTES, "a config file"), str(path))
     if root is None:
         log.warning("%s holds no settings, so the defaults apply.", path)
         return {}
@@ -82,7 +82,8 @@ def parse_overrides(overrides: Sequence[str]) -> Settings:
         if not equals_sign:
             raise UserError(f"Cannot make sense of '{override}'. Settings are written as section.key=value.")
         value: Any = text
-        if key not in _TEXT_KEYS:  # Text, such as a path, must not be read as YAML.
+        is_one_pattern = key in ("data.include", "data.exclude") and not (text.startswith("[") and text.endswith("]"))
+        if key not in _TEXT_KEYS and not is_one_pattern:  # Text, such as a path, must not be read as YAML.
             value = _node_value(yaml_text.parse(text, override), override)
         entries.append((key, Setting(value, "The command line")))
     return _to_layer(entries)
@@ -102,7 +103,11 @@ def with_values(config: AnyConfig, changes: dict[str, Any]) -> AnyConfig:
 
 def dump_config(config: Config) -> str:
     """Return YAML text that `read_settings` reads back as the same settings."""
-    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True, width=10_000)
+    values = dataclasses.asdict(config)
+    for section in (values["train"], values["evaluation"]):
+        if "\n" in section["dataset_path"]:
+            section["dataset_path"] = section["dataset_path"].split("\n")
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=10_000)
 
 
 def _with_whole_augment_preset(layer: Settings) -> Settings:
@@ -121,7 +126,7 @@ def _merge(schema: type[AnyConfig], layers: Iterable[Settings]) -> AnyConfig:
             merged = OmegaConf.merge(merged, _to_nested(layer))
         except OmegaConfBaseException as error:
             key = str(error.full_key).partition("[")[0]  # An item of a list is named as `key[index]`.
-            raise _bad_value(key, layer[key], reason=str(error).splitlines()[0]) from error
+            raise _bad_value(key, layer[key], reason=spellings.what_it_takes(key)) from error
     config = cast(AnyConfig, OmegaConf.to_object(merged))
     validate(config)
     return config
@@ -133,28 +138,13 @@ def _to_nested(layer: Settings) -> dict[str, Any]:
     for key, setting in layer.items():
         if setting.value == "???":  # OmegaConf's mark for a missing value, which a merge would pass over.
             raise _bad_value(key, setting, reason="Fill in a value")
-        if key not in _TEXT_KEYS and "${" in str(setting.value):
-            raise _bad_value(key, setting, reason="Write the value itself, since `${...}` is not expanded")
         section, _, name = key.rpartition(".")
         parent = nested.setdefault(section, {}) if section else nested
-        parent[name] = _for_omegaconf(key, setting.value)
+        try:
+            parent[name] = spellings.for_omegaconf(key, setting.value)
+        except ValueError as error:
+            raise _bad_value(key, setting, reason=str(error)) from None
     return nested
-
-
-def _for_omegaconf(key: str, value: Any) -> Any:
-    """Respell the values that OmegaConf would refuse or misread."""
-    if isinstance(value, list | tuple):
-        return [_for_omegaconf(key, item) for item in value]
-    if value is None and key in _TEXT_KEYS:
-        return ""
-    if not isinstance(value, str):
-        return value
-    if value == "auto" and _DEFAULTS[key] is None:
-        return None
-    if key not in _TEXT_KEYS and _WHOLE_NUMBER.fullmatch(value):
-        return int(float(value))
-    # Escape `${`, and any backslashes before it, so that a path cannot start an interpolation.
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
 
 
 def _bad_value(key: str, setting: Setting, reason: str) -> UserError:
@@ -197,7 +187,10 @@ def _to_layer(entries: Iterable[tuple[str, Setting]]) -> Settings:
     layer: Settings = {}
     renamed: Settings = {}
     for written_key, setting in entries:
-        translation = original.translate(written_key, setting.value)
+        try:
+            translation = original.translate(written_key, setting.value)
+        except ValueError as error:
+            raise _bad_value(written_key, setting, reason=str(error)) from None
         if translation is None:
             continue
         key, value = translation
@@ -219,11 +212,13 @@ def _check_key(key: str, origin: str) -> None:
         raise UserError(f"{origin}: {key} is a section. Put `key: value` lines under it, indented.")
     if key not in _DEFAULTS:
         nearest = max(_DEFAULTS, key=lambda known: _similarity(key.lower(), known.lower()))
-        raise UserError(f"{origin}: there is no setting {key}. Did you mean {nearest}?")
+        is_near = _similarity(key.lower(), nearest.lower()) >= _LEAST_SIMILARITY
+        advice = f"Did you mean {nearest}?" if is_near else "docs/configuration.md lists them all."
+        raise UserError(f"{origin}: there is no setting {key}. {advice}")
 
 
 def _similarity(first: str, second: str) -> float:
     """Compare two keys by their last parts as well as whole, since a key may sit in the wrong section."""
     whole = difflib.SequenceMatcher(a=first, b=second)
     last_parts = difflib.SequenceMatcher(a=first.rpartition(".")[2], b=second.rpartition(".")[2])
-    return whole.ratio() + last_parts.ratio()
+    return 0.2 * whole.ratio() + 0.8 * last_parts.ratio()

@@ -4,7 +4,9 @@ import re
 from typing import Any
 
 # These never change a result: the original ignores or overwrites them, or they only rename tensors.
-_UNUSED_KEYS = {"train.saveckp_freq", "train.cache_dataset", "optim.lr", "student.block_chunks"}
+_UNUSED_KEYS = {"train.saveckp_freq", "train.cache_dataset", "optim.lr", "student.block_chunks", "teacher.in_chans"}
+# The original's models for cells, which are not built here.
+_ONLY_IF_OFF = {"train.cell_augmentation", "student.channel_adaptive", "teacher.channel_adaptive"}
 # The original sets precision and sharding for each network. Here, those of the student's backbone apply to all.
 _PER_NETWORK_KEY = re.compile(
     r"compute_precision\.(grad_scaler|(teacher|student)\.(backbone|dino_head|ibot_head)\."
@@ -15,6 +17,10 @@ _STRATEGIES = {"NO_SHARD": "ddp", "SHARD_GRAD_OP": "fsdp", "FULL_SHARD": "fsdp_f
 
 def translate(key: str, value: Any) -> tuple[str, Any] | None:
     """Return a key and its value in our terms, or None if they have no effect. Our own keys pass unchanged."""
+    if key in _ONLY_IF_OFF:
+        if str(value).lower() not in ("false", "no", "off", "0", "none"):
+            raise ValueError("It is not supported: for cells, see augment.preset=microscopy and student.in_chans")
+        return None
     if key == "MODEL.WEIGHTS":
         return ("student.pretrained_weights", value) if value else None
     if key == "compute_precision.student.backbone.sharding_strategy":

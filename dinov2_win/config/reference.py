@@ -72,6 +72,8 @@ def _allowed_values(declaration: Declaration) -> str:
     bounds = declaration.bounds.wording
     if annotation is str:
         return "Text"
+    if annotation == list[str]:
+        return "A list of texts"
     if annotation is bool:
         return "`true`, `false`"
     if declaration.min_max:

@@ -20,10 +20,13 @@ from dinov2_win.config.declaration import (
     OnResume,
     declared_in,
     setting,
+    up_to,
 )
-from dinov2_win.model.architecture import Architecture, HeadShape
+from dinov2_win.model.architecture import LIMITS, Architecture, HeadShape
 
 CONFIG_VERSION = 1
+MAX_BATCH_SIZE = 1 << 16
+_SIDE = up_to(LIMITS["image_size"])
 
 # The width, the depth and the number of attention heads of each named model size.
 ARCHITECTURES = {
@@ -44,20 +47,28 @@ class Student:
         choices=tuple(ARCHITECTURES),
     )
     embed_dim: int | None = setting(
-        None, "The width: how many numbers describe each patch and each image. `auto` follows `arch`.", bounds=POSITIVE
+        None,
+        "The width: how many numbers describe each patch and each image. `auto` follows `arch`.",
+        bounds=up_to(LIMITS["embed_dim"]),
     )
-    depth: int | None = setting(None, "The number of transformer blocks. `auto` follows `arch`.", bounds=POSITIVE)
+    depth: int | None = setting(
+        None, "The number of transformer blocks. `auto` follows `arch`.", bounds=up_to(LIMITS["depth"])
+    )
     num_heads: int | None = setting(
-        None, "The number of attention heads, which must divide the width. `auto` follows `arch`.", bounds=POSITIVE
+        None,
+        "The number of attention heads, which must divide the width. `auto` follows `arch`.",
+        bounds=up_to(LIMITS["num_heads"]),
     )
     patch_size: int = setting(
         16,
         "The side, in pixels, of the squares that an image is cut into. Smaller patches see finer detail and cost "
         "more. It must divide the crop sizes.",
-        bounds=POSITIVE,
+        bounds=up_to(LIMITS["patch_size"]),
     )
     in_chans: int = setting(
-        3, "The number of channels in the images: 1 for gray, 3 for RGB, or more for multi-band.", bounds=POSITIVE
+        3,
+        "The number of channels in the images: 1 for gray, 3 for RGB, or more for multi-band.",
+        bounds=up_to(LIMITS["in_chans"]),
     )
     drop_path_rate: float = setting(
         0.3,
@@ -84,7 +95,7 @@ class Student:
         None,
         "The side, in pixels, that the position embedding covers. `auto` is the global crop size, unless `adapt` "
         "freezes the embedding, which then stays as it is.",
-        bounds=POSITIVE,
+        bounds=_SIDE,
     )
     ffn_layer: str = setting(
         "mlp",
@@ -99,6 +110,7 @@ class Student:
         0,
         "The number of registers: extra tokens that the model uses as scratch space, which keeps its patch features "
         "clean. The released `_reg` models have 4.",
+        bounds=up_to(LIMITS["num_register_tokens"], least=0),
     )
     interpolate_antialias: bool = setting(
         False, "Whether to antialias when the position embeddings are resized for an image of another size."
@@ -143,13 +155,13 @@ class Head:
     head_n_prototypes: int = setting(
         65536,
         "The number of prototypes: learned directions that act as made-up classes. More cost memory and time.",
-        bounds=POSITIVE,
+        bounds=up_to(1 << 22),
     )
     head_bottleneck_dim: int = setting(
-        256, "The width of the head's output, which is compared with each prototype.", bounds=POSITIVE
+        256, "The width of the head's output, which is compared with each prototype.", bounds=up_to(1 << 16)
     )
-    head_nlayers: int = setting(3, "The number of linear layers in the head, before the prototypes.", bounds=POSITIVE)
-    head_hidden_dim: int = setting(2048, "The width between those layers.", bounds=POSITIVE)
+    head_nlayers: int = setting(3, "The number of linear layers in the head, before the prototypes.", bounds=up_to(64))
+    head_hidden_dim: int = setting(2048, "The width between those layers.", bounds=up_to(1 << 16))
 
     @property
     def shape(self) -> HeadShape:
@@ -190,7 +202,9 @@ class Adapt:
     """Training [only a part](adapting.md#large-models-on-small-cards) of the backbone, which needs far less memory."""
 
     lora_rank: int = setting(
-        0, "The rank of the adapters on the queries and values of the frozen blocks. 0 means no adapters."
+        0,
+        "The rank of the adapters on the queries and values of the frozen blocks. 0 means no adapters.",
+        bounds=up_to(4096, least=0),
     )
     lora_scale: float = setting(1.0, "A factor on what each adapter adds.", bounds=POSITIVE)
     train_last_blocks: int | str = setting(
@@ -235,7 +249,7 @@ class Optim:
         100,
         "The run's length, unless `train.steps` or `train.passes` gives it. The other `_epochs` settings count as "
         "shares of this one.",
-        bounds=POSITIVE,
+        bounds=up_to(1_000_000),
     )
     warmup_epochs: float = setting(10, "The epochs over which the learning rate rises from 0 to its peak.")
     base_lr: float = setting(0.004, "The peak learning rate for a global batch of 1,024 images.")
@@ -277,15 +291,17 @@ class Optim:
 class Crops:
     """Each image is seen as two large global crops and several small local ones. The teacher sees only the former."""
 
-    global_crops_size: int = setting(224, "The side, in pixels, that a global crop is resized to.", bounds=POSITIVE)
+    global_crops_size: int = setting(224, "The side, in pixels, that a global crop is resized to.", bounds=_SIDE)
     global_crops_scale: list[float] = setting(
         [0.32, 1.0], "The share of the image's area that a global crop covers.", bounds=NONZERO_FRACTION, min_max=True
     )
-    local_crops_size: int = setting(96, "The side, in pixels, that a local crop is resized to.", bounds=POSITIVE)
+    local_crops_size: int = setting(96, "The side, in pixels, that a local crop is resized to.", bounds=_SIDE)
     local_crops_scale: list[float] = setting(
         [0.05, 0.32], "The share of the image's area that a local crop covers.", bounds=NONZERO_FRACTION, min_max=True
     )
-    local_crops_number: int = setting(8, "The number of local crops of each image. Fewer make a step cheaper.")
+    local_crops_number: int = setting(
+        8, "The number of local crops of each image. Fewer make a step cheaper.", bounds=up_to(256, least=0)
+    )
     blur_probabilities: list[float] = setting(
         [0.0, 0.9, 0.5],
         "The probabilities of blurring the first global crop, the second, and each local one. The released models "
@@ -344,12 +360,38 @@ class Augment:
 
 @dataclass
 class Data:
-    """How image files become numbers, and what happens when they cannot be read."""
+    """[Which files are used](own-data.md), how they become numbers, and what happens when they cannot be read.
 
+    A resumed run may choose its files in another way, as long as they come out the same.
+    """
+
+    include: list[str] = setting([], "Patterns of the only files to use, as with `--include`.", on_resume=OnResume.FREE)
+    exclude: list[str] = setting([], "Patterns of files to leave out, as with `--exclude`.", on_resume=OnResume.FREE)
+    image_folder: str = setting("", "Where a table's files are, as with `--image-folder`.", on_resume=OnResume.LOCAL)
+    file_column: str = setting("", "A table's column of files, as with `--file-column`.", on_resume=OnResume.FREE)
+    label_column: str = setting("", "Its column of classes, or `none`.", on_resume=OnResume.FREE)
+    split_column: str = setting("", "Its column of splits, or `none`.", on_resume=OnResume.FREE)
+    skip_masks: bool = setting(
+        True, "Whether to leave out files that are named as the masks of others.", on_resume=OnResume.FREE
+    )
+    val_fraction: float = setting(
+        0.2,
+        "The share of each class that is held out for validation, where one dataset has to be split.",
+        bounds=Bounds("above 0 and below 1", lambda share: 0 < share < 1),
+    )
+    tile_size: int = setting(
+        0,
+        "The side, in pixels, of the [tiles](own-data.md#very-large-images) that larger images count as. 0 leaves "
+        "them whole.",
+        bounds=Bounds("0, or from 8 to 8,192", lambda side: side == 0 or 8 <= side <= 8192),
+    )
+    min_tile_contrast: float = setting(
+        0.04, "A tile whose values span less than this share of the way from black to white is blank.", bounds=FRACTION
+    )
     mean: list[float] | None = setting(
         None,
         "What is subtracted from each channel, on a scale from 0 to 1. `auto` takes ImageNet's values for RGB, and "
-        "measures other images.",
+        "measures other images. One number stands for all channels.",
         bounds=FINITE,
     )
     std: list[float] | None = setting(
@@ -362,7 +404,7 @@ class Data:
         bounds=FINITE,
     )
     max_pixels: int = setting(
-        120_000_000,
+        150_000_000,
         "Images with more pixels are skipped unread, so that they cannot exhaust the memory.",
         bounds=POSITIVE,
         on_resume=OnResume.FREE,
@@ -387,7 +429,8 @@ class Train:
 
     dataset_path: str = setting(
         "",
-        "The images to train on, as with `--data`. They may move to another place, but must stay the same.",
+        "The images to train on, as with `--data`, or a list of several sources. They may move to another place, but "
+        "must stay the same.",
         on_resume=OnResume.LOCAL,
     )
     output_dir: str = setting(
@@ -399,21 +442,21 @@ class Train:
         64,
         "The micro-batch: the images that KoLeo compares and that masks are spread over, as on one card of the "
         "original. It need not fit in memory. As an exception, it may shrink on resume.",
-        bounds=POSITIVE,
+        bounds=up_to(MAX_BATCH_SIZE),
     )
     global_batch_size: int | None = setting(
         None,
         "The images in each step, over all ranks: a multiple of the micro-batch. `auto` is one micro-batch for each "
         "rank.",
-        bounds=POSITIVE,
+        bounds=up_to(1 << 20),
     )
     OFFICIAL_EPOCH_LENGTH: int = setting(
-        1250, "The steps in one of `optim.epochs`, whatever the size of the dataset.", bounds=POSITIVE
+        1250, "The steps in one of `optim.epochs`, whatever the size of the dataset.", bounds=up_to(10_000_000)
     )
     steps: int | None = setting(
         None,
         "The run's length in steps, as with `--steps`. `auto` leaves it to `passes`, or else to `optim.epochs`.",
-        bounds=POSITIVE,
+        bounds=up_to(100_000_000),
     )
     passes: float | None = setting(None, "The run's length as the number of times each image is seen.", bounds=POSITIVE)
     steps_min_max: list[int] = setting(
@@ -463,6 +506,7 @@ class Train:
         None,
         "The processes that read and crop images for each rank. With 0, the rank does that itself. `auto` follows the "
         "machine.",
+        bounds=up_to(256, least=0),
         on_resume=OnResume.LOCAL,
     )
     checkpoint_every: int = setting(
@@ -501,7 +545,7 @@ class Evaluation:
     image_size: int | None = setting(
         None,
         "The side, in pixels, at which images are evaluated. `auto` is 224, or the global crop size if smaller.",
-        bounds=POSITIVE,
+        bounds=_SIDE,
         on_resume=OnResume.FREE,
     )
     crop_fraction: float | None = setting(

@@ -6,6 +6,9 @@ from typing import Any
 from dinov2_win.config.declaration import Declaration
 from dinov2_win.config.schema import CONFIG_VERSION, DECLARATIONS, Config, flatten
 from dinov2_win.errors import UserError, check_format_version
+from dinov2_win.model.architecture import MAX_PATCHES_ALONG_A_SIDE
+
+_LARGEST_STATISTIC = 2.0
 
 
 def validate(config: Config) -> None:
@@ -49,8 +52,18 @@ def check_channel_settings(config: Config, channels: int) -> None:
     check_value_range("data.value_range", config.data.value_range, channels)
 
 
+def check_normalization_scale(config: Config) -> None:
+    """Refuse statistics of pixels from 0 to 255. A run that began with them is left to resume."""
+    for key, values in {"data.mean": config.data.mean, "data.std": config.data.std}.items():
+        if values and max(values) > _LARGEST_STATISTIC:
+            rescaled = [round(value / 255, 3) for value in values]
+            raise UserError(f"{key} is on a scale from 0 to 1, and {values} looks like 0 to 255. Write {rescaled}.")
+
+
 def check_patch_multiple(name: str, size: int, patch: int) -> None:
     """Refuse an image size that is no whole number of patches, and name the nearest sizes that are."""
+    if size > MAX_PATCHES_ALONG_A_SIDE * patch:
+        raise UserError(f"{name} ({size}) is over {MAX_PATCHES_ALONG_A_SIDE} patches of {patch}, which is the limit.")
     if size % patch:
         below = size // patch * patch
         above = below + patch
@@ -84,5 +97,5 @@ def _check_setting(key: str, value: Any, declaration: Declaration) -> None:
 
 
 def _check_one_per_channel(name: str, values: list[float] | None, channels: int) -> None:
-    if values is not None and len(values) != channels:
-        raise UserError(f"{name} needs one value for each of the {channels} channels, not {values}.")
+    if values is not None and len(values) not in (1, channels):
+        raise UserError(f"{name} needs one value, or one for each of the {channels} channels, not {values}.")

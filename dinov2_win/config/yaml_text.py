@@ -1,11 +1,7 @@
-"""From the bytes that an editor saved to YAML nodes. Scalars stay text, for the schema to convert."""
+"""From the text that people write to YAML nodes. Scalars stay text, for the schema to convert."""
 
-import locale
 import re
-import sys
-from pathlib import Path
 
-import charset_normalizer
 import yaml
 
 from dinov2_win.errors import UserError
@@ -14,11 +10,6 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 MAX_NODES = 20_000
 
-# What Windows editors and shells write. Left to choose among all encodings, the library guesses wrong on short files.
-_ANSI_CODE_PAGE = locale.getencoding() if sys.platform == "win32" else "cp1252"
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", _ANSI_CODE_PAGE]
-
-_LINE_BREAK = re.compile(r"\r\n?")
 # Web pages and e-mail turn indentation, and the space after a colon or a comma, into no-break spaces.
 _PASTED_SPACES = re.compile(r"(?m)(?:^|(?<=[:,]))[ \xa0]+")
 _QUOTED_WITH_BACKSLASH = re.compile(
@@ -31,23 +22,6 @@ _QUOTED_WITH_BACKSLASH = re.compile(
 )
 _DELIBERATE_ESCAPE = re.compile(r"\\\\|\\u[0-9a-fA-F]{4}|\\x[89A-F][0-9A-F]")
 _UNESCAPED_DRIVE = re.compile(r"[A-Za-z]:\\[^\\]")
-
-
-def read_text(path: Path) -> str:
-    """Return a config file's text, whichever of the usual encodings it was saved in."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    if len(raw) > MAX_BYTES:
-        raise UserError(f"{path} is larger than {MAX_BYTES // 1024} KiB, so it cannot be a config file.")
-
-    # The default threshold refuses text that looks unlike prose, as a config may.
-    decoded = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=1.0).best()
-    if decoded is None:
-        raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
-    return _LINE_BREAK.sub("\n", str(decoded))
 
 
 def parse(text: str, origin: str) -> yaml.Node | None:

@@ -1,6 +1,6 @@
 """From image files to batches.
 
-specs.py opens a dataset, which is only an index of its images. For each micro-batch, loader.py asks sampler.py which
+datasets/ opens a dataset, which is only an index of its images. For each micro-batch, loader.py asks sampler.py which
 images come next. A worker process decodes them and cuts their crops (multi_crop.py), and the training device augments
 those. views.py is the recipe that both follow. For evaluation, preprocessing.py makes one plain view of each image.
 

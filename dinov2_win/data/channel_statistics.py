@@ -7,8 +7,8 @@ import numpy as np
 
 from dinov2_win.config.schema import Data
 from dinov2_win.data.corrupt_images import Skipped, too_many
-from dinov2_win.data.dataset import Dataset
-from dinov2_win.data.decoding import Decoding, decode, read_channels, subsample, value_limits
+from dinov2_win.data.datasets.dataset import Dataset
+from dinov2_win.data.decoding import Decoding, decode, sample_values, subsample, value_limits
 from dinov2_win.data.source import Source, UnreadableImage
 from dinov2_win.system import waiting
 
@@ -39,7 +39,7 @@ def _measure_value_range(dataset: Dataset, decoding: Decoding) -> list[float] | 
 
     One range for each channel, shared by all images, keeps both a dim channel's contrast and each image's spectrum.
     """
-    samples = _sample_pixels(dataset, lambda source: read_channels(source, decoding)[0])
+    samples = _sample_pixels(dataset, lambda source: sample_values(source, decoding, _SAMPLED_SIDE))
     deep_samples = [pixels for pixels in samples if pixels.dtype != np.uint8]
     if not deep_samples:
         return None

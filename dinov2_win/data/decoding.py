@@ -6,10 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from dinov2_win.data.formats import Detail, read_image
+from dinov2_win.config.schema import Data
+from dinov2_win.data.formats import Detail, full_detail, read_image
+from dinov2_win.data.raw_image import RawImage
 from dinov2_win.data.source import Source, UnreadableImage
 
 _PERCENTILES = (0.1, 99.9)
+_BAND_VALUES = 1 << 22  # that are converted at a time, so that a large image is never held in floats
+_SHRUNK_FROM_PIXELS = 1 << 25
+_SHRINKING_MARGIN = 2  # times the resolution that is needed
 
 
 @dataclass(frozen=True)
@@ -18,23 +23,32 @@ class Decoding:
 
     channels: int = 3
     value_range: Sequence[float] | None = None  # Black and white in a deeper image: one pair, or one for each channel.
-    max_pixels: int = 120_000_000
+    max_pixels: int = Data.max_pixels
 
 
-def _full_detail(width: int, height: int) -> float:
-    return 1.0
-
-
-def decode(source: Source, decoding: Decoding, detail: Detail = _full_detail) -> np.ndarray:
+def decode(source: Source, decoding: Decoding, detail: Detail = full_detail) -> np.ndarray:
     """Return an image as uint8 [H, W, C], or raise `UnreadableImage`.
 
-    `detail` is called once, with the image's full size. A JPEG may come back as much smaller as its answer allows.
+    `detail` is called once, with the image's full size. A JPEG, or a huge image of any format, may come back as much
+    smaller as its answer allows.
     """
-    values, alpha = read_channels(source, decoding, detail)
-    pixels = values if values.dtype == np.uint8 else _to_8_bits(values, decoding.value_range)
-    if alpha is not None:
-        over_white = pixels * alpha + 255 * (1 - alpha)
-        pixels = over_white.round().astype(np.uint8)
+    fractions = []
+
+    def noting_detail(width: int, height: int) -> float:
+        fractions.append(detail(width, height))
+        return fractions[0]
+
+    raw = _read_for(source, decoding, noting_detail)
+    height, width, bands = raw.values.shape
+    limits = None if raw.values.dtype == np.uint8 else _limits(raw, decoding.value_range or source.value_range)
+    factor = 1
+    if height * width > _SHRUNK_FROM_PIXELS:
+        factor = max(int(1 / (_SHRINKING_MARGIN * fractions[0])), 1)
+
+    rows = max(_BAND_VALUES // (width * bands * factor), 1) * factor
+    parts = [_shrunk(_to_pixels(raw, slice(top, top + rows), limits), factor) for top in range(0, height, rows)]
+    del raw
+    pixels = parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     if pixels.shape[2] == decoding.channels:
         return pixels
@@ -44,23 +58,9 @@ def decode(source: Source, decoding: Decoding, detail: Detail = _full_detail) ->
     return pixels.repeat(3, axis=2)
 
 
-def read_channels(
-    source: Source, decoding: Decoding, detail: Detail = _full_detail
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """Return an image's values as they are stored [H, W, C], and any opacity [H, W, 1] from 0 to 1."""
-    values, has_alpha = read_image(source, decoding.channels, decoding.max_pixels, detail)
-
-    alpha = None
-    if has_alpha and values.shape[2] != decoding.channels:  # A model that takes every channel gets this one as data.
-        opaque = np.iinfo(values.dtype).max if np.issubdtype(values.dtype, np.integer) else 1
-        alpha = np.clip(values[..., -1:] / np.float32(opaque), 0, 1)
-        values = values[..., :-1]
-
-    channels = values.shape[2]
-    is_gray_and_rgb = {channels, decoding.channels} == {1, 3}  # `decode` converts between these.
-    if channels != decoding.channels and not is_gray_and_rgb:
-        raise UnreadableImage(f"it has {channels} bands, but the model takes {decoding.channels} (student.in_chans)")
-    return values, alpha
+def sample_values(source: Source, decoding: Decoding, side: int) -> np.ndarray:
+    """Return a `subsample` of an image's values as they are stored, without any opacity."""
+    return _sample(_read_for(source, decoding, full_detail), side)
 
 
 def value_limits(values: np.ndarray) -> tuple[float, float]:
@@ -85,20 +85,49 @@ def subsample(values: np.ndarray, side: int) -> np.ndarray:
     return values[::row_step, ::column_step]
 
 
-def _to_8_bits(values: np.ndarray, value_range: Sequence[float] | None) -> np.ndarray:
-    """Map `value_range`, or else the image's own range, onto 0 to 255. NaN becomes black."""
-    value_range = value_range or value_limits(subsample(values, side=256))
-    limits = np.array(value_range, np.float32).reshape(-1, 2)  # [1 or C, 2]
-    if len(limits) not in (1, values.shape[2]):
-        limits = limits[:1]
-    low, high = limits.T
+def _read_for(source: Source, decoding: Decoding, detail: Detail) -> RawImage:
+    """Read an image, and refuse it if its channels do not suit the model."""
+    raw = read_image(source, decoding.channels, decoding.max_pixels, detail)
+    if raw.values.shape[2] == decoding.channels:  # A model that takes every channel gets any opacity as data.
+        raw = raw._replace(has_alpha=False)
+    channels = raw.values.shape[2] - 1 if raw.has_alpha else raw.values.shape[2]
+    is_gray_and_rgb = {channels, decoding.channels} == {1, 3}  # `decode` converts between these.
+    if channels != decoding.channels and not is_gray_and_rgb:
+        raise UnreadableImage(f"it has {channels} bands, but the model takes {decoding.channels} (student.in_chans)")
+    return raw
 
-    # All in place, since the image may be large.
-    with np.errstate(all="ignore"):
-        scaled = values.astype(np.float32)
-        scaled -= low
-        scaled *= 255 / (high - low)
-        np.nan_to_num(scaled, copy=False)
-        scaled.clip(0, 255, out=scaled)
-        scaled.round(out=scaled)
-        return scaled.astype(np.uint8)
+
+def _sample(raw: RawImage, side: int) -> np.ndarray:
+    values = subsample(raw.values[..., :-1] if raw.has_alpha else raw.values, side)
+    return values if values.dtype == np.uint8 else raw.with_nan(values)
+
+
+def _limits(raw: RawImage, given: Sequence[float] | None) -> np.ndarray:
+    """Return black and white [1 or C, 2]: as `given`, or as the file says, or else from the image's own values."""
+    sample = _sample(raw, side=256)
+    limits = np.array(given or raw.value_range or value_limits(sample), np.float32).reshape(-1, 2)
+    return limits if len(limits) == sample.shape[2] else limits[:1]
+
+
+def _to_pixels(raw: RawImage, rows: slice, limits: np.ndarray | None) -> np.ndarray:
+    """Return some rows in 8 bits. Gaps become black, and transparent parts white."""
+    stored = raw.values[rows]
+    values = stored[..., :-1] if raw.has_alpha else stored
+    if limits is None:
+        pixels = 255 - values if raw.is_inverted else values
+    else:
+        black, white = limits.T[::-1] if raw.is_inverted else limits.T
+        with np.errstate(all="ignore"):
+            scaled = (raw.with_nan(values).astype(np.float32) - black) * (255 / (white - black))
+            pixels = np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8)
+    if not raw.has_alpha:
+        return pixels
+    opaque = np.iinfo(stored.dtype).max if np.issubdtype(stored.dtype, np.integer) else 1
+    alpha = np.clip(stored[..., -1:] / np.float32(opaque), 0, 1)
+    return (pixels * alpha + 255 * (1 - alpha)).round().astype(np.uint8)
+
+
+def _shrunk(pixels: np.ndarray, factor: int) -> np.ndarray:
+    if factor == 1:
+        return pixels
+    return np.dstack([Image.fromarray(plane).reduce(factor) for plane in np.moveaxis(pixels, 2, 0)])

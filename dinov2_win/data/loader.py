@@ -13,7 +13,7 @@ from dinov2_win.data import multi_crop
 from dinov2_win.data.augment import normalize
 from dinov2_win.data.availability import map_patiently
 from dinov2_win.data.batches import MicroBatch
-from dinov2_win.data.dataset import Dataset
+from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.multi_crop import CropJob
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.data.sampler import Purpose, Sampler, random_stream

@@ -1,5 +1,6 @@
 """How a trained model expects its images, and the worker's job that prepares one view of each for evaluation."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from dinov2_win.config import Config
+from dinov2_win.config.schema import Data
 from dinov2_win.data.boxes import Box, random_box
 from dinov2_win.data.decoding import Decoding, decode
 from dinov2_win.data.source import Source, UnreadableImage
@@ -53,9 +55,21 @@ class Preprocessing:
         return cls(
             image_size=config.evaluation.image_size or usual.image_size,
             crop_fraction=config.evaluation.crop_fraction or usual.crop_fraction,
-            mean=config.data.mean or usual.mean,
-            std=config.data.std or usual.std,
-            value_range=config.data.value_range,
+            mean=usual.mean,
+            std=usual.std,
+        ).with_settings(config.data)
+
+    def with_settings(self, settings: Data) -> "Preprocessing":
+        """Return this with the normalization and the range that `settings` give, where they are not `auto`."""
+
+        def for_each_channel(given: list[float] | None, own: Sequence[float]) -> Sequence[float]:
+            return given * (len(own) // len(given)) if given else own
+
+        return dataclasses.replace(
+            self,
+            mean=for_each_channel(settings.mean, self.mean),
+            std=for_each_channel(settings.std, self.std),
+            value_range=settings.value_range or self.value_range,
         )
 
     @property

@@ -3,7 +3,12 @@
 import contextlib
 import gzip
 import io
-from collections.abc import Iterator
+import lzma
+import os
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO, NamedTuple, cast
 
 import numpy as np
@@ -11,7 +16,35 @@ import numpy as np
 from dinov2_win.data.availability import check_reachable
 from dinov2_win.system import files
 
+MAX_ZIPPED_BYTES = 2 << 30  # of one member, which is unpacked into memory
+
 _GZIP_MAGIC = b"\x1f\x8b"
+_ZIP_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the two fields between it and the data.
+
+
+class ZipEntry(NamedTuple):
+    """What a zip file's directory says of a member, besides its place."""
+
+    method: int
+    size: int  # when it is unpacked
+    crc: int
+
+
+class Window(NamedTuple):
+    """A rectangle in an upright image, in pixels."""
+
+    left: int
+    top: int
+    width: int
+    height: int
+
+    @property
+    def right(self) -> int:
+        return self.left + self.width
+
+    @property
+    def bottom(self) -> int:
+        return self.top + self.height
 
 
 class Source(NamedTuple):
@@ -23,10 +56,18 @@ class Source(NamedTuple):
     size: int | None = None
     pixels: np.ndarray | None = None
     container: str = ""  # The dataset's folder or archive. If that is gone too, the image is not at fault.
+    zip_entry: ZipEntry | None = None
+    frame: int = 0  # of a DICOM file
+    window: Window | None = None  # for a tile
+    value_range: Sequence[float] | None = None  # Black and white in the whole image that a tile is from.
 
 
 class UnreadableImage(Exception):
     """One image is corrupt or unsuitable. The message completes "Skipping NAME: ..."."""
+
+
+# What reading a file's bytes can raise, if it is gone or its compressed form is corrupt.
+READ_ERRORS = (OSError, EOFError, struct.error, zlib.error, lzma.LZMAError, zipfile.BadZipFile, UnreadableImage)
 
 
 def open_file(source: Source) -> BinaryIO:
@@ -46,8 +87,19 @@ def open_image_bytes(source: Source) -> Iterator[BinaryIO]:
             yield file
             return
         file.seek(source.offset)
-        member = file.read(source.size)
+        member = _unzip(file, source.size, source.zip_entry) if source.zip_entry else file.read(source.size)
         if member.startswith(_GZIP_MAGIC):  # Some of ImageNet-22k's images are compressed.
             yield cast(BinaryIO, gzip.GzipFile(fileobj=io.BytesIO(member)))
         else:
             yield io.BytesIO(member)
+
+
+def _unzip(file: BinaryIO, packed_size: int, entry: ZipEntry) -> bytes:
+    """Read the member whose header comes next. `ZipFile` would first read the whole directory, for each image."""
+    if entry.size > MAX_ZIPPED_BYTES:
+        raise UnreadableImage(f"it unpacks to more than {MAX_ZIPPED_BYTES >> 30} GiB. Take it out of the zip file")
+    file.seek(sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))), os.SEEK_CUR)
+    info = zipfile.ZipInfo()
+    info.compress_type, info.file_size, info.CRC = entry
+    info.compress_size = packed_size
+    return zipfile.ZipExtFile(file, "r", info).read(entry.size + 1)  # Reading to the end checks the CRC.

@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from dinov2_win.config import Config, resolve, with_values
-from dinov2_win.data.specs import BUNDLED_TRAIN
+from dinov2_win.data.datasets.specs import BUNDLED_TRAIN
 from dinov2_win.diagnostics.measurement import (
     Builder,
     Row,

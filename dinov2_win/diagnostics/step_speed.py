@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from dinov2_win.config import Config, resolve, with_values
-from dinov2_win.data.specs import BUNDLED_TRAIN
+from dinov2_win.data.datasets.specs import BUNDLED_TRAIN
 from dinov2_win.data.views import dinov2_views
 from dinov2_win.diagnostics.card_activity import measure_activity
 from dinov2_win.diagnostics.measurement import (

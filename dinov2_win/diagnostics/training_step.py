@@ -9,8 +9,8 @@ import torch
 
 from dinov2_win.config import Config, resolve, with_values
 from dinov2_win.data.corrupt_images import CorruptImageReport
+from dinov2_win.data.datasets.opening import open_dataset
 from dinov2_win.data.loader import Loader
-from dinov2_win.data.specs import open_dataset
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.system import hardware
 from dinov2_win.training import train_state

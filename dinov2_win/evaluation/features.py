@@ -15,7 +15,7 @@ from dinov2_win.config.schema import Data
 from dinov2_win.data.augment import normalize
 from dinov2_win.data.availability import map_patiently
 from dinov2_win.data.corrupt_images import CorruptImageReport, Skipped, too_many
-from dinov2_win.data.dataset import Dataset
+from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.preprocessing import Preprocessing, ViewJob, make_views
 from dinov2_win.data.worker_pool import WorkerPool
 from dinov2_win.distributed.agreement import failing_together
@@ -23,6 +23,7 @@ from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.fast_paths import optimize_for_inference
 from dinov2_win.model.vit import VisionTransformer
+from dinov2_win.system.progress import Ticker
 from dinov2_win.system.transfer import upload
 from dinov2_win.weights.backbone import BackboneWeights
 
@@ -163,6 +164,7 @@ class FeatureExtractor:
             values = torch.zeros(len(indices), self.feature_dim(for_probe))
             readable = torch.zeros(len(indices), dtype=torch.uint8)
         skipped: Skipped = {}
+        ticker = Ticker("Computing features", "images", len(indices))
         syncs = math.ceil(len(batches) / (self.dist_ctx.size * _BATCHES_BETWEEN_SYNCS))
         for _ in range(syncs):
             with failing_together(self.dist_ctx):  # The ranks wait for each other at the end of this block.
@@ -170,6 +172,7 @@ class FeatureExtractor:
                     values[rows] = batch.values
                     readable[rows] = batch.readable
                     skipped |= batch.skipped
+                    ticker.advance(len(batch.values) * self.dist_ctx.size)
         stream.close()  # This ends the workers.
         return values, readable, skipped
 

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from dinov2_win.data.dataset import UNLABELED, Dataset
-from dinov2_win.data.specs import open_dataset
+from dinov2_win.config.schema import Data
+from dinov2_win.data.datasets import splits
+from dinov2_win.data.datasets.dataset import UNLABELED, Dataset
+from dinov2_win.data.datasets.opening import open_files
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.metrics import LabeledDataset
 from dinov2_win.evaluation.options import ScoredData
@@ -17,9 +19,16 @@ from dinov2_win.system import files
 log = logging.getLogger(__name__)
 
 
-def open_scored_data(data: ScoredData, train_classes: list[str], real_labels: str | None) -> LabeledDataset:
-    """Open `data`, with its labels numbered for a classifier of `train_classes`."""
-    dataset = open_dataset(data.spec)
+def open_files_to_score(text: str, settings: Data) -> Dataset:
+    """Return a dataset's validation split, or all its files if it has none."""
+    files = open_files(text, settings)
+    return splits.validation_part(files) or files
+
+
+def label_scored_data(
+    dataset: Dataset, data: ScoredData, train_classes: list[str], real_labels: str | None
+) -> LabeledDataset:
+    """Number the labels of `dataset`, which was opened from `data`, for a classifier of `train_classes`."""
     if data.metric == "imagenet_real_accuracy":
         if real_labels:
             labels = _read_label_lists(files.full_path(real_labels), dataset, len(train_classes))

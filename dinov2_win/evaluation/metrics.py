@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dinov2_win.data.dataset import UNLABELED, Dataset
+from dinov2_win.data.datasets.dataset import UNLABELED, Dataset
+from dinov2_win.data.datasets.splits import too_few_classes
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.features import FeatureExtractor, Features
 
@@ -32,21 +33,19 @@ class LabeledDataset:
         """Match the class folders of `dataset` to `classes` by name. Without those, it defines the classes itself."""
         fewest_classes = 1 if classes else 2
         if len(dataset.classes) < fewest_classes:
-            raise UserError(
-                f"{dataset.description} needs a subfolder of images for each class, and it has {len(dataset.classes)}."
-            )
+            raise too_few_classes(dataset)
         classes = classes or dataset.classes
         unknown_classes = sorted(set(dataset.classes) - set(classes))
         if unknown_classes:
             raise UserError(
                 f"{dataset.description} has classes that the training images lack: {', '.join(unknown_classes[:10])}. "
-                f"Classes are matched by folder name; the training images have {', '.join(classes[:10])}."
+                f"Classes are matched by name; the training images have {', '.join(classes[:10])}."
             )
 
         labels = dataset.labels(classes)
         unlabeled = np.count_nonzero(labels == UNLABELED)
         if unlabeled:
-            log.warning("Leaving out %d images of %s that lie in no class folder.", unlabeled, dataset.description)
+            log.warning("Leaving out %d images of %s that have no class.", unlabeled, dataset.description)
         return cls(dataset, classes, labels[:, None], metric)
 
     @property

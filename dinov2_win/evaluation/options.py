@@ -69,6 +69,7 @@ class EvaluateOptions:
     val_data: ScoredData
     output_dir: str
     protocol: KnnOptions | LinearOptions | LogRegOptions
+    is_one_dataset: bool = False  # whether the two are one, which is to be split
     batch_size: int | None = None
     real_labels: str | None = None  # the JSON file that the metric imagenet_real_accuracy needs
     config: Config = field(default_factory=Config)

@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 
-from dinov2_win.data.specs import open_dataset
+from dinov2_win.data.datasets import splits, summary
+from dinov2_win.data.datasets.dataset import Dataset
+from dinov2_win.data.datasets.opening import open_files
+from dinov2_win.data.datasets.pieces import cut_into_pieces
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation import knn, linear, logreg, results
 from dinov2_win.evaluation.features import FeatureExtractor
-from dinov2_win.evaluation.labels import open_scored_data
+from dinov2_win.evaluation.labels import label_scored_data, open_files_to_score
 from dinov2_win.evaluation.metrics import LabeledDataset, LabeledFeatures
 from dinov2_win.evaluation.options import EvaluateOptions, KnnOptions, LinearOptions, LogRegOptions, ScoredData
 from dinov2_win.evaluation.setup import load_for_eval, resources_for
@@ -32,10 +35,14 @@ class Evaluation:
         self.dist_ctx = dist_ctx
         self.options = options
         self.folder = folder
-        self.train = LabeledDataset.of(open_dataset(options.train_data))
-        self.val = self._open(options.val_data)
-
+        train_files, val_files = _open_splits(options)
         backbone = _load_backbone(options)
+        self._channels = backbone.arch.in_chans
+        self.train = LabeledDataset.of(self._images_in(train_files))
+        self.val = self._label(val_files, options.val_data)
+        if dist_ctx.is_main:
+            summary.report_duplicates(train_files, val_files)
+
         self.weights_digest = backbone.digest()
         self._check_ranks_have_same_inputs()
         resources = resources_for(dist_ctx, options.config, options.batch_size)
@@ -82,7 +89,13 @@ class Evaluation:
         return logreg.evaluate(train, val, selection, protocol, device)
 
     def _open(self, data: ScoredData) -> LabeledDataset:
-        return open_scored_data(data, self.train.classes, self.options.real_labels)
+        return self._label(open_files_to_score(data.spec, self.options.config.data), data)
+
+    def _label(self, files: Dataset, data: ScoredData) -> LabeledDataset:
+        return label_scored_data(self._images_in(files), data, self.train.classes, self.options.real_labels)
+
+    def _images_in(self, files: Dataset) -> Dataset:
+        return cut_into_pieces(files, self.options.config.data, self._channels)
 
     def _check_ranks_have_same_inputs(self) -> None:
         inputs = (self.weights_digest, str(self.train.dataset.fingerprint), str(self.val.dataset.fingerprint))
@@ -108,6 +121,14 @@ class Evaluation:
             log.info("  %5.1f%%  %s", per_class[name], name)
         details = self.folder / results.LATEST_FILE
         log.info("Top-1 %.2f%%, top-5 %.2f%%. Details: %s", result["top1"], result["top5"], details)
+
+
+def _open_splits(options: EvaluateOptions) -> splits.Splits:
+    settings = options.config.data
+    files = open_files(options.train_data, settings)
+    if options.is_one_dataset:
+        return splits.split_in_two(files, settings.val_fraction)
+    return splits.Splits(splits.training_part(files), open_files_to_score(options.val_data.spec, settings))
 
 
 def _load_backbone(options: EvaluateOptions) -> BackboneWeights:

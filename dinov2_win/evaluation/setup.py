@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from dinov2_win.config import Config
-from dinov2_win.config.validation import check_channel_settings
+from dinov2_win.config.validation import check_channel_settings, check_normalization_scale
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.evaluation.features import Resources
 from dinov2_win.system import hardware
@@ -21,14 +21,8 @@ def load_for_eval(weights: str, config: Config, arch_overrides: Mapping[str, Any
     backbone = backbone.with_eval_size(config.evaluation.image_size, config.evaluation.crop_fraction)
 
     check_channel_settings(config, backbone.arch.in_chans)
-    stored = backbone.preprocessing
-    preprocessing = dataclasses.replace(
-        stored,
-        mean=config.data.mean or stored.mean,
-        std=config.data.std or stored.std,
-        value_range=config.data.value_range or stored.value_range,
-    )
-    return dataclasses.replace(backbone, preprocessing=preprocessing)
+    check_normalization_scale(config)
+    return dataclasses.replace(backbone, preprocessing=backbone.preprocessing.with_settings(config.data))
 
 
 def resources_for(dist_ctx: DistContext, config: Config, batch_size: int | None) -> Resources:

@@ -2,6 +2,18 @@
 
 from dataclasses import dataclass
 
+# The most that a setting or a file may ask for. Each is far beyond any published model.
+LIMITS = {
+    "embed_dim": 16384,
+    "depth": 256,
+    "num_heads": 256,
+    "patch_size": 256,
+    "image_size": 8192,
+    "in_chans": 1024,
+    "num_register_tokens": 256,
+}
+MAX_PATCHES_ALONG_A_SIDE = 256
+
 
 @dataclass(frozen=True)
 class Architecture:

@@ -7,8 +7,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from dinov2_win.data.dataset import Dataset
-from dinov2_win.data.fingerprint import Fingerprint
+from dinov2_win.data.datasets.dataset import Dataset
+from dinov2_win.data.datasets.fingerprint import Fingerprint
 from dinov2_win.system import files
 
 
@@ -20,7 +20,7 @@ def record(dataset: Dataset) -> dict[str, Any]:
 def write_names(path: Path, dataset: Dataset) -> None:
     """Keep the image names in a file of their own, since there may be too many for every checkpoint to repeat."""
     with files.best_effort("keep the names of the images"):
-        content = json.dumps({"listing": dataset.fingerprint.listing, "names": _names(dataset)})
+        content = json.dumps({"listing": dataset.fingerprint.listing, "names": list(dataset.names())})
         files.write_atomically(path, zlib.compress(content.encode(), level=1))
 
 
@@ -47,7 +47,7 @@ def describe_changes(saved: dict[str, Any], names_path: Path, dataset: Dataset) 
 def _added_and_removed(earlier: set[str] | None, dataset: Dataset) -> list[str]:
     if earlier is None:
         return []
-    names = set(_names(dataset))
+    names = set(dataset.names())
     differences = {"added": names - earlier, "removed": earlier - names}
     return [_count(found, verb) for verb, found in differences.items() if found]
 
@@ -55,10 +55,6 @@ def _added_and_removed(earlier: set[str] | None, dataset: Dataset) -> list[str]:
 def _count(names: Collection[str], verb: str) -> str:
     examples = ", ".join(sorted(names)[:3]) + (", ..." if len(names) > 3 else "")
     return f"{len(names)} {verb} ({examples})"
-
-
-def _names(dataset: Dataset) -> list[str]:
-    return [dataset.name(index) for index in range(len(dataset))]
 
 
 def _read_names(path: Path, listing: str) -> set[str] | None:

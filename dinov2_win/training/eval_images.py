@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dinov2_win.data.dataset import Dataset
+from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.metrics import LabeledDataset
+from dinov2_win.training.run_data import RunData
 
 log = logging.getLogger(__name__)
 
@@ -32,19 +33,22 @@ class EvalImages:
     knn: KnnTask | None = None  # there is none without labels
 
 
-def choose_eval_images(train: Dataset, val: Dataset | None, max_images: int) -> EvalImages:
-    """Use the training images as the bank if their classes match, and otherwise half of the validation images."""
+def choose_eval_images(data: RunData, max_images: int) -> EvalImages:
+    """Use the training images as the bank if they have the classes, and otherwise half of the validation images."""
+    train = data.val_bank or data.train
+    val = data.val
     rng = np.random.default_rng(0)
     if val is None:
         return EvalImages(train, _sample(np.arange(len(train)), min(max_images, _UNLABELED_IMAGES), rng))
 
-    queries = LabeledDataset.of(val)
-    if train.classes == val.classes and train.fingerprint != val.fingerprint:
+    has_the_classes = len(train.classes) > 1 and set() < set(val.classes) <= set(train.classes)
+    if has_the_classes and train.fingerprint != val.fingerprint:
         bank = LabeledDataset.of(train)
+        queries = LabeledDataset.of(val, bank.classes)
         bank_indices = bank.indices
         query_indices = queries.indices
     else:
-        bank = queries
+        bank = queries = LabeledDataset.of(val)
         bank_indices, query_indices = _split_each_class(queries, rng)
     bank_indices = _sample(bank_indices, max_images, rng)
     query_indices = _sample(query_indices, max_images, rng)

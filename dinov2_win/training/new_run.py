@@ -3,13 +3,13 @@
 import dataclasses
 from typing import NamedTuple
 
-from dinov2_win.config import OnResume, ResolvedConfig, flatten, keys_with, resolve, with_values
+from dinov2_win.config import Config, OnResume, ResolvedConfig, flatten, keys_with, resolve, with_values
 from dinov2_win.data.channel_statistics import measure_channel_statistics
-from dinov2_win.data.dataset import Dataset
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.method.frozen_teacher import FrozenTeacher
 from dinov2_win.training.initial_weights import read_initial_weights
 from dinov2_win.training.request import TrainRequest
+from dinov2_win.training.run_data import RunData
 from dinov2_win.weights.backbone import Tensors
 
 
@@ -19,20 +19,29 @@ class NewRun(NamedTuple):
     config: ResolvedConfig  # with nothing left open that shapes the result
     tensors: Tensors  # on the main rank: any weights that are not drawn at random
     frozen_teacher: FrozenTeacher | None
+    data: RunData
 
 
-def resolve_new_run(dist_ctx: DistContext, request: TrainRequest, dataset: Dataset) -> NewRun:
+def resolve_new_run(dist_ctx: DistContext, request: TrainRequest, files: RunData) -> NewRun:
     """Let the main rank read the weights and measure the images, and tell the others what follows from them."""
-    main_values = frozen_teacher = None
+    config = request.config
     tensors: Tensors = {}
+    frozen_teacher = None
     if dist_ctx.is_main:
-        config, tensors, frozen_teacher = read_initial_weights(request.config, request.cli_keys)
-        data_settings = measure_channel_statistics(dataset, config.student.in_chans, config.data)
-        config = dataclasses.replace(config, data=data_settings)
-        main_values = flatten(resolve(config, ranks=dist_ctx.size, dataset_size=len(dataset)))
+        config, tensors, frozen_teacher = read_initial_weights(config, request.cli_keys)
+    config = _as_on_the_main_rank(dist_ctx, config)
 
-    # The main rank decides for all, except for the settings that belong to each machine.
-    main_values, frozen_teacher = dist_ctx.broadcast_object((main_values, frozen_teacher))
+    data = files.cut(config)
+    if dist_ctx.is_main:
+        data_settings = measure_channel_statistics(data.train, config.student.in_chans, config.data)
+        config = dataclasses.replace(config, data=data_settings)
+    config = _as_on_the_main_rank(dist_ctx, config)
+    resolved = resolve(config, ranks=dist_ctx.size, dataset_size=len(data.train))
+    return NewRun(resolved, tensors, dist_ctx.broadcast_object(frozen_teacher), data)
+
+
+def _as_on_the_main_rank(dist_ctx: DistContext, config: Config) -> Config:
+    """The main rank decides for all, except for the settings that belong to each machine."""
+    main_values = dist_ctx.broadcast_object(flatten(config))
     local_keys = keys_with(OnResume.LOCAL)
-    shared = {key: value for key, value in main_values.items() if key not in local_keys}
-    return NewRun(resolve(with_values(request.config, shared)), tensors, frozen_teacher)
+    return with_values(config, {key: value for key, value in main_values.items() if key not in local_keys})

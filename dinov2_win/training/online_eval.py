@@ -39,20 +39,20 @@ class OnlineEvaluator:
         self._folder = setup.folder
         self._report = report
         self._distills = setup.frozen_teacher is not None
-        self._corrupt_images = {setup.dataset.description: corrupt_images}  # by dataset, so each is reported once
-        self._images = choose_eval_images(setup.dataset, setup.val_dataset, settings.max_images)
+        self._corrupt_images = {setup.data.train.description: corrupt_images}  # by dataset, so each is reported once
+        self._images = choose_eval_images(setup.data, settings.max_images)
 
         tenth_of_the_run = min(max(config.total_steps // 10, 100), 5000)
         self._period = tenth_of_the_run if settings.knn_every is None else settings.knn_every
 
         # Scores on other images or at another size do not compare, so each such choice has a history of its own.
         view = (settings.max_images, settings.image_size, settings.crop_fraction)
-        if setup.val_dataset is None:
+        if setup.data.val is None:
             self._history_key = self._first_release_key = repr((None, *view))
         else:
-            bank_and_queries = (str(self._images.dataset.fingerprint), str(setup.val_dataset.fingerprint))
+            bank_and_queries = (str(self._images.dataset.fingerprint), str(setup.data.val.fingerprint))
             self._history_key = repr((*bank_and_queries, *view))
-            self._first_release_key = repr((setup.val_dataset.fingerprint.listing, *view))
+            self._first_release_key = repr((setup.data.val.fingerprint.listing, *view))
         self._histories = {self._history_key: History()}
 
     @property

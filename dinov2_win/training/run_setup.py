@@ -11,15 +11,15 @@ from typing import Any
 from torch import Tensor
 
 from dinov2_win.config import OnResume, ResolvedConfig, flatten, keys_with
-from dinov2_win.data.dataset import Dataset
-from dinov2_win.data.specs import open_dataset
+from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.method.frozen_teacher import FrozenTeacher
 from dinov2_win.system import files, logs
-from dinov2_win.training import data_record, resume, run_folder
+from dinov2_win.training import data_record, resume, run_data, run_folder
 from dinov2_win.training.new_run import resolve_new_run
 from dinov2_win.training.request import TrainRequest
+from dinov2_win.training.run_data import RunData
 from dinov2_win.weights import checkpoints
 
 log = logging.getLogger(__name__)
@@ -31,8 +31,7 @@ class RunSetup:
 
     config: ResolvedConfig
     folder: Path
-    dataset: Dataset
-    val_dataset: Dataset | None
+    data: RunData
     settings_record: dict[str, Any]  # what checkpoints keep of the settings and the data, to check a later resume
     saved_values: dict[str, Any] | None  # the JSON part of the checkpoint to resume from, if there is one
     tensors: Mapping[str, Tensor]  # on the main rank: that checkpoint's tensors, or else any pretrained weights
@@ -51,31 +50,33 @@ def set_up_run(dist_ctx: DistContext, request: TrainRequest) -> RunSetup:
     folder = files.writable_folder(asked.train.output_dir)
     with files.best_effort("open the log file"):
         logs.log_to_folder(folder, dist_ctx.rank)
-    dataset = open_dataset(asked.train.dataset_path)
-    val_dataset = open_dataset(asked.evaluation.dataset_path) if asked.evaluation.dataset_path else None
-    _check_machines_agree(dist_ctx, request, dataset, val_dataset)
-
     checkpoint = checkpoints.newest(folder / run_folder.CHECKPOINTS) if dist_ctx.is_main else None
     saved_values = dist_ctx.broadcast_object(checkpoint.state if checkpoint else None)
+    record = saved_values["settings"] if saved_values else resume.record_of_first_start(request)
+    data_files = RunData.open(asked, as_first_release=not record.get(resume.UNDERSTANDS_LAYOUTS))
+    _check_machines_agree(dist_ctx, request, data_files.train, data_files.val)
+
     tensors: Mapping[str, Tensor]
     if saved_values is None:
-        config, tensors, frozen_teacher = resolve_new_run(dist_ctx, request, dataset)
-        record = resume.record_of_first_start(request)
+        config, tensors, frozen_teacher, data = resolve_new_run(dist_ctx, request, data_files)
         if frozen_teacher:
             record["frozen_teacher"] = dataclasses.asdict(frozen_teacher)
         data_is_new = True
     else:
-        record = saved_values["settings"]
-        data_changes = _data_changes(dist_ctx, record, folder, dataset)
-        config = resume.resolve_resumed_run(request, record, data_changes)
+        config = resume.resolve_resumed_run(request, record)
+        data = data_files.cut(config)
+        data_changes = _data_changes(dist_ctx, record, folder, data.train)
+        resume.accept_data_changes(request, data_changes)
         tensors = checkpoint.load_tensors() if checkpoint else {}
         data_is_new = bool(data_changes)
         frozen_teacher = FrozenTeacher.from_record(record["frozen_teacher"]) if "frozen_teacher" in record else None
 
-    _introduce(config, dataset)
+    if data_is_new and dist_ctx.is_main:
+        run_data.introduce(data_files, data, config.student.in_chans)
+    _introduce(config, data.train)
     run_id = record.get("run_id") or dist_ctx.broadcast_object(secrets.token_hex(8))
-    record = record | {"settled": flatten(config), "run_id": run_id} | data_record.record(dataset)
-    return RunSetup(config, folder, dataset, val_dataset, record, saved_values, tensors, data_is_new, frozen_teacher)
+    record = record | {"settled": flatten(config), "run_id": run_id} | data_record.record(data.train)
+    return RunSetup(config, folder, data, record, saved_values, tensors, data_is_new, frozen_teacher)
 
 
 def record_start(setup: RunSetup) -> None:
@@ -83,7 +84,7 @@ def record_start(setup: RunSetup) -> None:
     run_folder.write_config(setup.folder, setup.config)
     names_file = setup.folder / run_folder.IMAGE_NAMES
     if setup.data_is_new or not names_file.exists():
-        data_record.write_names(names_file, setup.dataset)
+        data_record.write_names(names_file, setup.data.train)
 
 
 def _data_changes(dist_ctx: DistContext, record: dict[str, Any], folder: Path, dataset: Dataset) -> list[str]:

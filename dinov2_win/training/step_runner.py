@@ -10,7 +10,7 @@ import torch
 
 from dinov2_win.data.batches import Batch, MicroBatch
 from dinov2_win.data.corrupt_images import CorruptImageReport, Skipped
-from dinov2_win.data.dataset import Dataset
+from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.loader import Loader
 from dinov2_win.distributed.agreement import as_run_error, failing_together
 from dinov2_win.errors import PeerError, RunError

@@ -43,11 +43,13 @@ class Trainer:
         self.dist_ctx = dist_ctx
         self.config = config
         self.folder = setup.folder
-        self.dataset = setup.dataset
+        self.dataset = setup.data.train
         self.run_id = setup.run_id
         self.settings_record = setup.settings_record
-        self.corrupt_images = CorruptImageReport(len(setup.dataset), config.data.max_damaged_fraction)
-        self.report = Report(self.folder / run_folder.REPORT, self.folder / run_folder.PICTURES, config, setup.dataset)
+        self.corrupt_images = CorruptImageReport(len(setup.data.train), config.data.max_damaged_fraction)
+        self.report = Report(
+            self.folder / run_folder.REPORT, self.folder / run_folder.PICTURES, config, setup.data.train
+        )
         self.evaluator = OnlineEvaluator(dist_ctx, setup, self.report, self.corrupt_images)
 
         plan = Planner(dist_ctx, config, setup.frozen_teacher).plan()

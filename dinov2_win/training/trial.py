@@ -5,13 +5,15 @@ import statistics
 
 from dinov2_win.config import ResolvedConfig, with_values
 from dinov2_win.data.corrupt_images import CorruptImageReport
-from dinov2_win.data.specs import BUNDLED_TRAIN, open_dataset
+from dinov2_win.data.datasets.opening import open_dataset
+from dinov2_win.data.datasets.specs import BUNDLED_TRAIN
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.system import hardware
 from dinov2_win.training import train_state
 from dinov2_win.training.new_run import resolve_new_run
 from dinov2_win.training.planner import Planner
 from dinov2_win.training.request import TrainRequest
+from dinov2_win.training.run_data import RunData
 from dinov2_win.training.step_runner import StepRunner
 from dinov2_win.training.train_step import TrainStep
 
@@ -26,7 +28,7 @@ def run_trial(dist_ctx: DistContext, request: TrainRequest) -> None:
     """Do one rank's part of a trial, and report its speed and memory."""
     log.info("This is a trial on the bundled images, as no --data was given. Nothing is saved.")
     dataset = open_dataset(BUNDLED_TRAIN)
-    full_config, tensors, frozen_teacher = resolve_new_run(dist_ctx, request, dataset)
+    full_config, tensors, frozen_teacher, _ = resolve_new_run(dist_ctx, request, RunData(dataset))
     config = _with_one_micro_batch_each(dist_ctx, _with_few_workers(dist_ctx, full_config))
     train_step = TrainStep(dist_ctx, config, Planner(dist_ctx, config, frozen_teacher).plan(), frozen_teacher)
     train_state.initialize(train_step, tensors)

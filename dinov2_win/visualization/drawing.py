@@ -6,9 +6,9 @@ from pathlib import Path
 
 from PIL import Image
 
-from dinov2_win.config.validation import check_image_settings
+from dinov2_win.config.validation import check_image_settings, check_normalization_scale
 from dinov2_win.data.channel_statistics import measure_channel_statistics
-from dinov2_win.data.specs import open_images
+from dinov2_win.data.datasets.opening import open_dataset
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.features import FeatureExtractor, Resources
@@ -32,14 +32,15 @@ def write_picture(dist_ctx: DistContext, options: VisualizeOptions, path: Path) 
 def _draw_crops(options: VisualizeOptions) -> Image.Image:
     config = options.config
     check_image_settings(config)
-    dataset = open_images(options.data)
+    check_normalization_scale(config)
+    dataset = open_dataset(options.data, config.data, config.student.in_chans)
     data_settings = measure_channel_statistics(dataset, config.student.in_chans, config.data)
     return samples.crop_grid(dataset, dataclasses.replace(config, data=data_settings), options.count)
 
 
 def _draw_feature_maps(dist_ctx: DistContext, options: VisualizeOptions) -> Image.Image:
-    dataset = open_images(options.data)
     backbone = load_for_eval(options.weights, options.config, options.arch_overrides)
+    dataset = open_dataset(options.data, options.config.data, backbone.arch.in_chans)
     extractor = FeatureExtractor(dist_ctx, backbone, Resources())
 
     size = options.image_size or 2 * backbone.preprocessing.image_size

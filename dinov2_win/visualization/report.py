@@ -7,7 +7,7 @@ import jinja2
 from PIL import Image
 
 from dinov2_win.config import ResolvedConfig, dump_config
-from dinov2_win.data.dataset import Dataset
+from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.decoding import Decoding
 from dinov2_win.evaluation.features import FeatureExtractor, Features
 from dinov2_win.system import files

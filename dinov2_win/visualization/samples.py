@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dinov2_win.config import Config, resolve, with_values
 from dinov2_win.data.batches import MicroBatch
-from dinov2_win.data.dataset import Dataset
+from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.decoding import Decoding, decode
 from dinov2_win.data.loader import Loader
 from dinov2_win.data.preprocessing import Preprocessing
@@ -66,6 +66,8 @@ def neighbor_grid(dataset: Dataset, bank: Features, decoding: Decoding, count: i
 def crop_grid(dataset: Dataset, config: Config, count: int) -> Image.Image:
     """Draw `count` rows, each with one image's global crops, the same with their masks, and its local crops."""
     batch = _first_micro_batch(dataset, config, count)
+    for name, reason in batch.corrupt_images.items():
+        log.warning("Showing another image in place of %s: %s.", name, reason)
     preprocessing = Preprocessing.from_config(config)
     global_crops, *local_crops = [_denormalize(crops, preprocessing) for crops in batch.crops]
     masked_crops = _gray_out(global_crops, torch.from_numpy(batch.masks), config.student.patch_size)

@@ -9,7 +9,7 @@ from typing import Any
 
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.errors import UserError
-from dinov2_win.model.architecture import Architecture
+from dinov2_win.model.architecture import LIMITS, Architecture
 from dinov2_win.weights.backbone import BackboneWeights, Tensors, build_on_meta
 
 _HEAD_DIM = 64  # of every released model
@@ -27,12 +27,22 @@ def describe(path: Path, tensors: Tensors, stated: Mapping[str, Any]) -> Backbon
     arch = dataclasses.replace(_infer_architecture(path, tensors), **arch_fields)
     if arch.embed_dim % _HEAD_DIM and "num_heads" not in stated:
         raise UserError(f"{path} does not say how many attention heads it has. Add student.num_heads=N.")
+    check_limits(path, arch)
     if arch.embed_dim % arch.num_heads:
         raise UserError(f"{path} is {arch.embed_dim} wide, which {arch.num_heads} attention heads do not divide.")
 
     usual = Preprocessing.usual(arch.image_size, arch.patch_size, arch.in_chans)
     statistics = {key: stated[key] for key in _STATISTICS if key in stated and len(stated[key]) == arch.in_chans}
     return BackboneWeights(arch, dataclasses.replace(usual, **statistics), tensors)
+
+
+def check_limits(path: Path, arch: Architecture) -> None:
+    """Refuse a description that is absurd, before a model is built from it."""
+    for name, most in LIMITS.items():
+        value = getattr(arch, name)
+        least = 0 if name == "num_register_tokens" else 1
+        if not isinstance(value, int) or not least <= value <= most:
+            raise UserError(f"{path} is described with {name}={value!r}. That must be from {least} to {most:,}.")
 
 
 def check_tensors_match_architecture(path: Path, backbone: BackboneWeights) -> None:

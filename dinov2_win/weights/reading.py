@@ -18,7 +18,7 @@ from dinov2_win.model.architecture import Architecture
 from dinov2_win.system import files
 from dinov2_win.weights import checkpoints, hf_layout, timm_layout
 from dinov2_win.weights.backbone import METADATA_VERSION, BackboneWeights, Tensors
-from dinov2_win.weights.describing import check_tensors_match_architecture, describe
+from dinov2_win.weights.describing import check_limits, check_tensors_match_architecture, describe
 from dinov2_win.weights.locate import ARCH_OVERRIDE_KEYS, TEACHER_FILE, locate_weights, weights_files
 from dinov2_win.weights.tensor_files import DamagedWeights, TensorFile, read_tensor_file
 
@@ -112,8 +112,10 @@ def _extract_backbone_and_heads(stored: Tensors) -> tuple[Tensors, Tensors]:
 
 def _from_metadata(path: Path, tensors: Tensors, metadata: dict[str, Any]) -> BackboneWeights:
     check_format_version(path, metadata["version"], METADATA_VERSION)
+    arch = Architecture(**metadata["architecture"])
+    check_limits(path, arch)
     return BackboneWeights(
-        arch=Architecture(**metadata["architecture"]),
+        arch=arch,
         preprocessing=Preprocessing(**metadata["preprocessing"]),
         tensors=tensors,
         notes=metadata.get("notes", {}),

@@ -16,7 +16,8 @@ from dinov2_win.config import (
     with_values,
 )
 from dinov2_win.config.loading import PRESETS
-from dinov2_win.config.validation import check_image_settings
+from dinov2_win.config.validation import check_image_settings, check_normalization_scale
+from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.errors import UserError
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
@@ -110,6 +111,28 @@ def test_no_break_spaces_from_a_web_page_are_spaces(load_yaml):
     assert load_yaml("train:\n\xa0\xa0seed:\xa03").train.seed == 3
 
 
+def test_values_are_taken_as_people_write_them(load_yaml):
+    config = load_yaml("""
+crops: {global_crops_scale: "(0.4, 1.0)"}
+data: {mean: 0.5, exclude: masks}
+train:
+  precision: null
+  cell_augmentation: false
+  dataset_path: [a, b]
+student: {channel_adaptive: false}
+teacher: {channel_adaptive: false, in_chans: 3}
+""")
+    assert config.crops.global_crops_scale == [0.4, 1.0]
+    assert Preprocessing.from_config(config).mean == [0.5] * 3
+    assert (config.data.exclude, config.train.precision, config.train.dataset_path) == (["masks"], "auto", "a\nb")
+    assert tiny_config("data.exclude=*_mask.png").data.exclude == ["*_mask.png"]
+
+
+def test_statistics_from_0_to_255_are_refused():
+    with pytest.raises(UserError, match=r"looks like 0 to 255. Write \[0.486, 0.455, 0.408\]"):
+        check_normalization_scale(tiny_config("data.mean=[124,116,104]"))
+
+
 def test_the_originals_keys_are_translated(load_yaml):
     config = load_yaml("""
 MODEL: {WEIGHTS: 'start.pth'}
@@ -138,7 +161,15 @@ optim: {lr: 0.}
         ("train:\n  steps: 5\n  seed: null", "line 3.*train.seed"),
         ("train:\n  seed: ???", "line 2.*Fill in a value"),
         ("train:\n  seed: ${train.steps}", "line 2.*not expanded"),
-        ("data:\n  mean: 0.5", "line 2.*data.mean"),
+        ("train:\n  steps: 12.000", "line 2.*write 12000"),
+        ("optim:\n  base_lr: 0,004", "line 2.*with a point and no comma"),
+        ("crops:\n  vertical_flip: 0.5", "Did you mean augment.vertical_flip"),
+        ("crops:\n  rotation: 90", "no setting crops.rotation. docs/configuration.md"),
+        ("train:\n  cell_augmentation: true", "line 2.*cell_augmentation.*not supported"),
+        ("student: {depth: 1e9}", "student.depth must be from 1 to 256"),
+        ("student: {num_heads: 0}", "student.num_heads must be from 1"),
+        ("train: {batch_size_per_gpu: 1e9}", "from 1 to 65,536"),
+        ("crops: {global_crops_size: 1e9}", "from 1 to 8,192"),
         ("data:\n  mean: [0.5, half]", "line 2.*data.mean"),
         ("train:\n\tseed: 1", "line 2.*tabs"),
         ("train:\n  seed: 1\n  seed: 2", "line 3.*twice"),

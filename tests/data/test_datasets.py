@@ -1,41 +1,24 @@
 """Folders, tar shards and the original's dataset strings open and train, whatever odd files they hold."""
 
 import gzip
-import io
 import os
-import tarfile
 
 import numpy as np
 import pytest
 import tifffile
+from data_files import write_images, write_tar
 from helpers import assert_identical, command_here, losses, picture, train_here
 from PIL import Image
 
 import dinov2_win
 from dinov2_win.data.corrupt_images import CorruptImageReport
-from dinov2_win.data.dataset import UNLABELED
+from dinov2_win.data.datasets.dataset import UNLABELED
+from dinov2_win.data.datasets.opening import open_dataset
+from dinov2_win.data.datasets.specs import Spec, parse_spec
 from dinov2_win.data.decoding import Decoding, decode
-from dinov2_win.data.specs import Spec, open_dataset, parse_spec
 from dinov2_win.errors import UserError
 from dinov2_win.system.files import full_path
 from dinov2_win.weights.reading import read_weights
-
-
-def write_images(root, names):
-    """Write a PNG under each name, whatever its extension, and return `root`."""
-    for seed, name in enumerate(names):
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        picture(seed).save(root / name, "PNG")
-    return root
-
-
-def write_tar(path, content_by_name):
-    path.parent.mkdir(exist_ok=True)
-    with tarfile.open(path, "w") as archive:
-        for name, content in content_by_name.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(content)
-            archive.addfile(info, io.BytesIO(content))
 
 
 def write_16_bit_tiffs(root, channels):

@@ -10,7 +10,7 @@ import torch
 from helpers import tiny_config
 
 from dinov2_win.data import loader
-from dinov2_win.data.specs import open_dataset
+from dinov2_win.data.datasets.opening import open_dataset
 
 IMAGES = 4000
 
@@ -43,7 +43,7 @@ def drawn():
     ],
 )
 def test_each_augmentation_has_its_probability(view, p_blur, p_solarize, drawn):
-    expected = {"flip": 0.5, "jitter": 0.8, "grayscale": 0.2, "blur": p_blur, "solarize": p_solarize}
+    expected = {"horizontal_flip": 0.5, "jitter": 0.8, "grayscale": 0.2, "blur": p_blur, "solarize": p_solarize}
     for name, probability in expected.items():
         standard_error = math.sqrt(probability * (1 - probability) / IMAGES)
         assert drawn[name][view].mean() == pytest.approx(probability, abs=4 * standard_error), name

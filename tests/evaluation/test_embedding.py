@@ -12,8 +12,8 @@ from PIL import Image
 from torchvision import transforms
 
 import dinov2_win
+from dinov2_win.data.datasets.opening import open_dataset
 from dinov2_win.data.preprocessing import Preprocessing
-from dinov2_win.data.specs import open_dataset
 
 ON_CPU = ("--device", "cpu")
 

@@ -80,7 +80,7 @@ def test_a_class_that_training_lacks_is_named(evaluate, tmp_path):
 
 
 def test_a_normalization_for_other_channels_is_refused(evaluate):
-    assert "data.std needs one value for each of the 3 channels" in evaluate("knn", "data.std=[0.5]", status=2)
+    assert "one for each of the 3 channels" in evaluate("knn", "data.std=[0.5,0.5]", status=2)
 
 
 def test_knn_on_three_ranks_gives_the_same_results_and_counts_each_image_once(evaluate):

@@ -61,6 +61,7 @@ def as_override(key, value):
 def test_settings_keep_their_keys_and_defaults(release):
     """A changed default would change what an old config file means."""
     settings = recorded(release, "settings")
+    assert Config().data.max_pixels >= settings.pop("data.max_pixels")  # A limit may rise, to let more files in.
     overrides = [as_override(key, value) for key, value in settings.items()]
     assert build_config(parse_overrides(overrides)) == Config()
     assert flatten(Config()).keys() >= settings.keys()

@@ -25,7 +25,7 @@ from run_files import SAME_BATCH, names_in
 
 from dinov2_win import train
 from dinov2_win.data import availability
-from dinov2_win.data.specs import open_dataset
+from dinov2_win.data.datasets.opening import open_dataset
 from dinov2_win.errors import RunError
 from dinov2_win.evaluation import features
 from dinov2_win.training import trainer

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from helpers import tiny_config
 
-from dinov2_win.data.specs import open_dataset
+from dinov2_win.data.datasets.opening import open_dataset
 from dinov2_win.visualization.report import Report
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dinov2_win.data.source import Source, open_file
+from dinov2_win.data.source import READ_ERRORS, Source, open_image_bytes
 from dinov2_win.system import waiting
 
 _SAMPLED_IMAGES = 128
@@ -42,7 +42,7 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:12]
 
 
-def summarize_listing(names: bytearray, count: int, source_at: Callable[[int], Source]) -> str:
+def summarize_listing(names: bytes | bytearray, count: int, source_at: Callable[[int], Source]) -> str:
     """Return the number of images, with a hash of their names and of some evenly spaced file sizes."""
     summary = hashlib.sha256(names)
     stride = max(1, count // _SAMPLED_SIZES)
@@ -57,23 +57,29 @@ def summarize_listing(names: bytearray, count: int, source_at: Callable[[int], S
 def sample_contents(count: int, name_at: Callable[[int], str], source_at: Callable[[int], Source]) -> dict[str, str]:
     """Digest evenly spaced images. One that cannot be opened is left out, and is reported when it is decoded."""
     contents = {}
+    digests: dict[object, str] = {}
     positions = np.linspace(0, count - 1, min(count, _SAMPLED_IMAGES))
     for index in positions.round().astype(int).tolist():
         waiting.heartbeat()
-        with contextlib.suppress(OSError):
-            contents[name_at(index)] = digest(_sample_bytes(source_at(index)))
+        source = source_at(index)
+        file = (source.path, source.offset) if source.path else index
+        if file not in digests:  # Many tiles may share one.
+            with contextlib.suppress(*READ_ERRORS):
+                digests[file] = digest(sample_bytes(source))
+        if file in digests:
+            contents[name_at(index)] = digests[file]
     return contents
 
 
-def _sample_bytes(source: Source) -> bytes:
+def sample_bytes(source: Source) -> bytes:
     """Return a chunk from the start, the middle and the end of an image's file."""
     if source.pixels is not None:
         return source.pixels.tobytes()
     chunks = []
-    with open_file(source) as file:
-        size = file.seek(0, os.SEEK_END) if source.size is None else source.size
+    with open_image_bytes(source) as file:
+        size = file.seek(0, os.SEEK_END)
         length = min(size, _CHUNK_BYTES)
         for start in sorted({0, (size - length) // 2, size - length}):
-            file.seek(source.offset + start)
+            file.seek(start)
             chunks.append(file.read(length))
     return b"".join(chunks)

@@ -1,0 +1,123 @@
+"""Listing the files inside one tar or zip file, with the places at which they can be read."""
+
+import contextlib
+import functools
+import tarfile
+import zipfile
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, cast
+
+from dinov2_win.data.datasets.cache import cached_scan
+from dinov2_win.data.datasets.file_types import extension, is_junk, kind_of
+from dinov2_win.data.datasets.layout import folder_order
+from dinov2_win.data.source import ZipEntry
+from dinov2_win.errors import UserError
+from dinov2_win.system.progress import Ticker
+
+_MAX_LABEL_BYTES = 256
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+_ZIP_ENCRYPTED = 0x1
+
+
+class Member(NamedTuple):
+    """One file in an archive. The cache stores these fields in this order."""
+
+    name: str
+    kind: str  # as `kind_of` returns it
+    offset: int
+    size: int
+    zip_entry: ZipEntry | None = None
+    label: str = ""  # the text of a `.cls` file
+
+
+class Contents(NamedTuple):
+    """What can be read of an archive."""
+
+    members: list[Member]
+    damage: str = ""  # what hides the rest, if anything
+    unread_bytes: int = 0
+
+
+def read_contents(path: Path) -> Contents:
+    """List an archive, or recall its listing."""
+    scan = _list_zip if extension(path.name) == "zip" else _list_tar
+    try:
+        rows, damage, unread_bytes = cached_scan("archives", str(path), None, lambda: scan(path))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    members = [Member(*row[:4], row[4] and ZipEntry(*row[4]), row[5]) for row in rows]
+    return Contents(members, damage, unread_bytes)
+
+
+def _list_zip(path: Path) -> Contents:
+    members = []
+    ticker = Ticker(f"Listing {path}", "files")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for entry in archive.infolist():
+                ticker.advance()
+                name = entry.filename.replace("\\", "/").removeprefix("./")  # Windows PowerShell writes backslashes.
+                if name.endswith("/") or _is_hidden(name):
+                    continue
+                if entry.flag_bits & _ZIP_ENCRYPTED or entry.compress_type not in _ZIP_METHODS:
+                    raise UserError(
+                        f"{path} is encrypted, or compressed by a rare method such as Deflate64. Unpack it."
+                    )
+                kind = kind_of(name, functools.partial(_open_zipped, archive, entry))
+                label = _read_label(_open_zipped(archive, entry)) if kind == "cls" else ""
+                packing = ZipEntry(entry.compress_type, entry.file_size, entry.CRC)
+                members.append(Member(name, kind, entry.header_offset, entry.compress_size, packing, label))
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
+        raise UserError(f"Cannot read {path} as a zip file. It is damaged or incomplete: {error}.") from error
+    return Contents(sorted(members, key=lambda member: folder_order(member.name)))
+
+
+def _list_tar(path: Path) -> Contents:
+    """Of a tar file that is damaged, return the members before the damage."""
+    members = []
+    file_size = path.stat().st_size
+    ticker = Ticker(f"Listing {path}", "files")
+    try:
+        archive = tarfile.open(path, "r:", encoding="utf-8")  # noqa: SIM115
+    except tarfile.TarError as error:
+        raise UserError(f"Cannot read {path} as an uncompressed tar file: {error}.") from error
+
+    # At a header that is damaged or cut, `tarfile` may raise, or may stop as if the archive had ended.
+    with archive, contextlib.suppress(tarfile.TarError):
+        for entry in archive:
+            ticker.advance()
+            name = entry.name.removeprefix("./")
+            if not entry.isfile() or _is_hidden(name):
+                continue
+            open_member = functools.partial(_open_tarred, archive, entry)
+            kind = kind_of(name, open_member)
+            label = _read_label(open_member()) if kind == "cls" else ""
+            members.append(
+                Member(name, kind, entry.offset_data, min(entry.size, file_size - entry.offset_data), None, label)
+            )
+
+    with path.open("rb") as file:
+        file.seek(archive.offset)
+        ending = file.read(2 * tarfile.BLOCKSIZE)  # An archive ends with zeros, in one block at least.
+    if len(ending) < tarfile.BLOCKSIZE:
+        return Contents(members, "it is cut short")
+    if any(ending):
+        return Contents(members, f"the header at byte {archive.offset:,} is corrupt", file_size - archive.offset)
+    return Contents(members)
+
+
+def _is_hidden(name: str) -> bool:
+    return any(is_junk(part) for part in name.split("/"))
+
+
+def _open_zipped(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> BinaryIO:
+    return cast(BinaryIO, archive.open(entry))
+
+
+def _open_tarred(archive: tarfile.TarFile, entry: tarfile.TarInfo) -> BinaryIO:
+    return cast(BinaryIO, archive.extractfile(entry))
+
+
+def _read_label(file: BinaryIO) -> str:
+    with file:
+        return file.read(_MAX_LABEL_BYTES).decode("utf-8-sig", errors="replace").strip()

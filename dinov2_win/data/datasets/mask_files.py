@@ -1,0 +1,55 @@
+"""Recognizing segmentation masks among a dataset's files, and pairing them with their images, by name."""
+
+import re
+from collections.abc import Sequence
+
+from dinov2_win.data.datasets.layout import IMAGE_FOLDERS, folder_of
+
+_WORDS = r"masks?|labels?|annotations?|annots?|anns?|segs?|segmentations?|segmentationclass|gt|gtfine|ground[-_ ]?truth|trimaps?"
+_MASK_FOLDER = re.compile(rf"(?:(.+)[-_ ])?(?:{_WORDS})", re.IGNORECASE)  # such as `masks` or `train_masks`
+_MASK_SUFFIX = re.compile(rf"(?:[-_. ](?:{_WORDS}|labelids))+$")
+_IMAGE_SUFFIX = re.compile(r"[-_. ](?:image|img|sat|rgb|leftimg8bit)$")
+_IMAGE_FOLDER = re.compile(rf"(?:(.+)[-_ ])?(?:{'|'.join(IMAGE_FOLDERS)})", re.IGNORECASE)
+_LOSSLESS = (".png", ".tif", ".tiff", ".bmp", ".gif", ".pgm", ".pbm")
+
+
+def is_mask_folder(name: str) -> bool:
+    """Return whether a folder has one of the usual names for one of masks."""
+    return _MASK_FOLDER.fullmatch(name) is not None
+
+
+def is_image_folder(name: str) -> bool:
+    """Return whether a folder has one of the usual names for one of images."""
+    return _IMAGE_FOLDER.fullmatch(name) is not None
+
+
+def find_masks(names: Sequence[str]) -> list[int]:
+    """Return the positions of the files that are named like a mask, and that have an image to go with.
+
+    Both are needed, since `with_mask` and `without_mask` may as well be classes of faces.
+    """
+    mask_folders = {folder for folder in set(map(folder_of, names)) if any(map(is_mask_folder, folder.split("/")))}
+    candidates = {
+        index
+        for index, name in enumerate(names)
+        if name.lower().endswith(_LOSSLESS) and (folder_of(name) in mask_folders or _MASK_SUFFIX.search(_stem(name)))
+    }
+    if not candidates:
+        return []
+    images = {pairing_key(name) for index, name in enumerate(names) if index not in candidates}
+    return sorted(index for index in candidates if pairing_key(names[index]) in images)
+
+
+def pairing_key(name: str) -> str:
+    """Return what an image and its mask share: `train/7` for both `train/images/7.jpg` and `train/masks/7_mask.png`."""
+    folders = []
+    for folder in name.lower().split("/")[:-1]:
+        role = _MASK_FOLDER.fullmatch(folder) or _IMAGE_FOLDER.fullmatch(folder)
+        folders.append(role[1] if role else folder)
+    stem = _IMAGE_SUFFIX.sub("", _MASK_SUFFIX.sub("", _stem(name)))
+    return "/".join([*filter(None, folders), re.sub(r"\.(jpe?g|png|tiff?)$", "", stem)])
+
+
+def _stem(name: str) -> str:
+    file_name = name.rpartition("/")[2].lower()
+    return file_name.rpartition(".")[0] or file_name

@@ -1,0 +1,157 @@
+"""Reading gray, RGB and multi-band TIFF files through tifffile, whole or by window."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import numpy as np
+
+from dinov2_win.data.raw_image import NEEDS_TRANSPOSE, ORIENTATION_TAG, UPRIGHT, Header, RawImage, check_size, upright
+from dinov2_win.data.source import Window
+
+if TYPE_CHECKING:
+    import tifffile
+
+MAGIC = (b"II*", b"MM\0*", b"II+", b"MM\0+")
+
+_GDAL_NODATA_TAG = 42113
+_MAX_SEGMENT_PIXELS = 1 << 24  # A larger strip or tile is as good as the whole image.
+_READ_AHEAD_BYTES = 16 << 20
+
+
+@contextlib.contextmanager
+def open_tiff(file: BinaryIO, channels: int) -> Iterator["TiffImage"]:
+    """Open a TIFF for a model with this many `channels`, which tells a multi-band image from a stack of pictures."""
+    import tifffile
+
+    with tifffile.TiffFile(file, name="image.tif") as tiff:
+        yield TiffImage(tiff, channels)
+
+
+class TiffImage:
+    """A file's first plane, with all its channels, whether they are interleaved or each has a plane or a page."""
+
+    def __init__(self, tiff: "tifffile.TiffFile", channels: int) -> None:
+        from tifffile import COMPRESSION, PHOTOMETRIC
+
+        self._tiff = tiff
+        self._first = page = tiff.pages.first
+        self._series = series = tiff.series[0]
+        self._orientation = int(page.tags.valueof(ORIENTATION_TAG, UPRIGHT))
+        self._is_inverted = page.photometric == PHOTOMETRIC.MINISWHITE and page.bitspersample > 8
+        is_direct = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB) and page.bitspersample >= 8
+        self.is_plain = is_direct or self._is_inverted  # Pillow knows palettes, CMYK and the like better.
+
+        # An array [H, W, C] that was saved without a word on its axes becomes H pages of W x C.
+        self._rows_are_pages = series.axes == "QYX" and series.shape[0] > series.shape[2]
+        self._page_numbers = _pages_of_channels(series.axes, series.shape, len(page.shape), channels)
+        planes, _, height, width, samples = page.shaped
+        bands = len(self._page_numbers) * planes * samples
+        self._shape = series.shape if self._rows_are_pages else (height, width, bands)
+
+        is_jpeg = page.photometric == PHOTOMETRIC.YCBCR and page.compression == COMPRESSION.JPEG  # as in slides
+        has_small_parts = page.is_final or math.prod(self._segment_shape()) <= _MAX_SEGMENT_PIXELS
+        is_as_stored = self._orientation == UPRIGHT and not self._rows_are_pages and page.imagedepth == 1
+        self.has_windows = (is_direct or is_jpeg) and has_small_parts and is_as_stored
+
+    @property
+    def header(self) -> Header:
+        """Return the image's size and depth."""
+        height, width, bands = self._shape
+        if self._orientation in NEEDS_TRANSPOSE:
+            width, height = height, width
+        return Header(width, height, bands, self._first.bitspersample, has_windows=self.has_windows)
+
+    def read(self, max_pixels: int) -> RawImage:
+        """Read the whole image."""
+        height, width, bands = self._shape
+        check_size(width, height, bands, max_pixels)
+        if self._rows_are_pages:
+            values = self._series.asarray(maxworkers=1)
+        else:
+            planes = np.empty((len(self._page_numbers), *self._first.shaped), self._first.dtype)
+            for page, out in zip(self._pages(), planes):
+                page.asarray(out=out, squeeze=False, maxworkers=1, buffersize=_READ_AHEAD_BYTES)
+            values = _channels_last(planes[:, :, 0])
+        if self._is_inverted:
+            np.subtract(values.max(), values, out=values)
+        return self._raw(upright(values, self._orientation))
+
+    def read_window(self, window: Window) -> RawImage:
+        """Read a part of an image that `has_windows`, and decode only the strips or tiles that it touches."""
+        planes, *_, samples = self._first.shaped
+        values = np.zeros((len(self._page_numbers), planes, window.height, window.width, samples), self._first.dtype)
+        copy_window = self._copy_rows if self._first.is_final else self._copy_segments
+        for page, of_page in zip(self._pages(), values):
+            for plane, out in enumerate(of_page):
+                copy_window(page, plane, window, out)
+        return self._raw(_channels_last(values))
+
+    def _copy_rows(self, page: Any, plane: int, window: Window, out: np.ndarray) -> None:
+        """Uncompressed values lie one after the other, however long the strips are."""
+        height, width, _ = self._shape
+        file = self._tiff.filehandle
+        stored_type = out.dtype.newbyteorder(self._tiff.byteorder)
+        for y, row in enumerate(out, start=window.top):
+            file.seek(page.dataoffsets[0] + ((plane * height + y) * width + window.left) * row[0].nbytes)
+            row[:] = np.frombuffer(file.read(row.nbytes), stored_type).reshape(row.shape)
+
+    def _copy_segments(self, page: Any, plane: int, window: Window, out: np.ndarray) -> None:
+        height, width, _ = self._shape
+        segment_height, segment_width = self._segment_shape()
+        rows = range(window.top // segment_height, math.ceil(window.bottom / segment_height))
+        columns = range(window.left // segment_width, math.ceil(window.right / segment_width))
+        file = self._tiff.filehandle
+        for row, column in itertools.product(rows, columns):
+            number = (plane * math.ceil(height / segment_height) + row) * math.ceil(width / segment_width) + column
+            top = row * segment_height - window.top
+            left = column * segment_width - window.left
+            target = out[max(top, 0) : top + segment_height, max(left, 0) : left + segment_width]
+            if not page.databytecounts[number]:  # A sparse file leaves out what is empty.
+                target[:] = self._first.nodata
+                continue
+            file.seek(page.dataoffsets[number])
+            encoded = file.read(page.databytecounts[number])
+            (segment,), *_ = page.keyframe.decode(
+                encoded, number, jpegtables=page.jpegtables, jpegheader=page.keyframe.jpegheader
+            )
+            target[:] = segment[max(-top, 0) :, max(-left, 0) :][: target.shape[0], : target.shape[1]]
+
+    def _pages(self) -> list[Any]:
+        return [self._series.pages[number] if number else self._first for number in self._page_numbers]
+
+    def _segment_shape(self) -> tuple[int, int]:
+        page = self._first
+        return (page.tilelength, page.tilewidth) if page.is_tiled else (page.rowsperstrip, page.imagewidth)
+
+    def _raw(self, values: np.ndarray) -> RawImage:
+        has_alpha = values.shape[2] in (2, 4) and any(self._first.extrasamples)
+        # tifffile's own `nodata` is 0 both without the tag, and for a value that was rounded out of range.
+        text = str(self._first.tags.valueof(_GDAL_NODATA_TAG, ""))
+        nodata = None
+        with contextlib.suppress(ValueError):
+            nodata = float(text.replace(",", "."))
+        return RawImage(values, has_alpha, nodata)
+
+
+def _pages_of_channels(axes: str, shape: tuple[int, ...], page_dims: int, channels: int) -> range:
+    """Return the pages of the first plane. In tifffile's names, C is channels, S a pixel's samples, and Q is unknown.
+
+    Pages are also channels if their number fits a multi-band model. Slices and times never become red, green and blue.
+    """
+    leading = axes[: len(axes) - page_dims]
+    if "S" in axes or not leading:
+        return range(1)
+    if "C" in leading:
+        axis = leading.index("C")
+        stride = math.prod(shape[axis + 1 : len(leading)])
+        return range(0, shape[axis] * stride, stride)
+    fits = len(leading) == 1 and shape[0] == channels and not (leading in "ZT" and channels == 3)
+    return range(shape[0] if leading == "Q" or fits else 1)
+
+
+def _channels_last(planes: np.ndarray) -> np.ndarray:
+    """Turn [pages, planes, H, W, samples] into [H, W, C]. Only one of those three is ever above 1, so it is a view."""
+    return planes.transpose(2, 3, 0, 1, 4).reshape(*planes.shape[2:4], -1)

@@ -1,0 +1,118 @@
+"""A table reads the same however it was saved, and a bad one is refused with its line."""
+
+import pytest
+from data_files import contents, opened, write_images
+
+from dinov2_win.data.datasets import tables
+from dinov2_win.errors import UserError
+
+EXPECTED = [("a.png", "chat, gris", "train"), ("b c.png", "Möwe", "val"), ("d.jpg", "Möwe", "test")]
+PLAIN = 'file,label,split\nb c.png,Möwe,val\na.png,"chat, gris",train\nd.jpg,Möwe,test\n'
+SEMICOLONS = "file;label;split\nb c.png;Möwe;val\na.png;chat, gris;train\nd.jpg;Möwe;test\n"
+
+
+@pytest.fixture
+def table(tmp_path):
+    """Return a function that saves a table beside three images."""
+    write_images(tmp_path, ["a.png", "b c.png", "d.jpg"])
+
+    def save(text, encoding="utf-8", name="labels.csv"):
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        return tmp_path / name
+
+    return save
+
+
+@pytest.mark.windows
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        PLAIN,
+        PLAIN.replace("\n", "\r\n"),
+        PLAIN.replace("\n", "\r"),
+        PLAIN.rstrip(),
+        SEMICOLONS,
+        SEMICOLONS.replace(";", "\t"),
+        "sep=;\n" + SEMICOLONS,
+        "Images;;\n;;\n" + SEMICOLONS.replace("\n", "\n;;\n\n"),
+        "Files, labels and splits of 2024\n\n" + PLAIN,
+        "".join(f";{line};;\n" for line in SEMICOLONS.splitlines()),
+        SEMICOLONS.replace(";", " ; "),
+        SEMICOLONS.replace("file;label;split", "File Name;CLASS;Subset").replace(";val", ";Validation"),
+        SEMICOLONS.replace("file", "image_id").replace(".png", "").replace(".jpg", ""),
+        SEMICOLONS.replace("a.png", ".\\A.PNG"),
+        SEMICOLONS + SEMICOLONS,
+        "id;split;note;label;file\n1;val;0,5;Möwe;b c.png\n2;train;;chat, gris;a.png\n3;test;x;Möwe;d.jpg\n",
+    ],
+)
+def test_every_ordinary_form_gives_the_same_dataset(table, text, encoding):
+    assert contents(table(text, encoding)) == EXPECTED
+
+
+def test_columns_are_found_by_content_or_by_the_users_names(table):
+    expected = [("a.png", "x", "none"), ("d.jpg", "y", "none")]
+    assert contents(table("a.png,x\nd.jpg,y\n")) == expected
+    assert contents(table("Datei;Klasse\na;x\nd;y\n")) == expected
+    unusual = table("Nr,Bild,Art,Ort\n1,a,x,Bonn\n2,d,y,Ulm\n")
+    assert contents(unusual, file_column="bild", label_column="Art") == expected
+    assert opened(unusual).classes == []
+    assert opened(table(PLAIN), label_column="none").classes == []
+
+
+@pytest.mark.windows
+def test_a_list_of_paths_takes_its_classes_from_the_folders(table, tmp_path):
+    write_images(tmp_path, ["pets/cat/1, old.png", "pets/dog/2.png"])
+    listing = table(f'"{tmp_path / "pets" / "dog" / "2.png"}"\n\npets\\cat\\1, old.png\n', name="files.txt")
+    assert contents(listing) == [("pets/cat/1, old.png", "cat", "none"), ("pets/dog/2.png", "dog", "none")]
+
+
+def test_files_are_found_below_the_table_or_in_a_given_folder(tmp_path):
+    write_images(tmp_path, ["train/0.png", "test/0.png", "part_2/7.png", "far/away/0.png"])
+    (tmp_path / "train.csv").write_text("id,label\n0,x\n7,y\n")
+    assert list(opened(tmp_path / "train.csv").names()) == ["part_2/7.png", "train/0.png"]
+    elsewhere = opened(tmp_path / "train.csv", image_folder=str(tmp_path / "far" / "away"))
+    assert elsewhere.source(0).path.endswith(str(tmp_path / "far" / "away" / "0.png"))
+
+    (tmp_path / "train.csv").rename(tmp_path / "labels.csv")
+    with pytest.raises(UserError, match=r"line 2: 0 could be .* --image-folder"):
+        opened(tmp_path / "labels.csv")
+
+
+def test_missing_files_are_counted_and_named(table, printed):
+    assert contents(table(PLAIN + "gone.png,x,train\nlost,x,val\n")) == EXPECTED
+    assert "2 of the files that" in (output := printed())
+    assert "gone.png (line 5), lost (line 6)" in output
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "message"),
+    [
+        ("", {}, "is empty"),
+        ("file,label\n", {}, "line 2: there are no rows"),
+        ("size,weight\n1,2\n", {}, "line 1: there is no column of files among: size, weight"),
+        (PLAIN, {"label_column": "kind"}, "line 1: there is no column kind"),
+        (PLAIN + "a.png,dog,train\n", {}, "line 5: a.png is labeled 'dog' here"),
+        (PLAIN + "d.jpg,Möwe,val\n", {}, "line 5: d.jpg is in another split"),
+        (PLAIN.replace("test", "fold 3"), {}, "line 4: the split is 'fold 3'"),
+        (PLAIN.replace('"', ""), {}, "line 3: it has 4 cells"),
+        (PLAIN.replace('gris"', "gris"), {}, "line 3: .* quote left open"),
+        (PLAIN + ",dog,train\n", {}, "line 5: it names no file"),
+        ("file,label\nx.png,a\ny.png,b\n", {}, r"None of the 2 files .* x.png \(line 2\)"),
+        pytest.param(PLAIN + "x" * 200_000, {}, "line 5: this is not a row", id="huge cell"),
+    ],
+)
+def test_a_bad_table_is_refused_with_its_line(table, text, settings, message):
+    with pytest.raises(UserError, match=message):
+        opened(table(text), **settings)
+
+
+def test_tables_past_the_limits_are_refused_unread(table):
+    with pytest.raises(UserError, match="the limit is 5,000,000"):
+        opened(table("a\n" * (tables.MAX_ROWS + 2)))
+    with table("").open("wb") as file:
+        file.truncate(tables.MAX_BYTES + 1)
+    with pytest.raises(UserError, match="larger than 512 MiB"):
+        opened(file.name)
+    with pytest.raises(UserError, match="Save it as CSV"):
+        opened(table("", name="labels.xlsx"))

@@ -1,0 +1,78 @@
+"""Writing datasets in the forms in which people keep them."""
+
+import io
+import tarfile
+import zipfile
+
+import numpy as np
+from helpers import picture
+
+from dinov2_win.config.schema import Data
+from dinov2_win.data.datasets.opening import open_dataset
+
+
+def write_images(root, names):
+    """Write a PNG under each name, whatever its extension, and return `root`."""
+    for seed, name in enumerate(names):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        picture(seed).save(root / name, "PNG")
+    return root
+
+
+def png(seed):
+    """Return the bytes of a picture."""
+    content = io.BytesIO()
+    picture(seed).save(content, "PNG")
+    return content.getvalue()
+
+
+def write_tar(path, content_by_name):
+    path.parent.mkdir(exist_ok=True)
+    with tarfile.open(path, "w") as archive:
+        for name, content in content_by_name.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return path
+
+
+def write_zip(path, content_by_name, method=zipfile.ZIP_DEFLATED):
+    path.parent.mkdir(exist_ok=True)
+    with zipfile.ZipFile(path, "w", method) as archive:
+        for name, content in content_by_name.items():
+            archive.writestr(name, content)
+    return path
+
+
+def write_dicom(path, pixels, photometric="MONOCHROME2", syntax=None, **tags):
+    """Write [H, W], [frames, H, W] or for RGB [H, W, 3], with further `tags` by their keywords."""
+    import pydicom
+
+    dataset = pydicom.Dataset()
+    dataset.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    dataset.set_pixel_data(np.ascontiguousarray(pixels), photometric, 8 * pixels.itemsize)
+    dataset.update(tags)
+    if syntax == pydicom.uid.RLELossless:
+        dataset.compress(syntax)
+    elif syntax:
+        dataset.file_meta.TransferSyntaxUID = syntax
+    path.parent.mkdir(parents=True, exist_ok=True)
+    dataset.save_as(path, enforce_file_format=True)
+    return path
+
+
+def opened(source, **settings):
+    """Open a dataset with some `data` settings."""
+    return open_dataset(str(source), Data(**settings))
+
+
+def contents(source, **settings):
+    """Return the name, the class and the split of each image of a dataset."""
+    dataset = opened(source, **settings)
+    groups = (dataset.groups[group_id] for group_id in dataset.group_ids)
+    return [(name, group.class_name, group.split.name.lower()) for name, group in zip(dataset.names(), groups)]
+
+
+def groups(source, **settings):
+    """Return the class and the split of each image of a dataset."""
+    return [(class_name, split) for _, class_name, split in contents(source, **settings)]
