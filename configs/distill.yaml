@@ -1,6 +1,6 @@
 # Teach a small model what a large one knows: adapt the large one, and deploy the small one.
 #   dinov2-win train --config distill.yaml --teacher RUN --data FOLDER
-# The student is a fresh ViT-S/14. To start from the released one, add: --init dinov2_vits14 optim.backbone_lr_mult=0.1
+# The student is a fresh ViT-S/14. To start from the released one, add: --init dinov2_vits14 optim.backbone_lr_mult=0.4
 # Settings that are not named here keep their defaults. docs/configuration.md explains each one.
 student:
   arch: vit_small
@@ -14,6 +14,7 @@ teacher:
 ibot:
   mask_ratio_min_max: [0.5, 0.5]  # Only a teacher without heads has patches hidden from its student.
 optim:
+  base_lr: 0.001
   warmup_epochs: 5
   freeze_backbone_epochs: 5  # Fresh heads or projectors learn alone at first.
   freeze_last_layer_epochs: 0

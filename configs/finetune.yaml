@@ -7,12 +7,12 @@ student:
   patch_size: 14
   drop_path_rate: 0.0  # Stochastic depth is off.
 teacher:
-  momentum_teacher: 0.99  # The run is short, so the teacher must follow the student more quickly.
+  momentum_teacher: 0.98  # The run is short, so the teacher must follow the student more quickly.
   teacher_temp: 0.04
 dino:
   head_n_prototypes: 4096
 optim:
-  backbone_lr_mult: 0.1  # At the fresh heads' full rate, the backbone forgets what it knew.
+  backbone_lr_mult: 0.15  # At the fresh heads' full rate, the backbone forgets what it knew.
   freeze_last_layer_epochs: 0
   weight_decay_end: 0.04
 crops:

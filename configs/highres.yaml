@@ -8,7 +8,7 @@ student:
   keep_heads: true
   drop_path_rate: 0.0  # Stochastic depth is off.
 teacher:
-  momentum_teacher: 0.99  # The run is short, so the teacher must follow the student more quickly.
+  momentum_teacher: 0.98  # The run is short, so the teacher must follow the student more quickly.
   teacher_temp: 0.04
 dino:
   head_n_prototypes: 4096  # For weights that bring no heads.

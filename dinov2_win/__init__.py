@@ -1,15 +1,14 @@
 """DINOv2 training for Windows, Linux, one GPU or many.
 
-The two functions here are the whole Python API. They import torch when called, so that commands start quickly.
+The Python API is `dinov2_win.api`, and the two functions here, which import torch only when they are called.
 """
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    import os
-
     import torch
 
 __version__ = "0.1.0"
@@ -37,7 +36,12 @@ def load_backbone(weights: str | os.PathLike[str]) -> torch.nn.Module:
 
     `model(images)` maps normalized images [B, C, H, W] to class tokens [B, D];
     `model.patch_features(images)` gives [B, H / patch, W / patch, D].
+    `model.preprocess(image)` makes such an image [C, H, W] of a file, a Pillow image or an array, or a batch of a list.
     """
+    from dinov2_win.data.preprocessing import Preprocessor
     from dinov2_win.weights.reading import read_weights
 
-    return read_weights(str(weights)).build()
+    backbone = read_weights(os.fspath(weights))
+    model = backbone.build()
+    model.preprocess = Preprocessor(backbone.preprocessing)  # type: ignore[assignment]
+    return model

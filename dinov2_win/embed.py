@@ -8,7 +8,7 @@ from dinov2_win.cli import launching
 from dinov2_win.cli.data_flags import add_data_options, add_dataset, data_settings
 from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, positive, up_to
 from dinov2_win.config.schema import MAX_BATCH_SIZE
-from dinov2_win.data.datasets.specs import locate
+from dinov2_win.data.datasets.specs import check_output_is_not_a_source, locate
 from dinov2_win.evaluation.options import EmbedOptions
 from dinov2_win.launch.launcher import Launch, launch
 from dinov2_win.system import files
@@ -29,6 +29,7 @@ def main(argv: list[str]) -> None:
         weights=args.weights,
         data=args.data,
         output=args.output,
+        patches=args.patches,
         batch_size=args.batch_size,
         config=config,
         arch_overrides=arch_overrides,
@@ -39,7 +40,8 @@ def main(argv: list[str]) -> None:
 def embed(options: EmbedOptions, launch_options: Launch) -> None:
     """Check the input, and compute the features on the ranks that `launch_options` describes."""
     locate(options.data)
-    path = files.writable_file(options.output, (".npz", ".csv"))
+    path = files.writable_file(options.output, (".npz",) if options.patches else (".npz", ".csv"))
+    check_output_is_not_a_source(options.output, options.data)
     locate_weights(options.weights)  # Any download happens here, since in a rank it would look like a hang.
     launch(_embed_on_rank, options, path, options=launch_options)
 
@@ -56,6 +58,7 @@ def build_parser() -> Parser:
     parser.add_weights()
     add_dataset(parser, "--data", required=True, help="the images, in all splits")
     parser.add_argument("--output", required=True, metavar="FILE", help="the .npz or .csv file to write")
+    parser.add_argument("--patches", action="store_true", help="also write each patch's features, to a .npz file")
     parser.add_argument(
         "--image-size",
         type=positive,

@@ -1,4 +1,4 @@
-"""Write a backbone for the original's code (hub), timm or Hugging Face transformers, with an example that loads it."""
+"""Write a backbone for the original's code (hub), timm, transformers or ONNX, with an example that loads it."""
 
 import logging
 import sys
@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, positive
+from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, positive, whole
 from dinov2_win.config import Config
 from dinov2_win.errors import UserError
-from dinov2_win.system import files
+from dinov2_win.system import extras, files
 from dinov2_win.weights.locate import locate_weights
 
 log = logging.getLogger("dinov2_win.export")  # Under `python -m`, `__name__` would be "__main__".
@@ -20,9 +20,10 @@ class ExportOptions:
     """One export: the weights, their new layout and where to write them."""
 
     weights: str
-    layout: str  # "hub", "timm" or "hf"
+    layout: str  # "hub", "timm", "hf" or "onnx"
     output_dir: str
     overwrite: bool = False
+    block_chunks: int = 0  # for "hub"
     config: Config = field(default_factory=Config)
     arch_overrides: Mapping[str, Any] = field(default_factory=dict)  # for weights that do not describe themselves
 
@@ -37,6 +38,7 @@ def main(argv: list[str]) -> None:
         layout=args.format,
         output_dir=args.output_dir,
         overwrite=args.overwrite,
+        block_chunks=args.block_chunks,
         config=config,
         arch_overrides=arch_overrides,
     )
@@ -45,6 +47,10 @@ def main(argv: list[str]) -> None:
 
 def export(options: ExportOptions) -> None:
     """Check the input, and write the export. It needs no card, so it runs in this process."""
+    if options.layout == "onnx":
+        extras.require("ONNX", "onnx", "onnxscript", "onnxruntime")
+    if options.block_chunks and options.layout != "hub":
+        raise UserError("--block-chunks is for the original's code, and needs --format hub.")
     source = locate_weights(options.weights)
     folder = files.writable_folder(options.output_dir)
 
@@ -55,8 +61,10 @@ def export(options: ExportOptions) -> None:
     if source == folder / writing.weights_file(options.layout):
         raise UserError(f"The export would overwrite its own source, {source}. Choose another --output-dir.")
     backbone = load_for_eval(options.weights, options.config, options.arch_overrides)
-    image_size = options.config.evaluation.image_size or backbone.trained_size
-    writing.export(backbone.resized(image_size), options.layout, folder, options.overwrite)
+    # An ONNX model takes one size only, so that is the one which its preprocessing makes.
+    image_size = backbone.preprocessing.image_size if options.layout == "onnx" else backbone.trained_size
+    image_size = options.config.evaluation.image_size or image_size
+    writing.export(backbone.resized(image_size), options.layout, folder, options.overwrite, options.block_chunks)
     log.info("Exported for %d-pixel images. To load it, see %s.", image_size, folder / writing.EXAMPLE_FILE)
 
 
@@ -67,8 +75,8 @@ def build_parser() -> Parser:
     parser.add_argument(
         "--format",
         required=True,
-        choices=("hub", "timm", "hf"),
-        help="the library that will load it: the original's code (hub), timm, or Hugging Face transformers (hf)",
+        choices=("hub", "timm", "hf", "onnx"),
+        help="the library that will load it: the original's code (hub), timm, Hugging Face transformers (hf), or onnx",
     )
     parser.add_argument("--output-dir", "--output_dir", required=True, metavar="DIR", help="the folder to write to")
     parser.add_argument(
@@ -76,6 +84,13 @@ def build_parser() -> Parser:
         type=positive,
         metavar="N",
         help="the side, in pixels, of the images that you will give it (default: the size that it was trained at)",
+    )
+    parser.add_argument(
+        "--block-chunks",
+        type=whole,
+        default=0,
+        metavar="N",
+        help="for hub: name the blocks as the original does with student.block_chunks=N",
     )
     parser.add_argument("--overwrite", action="store_true", help="also replace files that are not this model's export")
     parser.add_settings("a config of the original, for weights that do not describe themselves")

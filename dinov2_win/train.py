@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from dinov2_win.cli import launching
 from dinov2_win.cli.data_flags import add_data_options, add_dataset, data_settings
+from dinov2_win.cli.embedded import announce
 from dinov2_win.cli.parsing import INTERRUPTED, Parser, command, positive, read_layers
 from dinov2_win.config import Config, build_config, resolve, with_values
 from dinov2_win.config.loading import Settings, preset_name
@@ -16,7 +17,7 @@ from dinov2_win.config.validation import check_image_settings, check_normalizati
 from dinov2_win.data.datasets.specs import locate, parse_spec
 from dinov2_win.errors import UserError
 from dinov2_win.launch.launcher import Launch, launch
-from dinov2_win.system import files
+from dinov2_win.system import extras, files
 from dinov2_win.training.request import TrainRequest
 from dinov2_win.training.run_folder import CHECKPOINTS, claimed, written_config
 from dinov2_win.weights.checkpoints import saved_folders
@@ -42,6 +43,7 @@ def build_parser() -> Parser:
         "--val-dataset",
         help="labeled images to score the model by (default: the validation split of --data); --data itself is split",
     )
+    add_dataset(parser, "--val-masks", help="the segmentation masks of --val-data, to follow the mIoU by")
     add("--output-dir", "--output_dir", metavar="DIR", help="the run's folder (default: runs/<config>-<data folder>)")
     add("--init", "--pretrained-weights", metavar="WEIGHTS", help="continue from these, such as dinov2_vits14")
     add("--keep-heads", action="store_true", help="also continue from the heads of --init, which a run's teacher has")
@@ -76,10 +78,9 @@ def main(argv: list[str]) -> int:
         trial(request, options)
         return 0
 
-    locate(config.train.dataset_path)
-    if config.evaluation.dataset_path:
-        locate(config.evaluation.dataset_path)
+    _check_inputs(config)
     folder = files.writable_folder(config.train.output_dir or _default_folder(args.config, config))
+    announce(folder)
     if args.slurm:
         launching.submit("train", argv, args, folder)
         return 0
@@ -108,6 +109,20 @@ def trial(request: TrainRequest, options: Launch) -> None:
     """Take a few steps on the bundled images, and report their speed and memory."""
     _check_initial_weights(request)
     launch(_trial_on_rank, request, options=options)
+
+
+def _check_inputs(config: Config) -> None:
+    evaluation = config.evaluation
+    for dataset in filter(None, [config.train.dataset_path, evaluation.dataset_path, evaluation.masks_path]):
+        locate(dataset)
+    if evaluation.masks_path and not evaluation.dataset_path:
+        raise UserError("--val-masks needs --val-data, the images that the masks belong to.")
+    if evaluation.best_by == "miou" and not evaluation.masks_path:
+        raise UserError("evaluation.best_by=miou needs --val-masks.")
+    if config.train.wandb_project:
+        extras.require("train.wandb_project", "wandb")
+    if config.train.mlflow_experiment:
+        extras.require("train.mlflow_experiment", "mlflow")
 
 
 def _check_initial_weights(request: TrainRequest) -> None:
@@ -162,6 +177,7 @@ def _build_request(args: argparse.Namespace) -> TrainRequest:
     flags = {
         "train.dataset_path": args.data,
         "evaluation.dataset_path": args.val_data,
+        "evaluation.masks_path": args.val_masks,
         "train.output_dir": args.output_dir,
         "student.pretrained_weights": args.init,
         "student.keep_heads": args.keep_heads or None,

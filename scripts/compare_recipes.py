@@ -3,20 +3,19 @@
     python scripts/compare_recipes.py --data TRAIN --val-data VAL --common "--init dinov2_vits14 --steps 300"
         --recipe usual "--config finetune.yaml" --recipe overhead "--config finetune.yaml augment.preset=overhead"
 
-Each recipe is compared with the first, on the same validation images. Finished runs are used again, and interrupted ones
-resume. The intervals leave out the luck of training: to see that, list one recipe twice, once with train.seed=1.
+Each recipe is compared with the first, on the same validation images. Finished runs are used again, and interrupted
+ones resume. The intervals leave out the luck of training: to see that, list one recipe twice, once with train.seed=1.
 """
 
 import argparse
+import csv
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from dinov2_win.evaluation import knn
 from dinov2_win.evaluation.intervals import accuracy_interval, gain_interval
 
 ROW = "{:<20}{:>8}  {:<16}{:>8}  {}"
@@ -27,24 +26,13 @@ def run_command(name: str, *arguments: object) -> None:
     subprocess.run([sys.executable, "-m", f"dinov2_win.{name}", *map(str, arguments)], stdout=sys.stderr, check=True)
 
 
-def embed(run: Path, folder: Path, image_size: int | None) -> tuple[torch.Tensor, np.ndarray]:
-    """Return the features of a folder's images, and the names of their classes."""
-    output = run / "features.npz"
-    size = ["--image-size", image_size] if image_size else []
-    run_command("embed", "--weights", run, "--data", folder, "--output", output, *size)
-    with np.load(output) as arrays:
-        return torch.from_numpy(arrays["features"]), np.array([name.partition("/")[0] for name in arrays["files"]])
-
-
 def knn_is_correct(run: Path, args: argparse.Namespace) -> np.ndarray:
     """Return whether k-NN labels each validation image correctly."""
-    bank, bank_classes = embed(run, args.data, args.image_size)
-    queries, query_classes = embed(run, args.val_data, args.image_size)
-    classes, labels = np.unique(bank_classes, return_inverse=True)
-    similarities, rows = knn.neighbors(bank, queries, knn.DEFAULT_K, torch.device("cpu"))
-    weights = (similarities / knn.TEMPERATURE).softmax(1)
-    votes = torch.zeros(len(queries), len(classes)).scatter_add_(1, torch.from_numpy(labels)[rows], weights)
-    return classes[votes.argmax(1)] == query_classes
+    size = ["--image-size", args.image_size] if args.image_size else []
+    data = ["--train-data", args.data, "--val-data", args.val_data]
+    run_command("evaluate", "knn", "--weights", run, *data, "--output-dir", run / "knn", *size)
+    with (run / "knn" / "predictions_knn.csv").open(encoding="utf-8-sig", newline="") as file:
+        return np.array([row["label"] == row["true_label"] for row in csv.DictReader(file)])
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ import zipfile
 
 import numpy as np
 from helpers import picture
+from PIL import Image
 
 from dinov2_win.config.schema import Data
 from dinov2_win.data.datasets.opening import open_dataset
@@ -76,3 +77,32 @@ def contents(source, **settings):
 def groups(source, **settings):
     """Return the class and the split of each image of a dataset."""
     return [(class_name, split) for _, class_name, split in contents(source, **settings)]
+
+
+MASK_COLORS = np.array([[0, 0, 0], [0, 176, 0], [255, 0, 0]], np.uint8)
+
+
+def scene(seed):
+    """Return a noisy picture of a green box and a red one on gray, and the class of each pixel."""
+    rng = np.random.default_rng(seed)
+    labels = np.zeros((24, 40), np.uint8)
+    for label, size in ((1, 16), (2, 10)):
+        top, left = rng.integers(0, [24 - size, 40 - size])
+        labels[top : top + size, left : left + size] = label
+    pixels = np.array([[90, 90, 90], [20, 200, 20], [220, 20, 20]])[labels] + rng.integers(-20, 20, (24, 40, 3))
+    return Image.fromarray(pixels.astype(np.uint8)), labels
+
+
+def write_scenes(root, kind="colors", counts=(8, 4)):
+    """Write images/<split>/N.png and annotations/<split>/N_mask.png, with masks of indices, a palette or colors."""
+    for split, count in zip(("train", "val"), counts):
+        for folder in ("images", "annotations"):
+            (root / folder / split).mkdir(parents=True)
+        for number in range(count):
+            image, labels = scene([len(split), number])
+            mask = Image.fromarray(MASK_COLORS[labels] if kind == "colors" else labels)
+            if kind == "palette":
+                mask.putpalette(MASK_COLORS.tobytes())
+            image.save(root / "images" / split / f"{number}.png")
+            mask.save(root / "annotations" / split / f"{number}_mask.png")
+    return root

@@ -63,15 +63,20 @@ def preset_name(name: str) -> str:
     return path.stem if path.resolve().parent == PRESETS.resolve() else ""
 
 
-def read_settings(path: Path) -> Settings:
-    """Return the layer that a YAML file holds."""
+def read_settings(path: Path, skips_unknown: bool = False) -> Settings:
+    """Return the layer that a YAML file holds. With `skips_unknown`, keys that are not ours only get a notice."""
     root = yaml_text.parse(read_text(path, yaml_text.MAX_BYTES, "a config file"), str(path))
     if root is None:
         log.warning("%s holds no settings, so the defaults apply.", path)
         return {}
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path}, line {root.start_mark.line + 1}: expected sections of `key: value` lines.")
-    return _to_layer(_walk_mapping(root, path))
+    if not skips_unknown:
+        return _to_layer(_walk_mapping(root, path))
+    entries = dict(_walk_mapping(root, path, is_lenient=True))
+    if unknown := [key for key in entries if key not in _DEFAULTS and not original.is_known(key)]:
+        log.info("Leaving out what %s says of %s.", path, ", ".join(unknown[:10]))
+    return {key: setting for key, setting in entries.items() if key in _DEFAULTS}
 
 
 def parse_overrides(overrides: Sequence[str]) -> Settings:
@@ -151,7 +156,9 @@ def _bad_value(key: str, setting: Setting, reason: str) -> UserError:
     return UserError(f"{setting.origin}: {key} cannot be {setting.value!r}. {reason}.")
 
 
-def _walk_mapping(mapping: yaml.MappingNode, path: Path, prefix: str = "") -> Iterator[tuple[str, Setting]]:
+def _walk_mapping(
+    mapping: yaml.MappingNode, path: Path, prefix: str = "", is_lenient: bool = False
+) -> Iterator[tuple[str, Setting]]:
     """Yield the dotted key and the setting of each value in a YAML mapping, at any depth."""
     # Entries that are merged in with `<<` come first, so that the mapping's own entries win.
     entries = sorted(mapping.value, key=lambda entry: entry[0].value != _YAML_MERGE_KEY)
@@ -166,7 +173,9 @@ def _walk_mapping(mapping: yaml.MappingNode, path: Path, prefix: str = "") -> It
         is_empty_section = key in _SECTIONS and yaml_text.is_null(value_node)
         if isinstance(value_node, yaml.MappingNode):
             inner_prefix = prefix if key_node.value == _YAML_MERGE_KEY else f"{key}."
-            yield from _walk_mapping(value_node, path, inner_prefix)
+            yield from _walk_mapping(value_node, path, inner_prefix, is_lenient)
+        elif is_lenient and key not in _DEFAULTS:  # Its value may have any form.
+            yield key, Setting(None, origin)
         elif not is_empty_section:
             yield key, Setting(_node_value(value_node, origin), origin)
 

@@ -15,6 +15,11 @@ _PER_NETWORK_KEY = re.compile(
 _STRATEGIES = {"NO_SHARD": "ddp", "SHARD_GRAD_OP": "fsdp", "FULL_SHARD": "fsdp_full"}
 
 
+def is_known(key: str) -> bool:
+    """Return whether the original has `key`, and we have it under no such name."""
+    return key in {"MODEL.WEIGHTS", *_UNUSED_KEYS, *_ONLY_IF_OFF} or _PER_NETWORK_KEY.fullmatch(key) is not None
+
+
 def translate(key: str, value: Any) -> tuple[str, Any] | None:
     """Return a key and its value in our terms, or None if they have no effect. Our own keys pass unchanged."""
     if key in _ONLY_IF_OFF:

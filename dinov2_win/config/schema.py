@@ -239,6 +239,11 @@ class Distill:
         "`auto` is `dino` if it has heads.",
         choices=("auto", "dino", "features"),
     )
+    projector_lr_mult: float = setting(
+        40.0,
+        "With `features`, the projectors' learning rate as a multiple of the heads'. Slow projectors leave the "
+        "student to imitate the teacher's scale, and its features then lose variety.",
+    )
 
 
 @dataclass
@@ -388,6 +393,13 @@ class Data:
     min_tile_contrast: float = setting(
         0.04, "A tile whose values span less than this share of the way from black to white is blank.", bounds=FRACTION
     )
+    ignore_label: int | None = setting(
+        None,
+        "The index in segmentation masks whose pixels count in no score. `auto` is 255, unless that is white among "
+        "colors or evenly spaced grays. -1 ignores none.",
+        bounds=up_to(65535, least=-1),
+        on_resume=OnResume.FREE,
+    )
     mean: list[float] | None = setting(
         None,
         "What is subtracted from each channel, on a scale from 0 to 1. `auto` takes ImageNet's values for RGB, and "
@@ -521,6 +533,10 @@ class Train:
         bounds=Bounds("at least 2, so that a damaged checkpoint has a fallback", lambda count: count >= 2),
         on_resume=OnResume.FREE,
     )
+    wandb_project: str = setting(
+        "", "The Weights & Biases project to log to, besides the run's folder.", on_resume=OnResume.LOCAL
+    )
+    mlflow_experiment: str = setting("", "The MLflow experiment to log to.", on_resume=OnResume.LOCAL)
     log_every: int = setting(10, "The steps between lines of metrics.", bounds=POSITIVE, on_resume=OnResume.FREE)
 
 
@@ -530,6 +546,15 @@ class Evaluation:
 
     dataset_path: str = setting(
         "", "The labeled images that are scored during training, as with `--val-data`.", on_resume=OnResume.LOCAL
+    )
+    masks_path: str = setting(
+        "", "The segmentation masks of those images, as with `--val-masks`.", on_resume=OnResume.LOCAL
+    )
+    best_by: str = setting(
+        "auto",
+        "The score that chooses the best teacher. `auto` is `knn`, or `miou` if the images have masks and no classes.",
+        choices=("auto", "knn", "miou"),
+        on_resume=OnResume.FREE,
     )
     knn_every: int | None = setting(
         None,

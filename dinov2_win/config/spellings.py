@@ -21,7 +21,7 @@ def for_omegaconf(key: str, value: Any) -> Any:
             return None
     if value is None and (item_type is str or declaration.default == []):
         return [] if is_list else ""
-    if key.endswith(".dataset_path") and isinstance(value, list):
+    if key.endswith((".dataset_path", ".masks_path")) and isinstance(value, list):
         value = "\n".join(value)
     if not is_list:
         return _item(value, item_type)

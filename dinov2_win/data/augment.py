@@ -34,7 +34,7 @@ class Step(NamedTuple):
 def apply_steps(x: Tensor, steps: Sequence[Step]) -> None:
     """Apply `steps` to the crops `x`, in order and in place."""
     steps = [step for step in steps if step.selected.any()]
-    on_host = []
+    on_host: list[np.ndarray] = []
     for selected, _, strengths in steps:
         chosen = np.flatnonzero(selected)
         on_host.append(chosen)

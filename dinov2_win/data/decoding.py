@@ -130,4 +130,4 @@ def _to_pixels(raw: RawImage, rows: slice, limits: np.ndarray | None) -> np.ndar
 def _shrunk(pixels: np.ndarray, factor: int) -> np.ndarray:
     if factor == 1:
         return pixels
-    return np.dstack([Image.fromarray(plane).reduce(factor) for plane in np.moveaxis(pixels, 2, 0)])
+    return np.dstack([np.asarray(Image.fromarray(plane).reduce(factor)) for plane in np.moveaxis(pixels, 2, 0)])

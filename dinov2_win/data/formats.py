@@ -59,7 +59,7 @@ def read_image(source: Source, channels: int, max_pixels: int, detail: Detail = 
         return _read_window(source, channels, max_pixels)
     if source.pixels is not None:
         detail(source.pixels.shape[1], source.pixels.shape[0])
-        return RawImage(source.pixels[..., None])
+        return RawImage(np.atleast_3d(source.pixels))
     with opened(source) as file:
         return _read_file(file, source.frame, channels, max_pixels, detail)
 

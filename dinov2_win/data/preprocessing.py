@@ -1,17 +1,25 @@
 """How a trained model expects its images, and the worker's job that prepares one view of each for evaluation."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from dinov2_win.config import Config
 from dinov2_win.config.schema import Data
 from dinov2_win.data.boxes import Box, random_box
 from dinov2_win.data.decoding import Decoding, decode
 from dinov2_win.data.source import Source, UnreadableImage
+from dinov2_win.system.files import full_path
+
+if TYPE_CHECKING:
+    import torch
+
+AnyImage = str | os.PathLike[str] | Image.Image | np.ndarray
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -96,6 +104,38 @@ class ViewJob:
         size = self.preprocessing.image_size
         channels = len(self.preprocessing.mean)
         return buffer.reshape(-1, size, size, channels)[: len(self.sources)]
+
+
+@dataclass(frozen=True)
+class Preprocessor:
+    """Prepares images for a model as `evaluate` and `embed` do."""
+
+    preprocessing: Preprocessing
+
+    def __call__(self, images: AnyImage | Sequence[AnyImage]) -> "torch.Tensor":
+        """Turn a file, a Pillow image or an array [H, W, C] into a normalized [C, S, S], or a list into a batch."""
+        import torch
+
+        if isinstance(images, list | tuple):
+            return torch.stack([self(image) for image in images])
+        job = ViewJob([_as_source(images)], self.preprocessing, Decoding.max_pixels)
+        buffer = np.empty(self.preprocessing.image_size**2 * len(self.preprocessing.mean), np.uint8)
+        for reason in make_views(job, buffer).values():
+            raise ValueError(f"Cannot use {job.sources[0].name}: {reason}.")
+        pixels = torch.from_numpy(job.array(buffer)[0]) / 255
+        normalized = (pixels - torch.tensor(self.preprocessing.mean)) / torch.tensor(self.preprocessing.std)
+        return normalized.permute(2, 0, 1).contiguous()
+
+
+def _as_source(image: object) -> Source:
+    if isinstance(image, str | os.PathLike):
+        return Source(os.fspath(image), str(full_path(image)))
+    if isinstance(image, Image.Image):
+        image = ImageOps.exif_transpose(image)
+        if image.has_transparency_data:  # It shows white, as in a file.
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image if image.mode.startswith(("I", "F")) or image.mode == "L" else image.convert("RGB")
+    return Source("the image", pixels=np.asarray(image))
 
 
 def make_views(job: ViewJob, buffer: np.ndarray) -> dict[int, str]:

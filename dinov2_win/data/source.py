@@ -48,7 +48,7 @@ class Window(NamedTuple):
 
 
 class Source(NamedTuple):
-    """Where one image is: a whole file, `size` bytes at `offset` inside one, or the gray `pixels` themselves."""
+    """Where one image is: a whole file, `size` bytes at `offset` inside one, or the `pixels` themselves."""
 
     name: str  # For messages.
     path: str = ""

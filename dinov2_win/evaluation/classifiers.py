@@ -7,17 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from dinov2_win.errors import UserError, check_format_version
-from dinov2_win.evaluation.features import PROBE_BLOCKS
-from dinov2_win.evaluation.metrics import top5
-from dinov2_win.weights.tensor_files import read_safetensors, write_safetensors
+from dinov2_win.evaluation.features import PROBE_BLOCKS, FeatureKind
+from dinov2_win.evaluation.predictors import LinearPredictor
+from dinov2_win.weights.tensor_files import read_tensor_file, write_safetensors
 
 VERSION = 1
 _REFERENCE_BATCH_SIZE = 256  # The learning rates hold at this batch size, and scale in proportion to it.
-_PREDICTION_BATCH_SIZE = 256
 
 
 class _Input(NamedTuple):
@@ -34,6 +32,12 @@ class _Input(NamedTuple):
 
 
 _INPUTS = [_Input(blocks, avgpool) for blocks in (1, PROBE_BLOCKS) for avgpool in (False, True)]
+
+
+def bytes_needed(embed_dim: int, feature_dim: int, num_classes: int, rates: int, batch_size: int) -> int:
+    """Return the memory for weights, gradients, momentum and a copy to save, and for a step's logits."""
+    widths = [len(range(feature_dim)[kind.columns(embed_dim, feature_dim)]) for kind in _INPUTS]
+    return 4 * rates * num_classes * (4 * sum(widths) + 4 * len(_INPUTS) * batch_size)
 
 
 class Classifiers(nn.Module):
@@ -91,15 +95,14 @@ class Classifiers(nn.Module):
         self._optimizer.step()
 
     @torch.no_grad()
-    def predict(self, features: Tensor, class_subset: list[int] | None) -> Tensor:
-        """Return the top-5 predictions [classifiers, images, 5], as positions in `class_subset` if there is one."""
-        predictions = []
-        for batch in features.split(_PREDICTION_BATCH_SIZE):
-            logits = self(batch.to(self._learning_rates.device))
-            if class_subset:
-                logits = logits[..., class_subset]
-            predictions.append(top5(logits).cpu())
-        return torch.cat(predictions).transpose(0, 1)
+    def predictors(self) -> list[LinearPredictor]:
+        """Return each classifier as it stands, in the order of `descriptions`."""
+        rates = len(self.descriptions) // len(_INPUTS)
+        return [
+            LinearPredictor(weight, bias, FeatureKind.PROBE, columns.start)
+            for columns, weights, biases in zip(self._input_columns, self.weights, self.biases)
+            for weight, bias in zip(weights.detach().cpu().chunk(rates), biases.detach().cpu().chunk(rates))
+        ]
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the parameters and their momentum buffers. These are not copies, so they can be written to."""
@@ -128,13 +131,15 @@ class SavedClassifiers(NamedTuple):
     state: dict[str, Any]
 
 
-def read_classifiers(path: Path) -> SavedClassifiers:
+def read_classifiers(path: Path, advice: str) -> SavedClassifiers:
     """Read a file of classifiers, and check it for damage."""
     try:
-        tensors, state = read_safetensors(path)
-        if state is None:
-            raise ValueError("the linear probe did not write it")
-    except (OSError, SafetensorError, TypeError, ValueError) as error:
-        raise UserError(f"Cannot read the classifiers in {path} ({error}). Pass --no-resume to start again.") from error
+        tensors, state = read_tensor_file(path)
+    except UserError as error:
+        raise UserError(f"Cannot read the classifiers. {error} {advice}") from error
+    if not state or "classifiers" not in state:
+        is_head = {name.rpartition(".")[2] for name in tensors} == {"weight", "bias"} and len(tensors) == 2
+        kind = "one finished linear head, such as those released with DINOv2" if is_head else "other weights"
+        raise UserError(f"{path} holds {kind}, and not the grid of classifiers that a linear probe saves. {advice}")
     check_format_version(path, state["version"], VERSION)
     return SavedClassifiers(path, tensors, state)

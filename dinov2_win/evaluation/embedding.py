@@ -1,18 +1,23 @@
-"""What each rank does for `embed`: compute class tokens, and write them with their file names as .npz or CSV."""
+"""What each rank does for `embed`: compute features, and write them with their file names as .npz or CSV."""
 
+import contextlib
 import logging
+import tempfile
+import zipfile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 
+from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.datasets.opening import open_dataset
 from dinov2_win.distributed.context import DistContext
+from dinov2_win.errors import UserError
 from dinov2_win.evaluation import image_tables
-from dinov2_win.evaluation.features import FeatureExtractor
+from dinov2_win.evaluation.features import FeatureExtractor, FeatureKind
 from dinov2_win.evaluation.options import EmbedOptions
 from dinov2_win.evaluation.setup import load_for_eval, resources_for
-from dinov2_win.system import files
+from dinov2_win.system import files, waiting
 
 log = logging.getLogger(__name__)
 
@@ -25,19 +30,57 @@ def write_embeddings(dist_ctx: DistContext, options: EmbedOptions, path: Path) -
     dataset = open_dataset(options.data, options.config.data, backbone.arch.in_chans)
     resources = resources_for(dist_ctx, options.config, options.batch_size)
     extractor = FeatureExtractor(dist_ctx, backbone, resources, options.config.data)
+    if options.patches:
+        _write_with_patches(extractor, dataset, path)
+        return
+
     features = extractor.features(dataset)
     if not dist_ctx.is_main:
         return
-
     values = features.values.numpy()
-    names = [dataset.file_name(index) for index in features.indices]
-    positions = image_tables.positions(dataset, features.indices)
     if path.suffix.lower() == ".csv":
-        header = [*positions, *(f"f{number}" for number in range(values.shape[1]))]
-        image_tables.write_csv(
-            path, header, names, lambda row: [*(x[row] for x in positions.values()), *values[row].astype(str)]
-        )
+        header = [f"f{number}" for number in range(values.shape[1])]
+        image_tables.write_csv(path, dataset, features.indices, header, lambda row: values[row].astype(str))
     else:
-        arrays: dict[str, Any] = {"features": values, "files": names, "version": VERSION, **positions}
-        files.write_atomically(path, lambda file: np.savez(file, **arrays))
+        files.write_atomically(path, lambda file: np.savez(file, **_arrays(dataset, features.indices, values)))
     log.info("Wrote %d x %d features to %s.", len(values), values.shape[1], path)
+
+
+def _write_with_patches(extractor: FeatureExtractor, dataset: Dataset, path: Path) -> None:
+    """The patches go to a nameless file as they come. Their array's header must wait for their number."""
+    is_main = extractor.dist_ctx.is_main
+    grid_shape = (extractor.grid, extractor.grid, extractor.model.arch.embed_dim)
+    class_tokens = np.zeros((len(dataset) if is_main else 0, grid_shape[2]), np.float32)
+    indices: list[int] = []
+    with tempfile.TemporaryFile(dir=path.parent) if is_main else contextlib.nullcontext() as patches:
+        for chunk in extractor.chunks(dataset, np.arange(len(dataset)), FeatureKind.TOKENS):
+            if patches:
+                class_tokens[len(indices) : len(indices) + len(chunk.indices)] = chunk.values[:, 0].numpy()
+                indices += chunk.indices.tolist()
+                try:
+                    patches.write(chunk.values[:, 1:].contiguous().numpy().data)
+                except OSError as error:
+                    raise UserError(f"Cannot write {path}: {files.describe(error)}") from error
+        if patches:
+            arrays = _arrays(dataset, np.array(indices), class_tokens[: len(indices)])
+            shape = (len(indices), *grid_shape)
+            files.write_atomically(path, lambda file: _save_npz(file, arrays, patches, shape))
+            log.info("Wrote %d x %d x %d x %d patch features, and the class tokens, to %s.", *shape, path)
+
+
+def _arrays(dataset: Dataset, indices: np.ndarray, class_tokens: np.ndarray) -> dict[str, Any]:
+    names = [dataset.file_name(index) for index in indices]
+    return {"features": class_tokens, "files": names, "version": VERSION, **image_tables.positions(dataset, indices)}
+
+
+def _save_npz(file: BinaryIO, arrays: dict[str, Any], patches: IO[bytes], shape: tuple[int, ...]) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.asarray(array))
+        with archive.open("patches.npy", "w", force_zip64=True) as member:
+            np.lib.format.write_array_header_1_0(member, {"descr": "<f4", "fortran_order": False, "shape": shape})
+            patches.seek(0)
+            while block := patches.read(1 << 20):
+                waiting.heartbeat()
+                member.write(block)

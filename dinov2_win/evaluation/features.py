@@ -1,9 +1,11 @@
 """Running a frozen backbone over a dataset, with the batches divided among the ranks."""
 
+import contextlib
+import enum
+import hashlib
 import itertools
 import logging
-import math
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,22 +35,31 @@ PROBE_BLOCKS = 4  # The linear probe sees the class tokens of up to this many la
 _BATCHES_BETWEEN_SYNCS = 16  # A rank that finished far ahead of the others would take them for hung.
 
 
+class FeatureKind(enum.StrEnum):
+    """What describes an image. Stored classifiers have these values."""
+
+    CLASS_TOKEN = "class_token"  # [D]
+    PROBE = "probe"  # the class tokens of the last blocks, earliest first, and the last block's mean patch token
+    TOKENS = "tokens"  # [1 + patches, D]: the class token, and the patch tokens row by row
+
+
 class Features(NamedTuple):
     """The features of some images of a dataset."""
 
-    values: Tensor  # [images, feature_dim], in fp32 on the CPU
+    values: Tensor  # [images, ...], in fp32 on the CPU
     indices: np.ndarray  # [images]: each row's index in the dataset; corrupt images have no row
+    digests: Tensor  # [images]: the `digest_of` the pixels that the model saw
 
     def select(self, rows: np.ndarray) -> "Features":
         """Return the features in `rows`, which are positions or a mask."""
-        return Features(self.values[rows], self.indices[rows])
+        return Features(self.values[rows], self.indices[rows], self.digests[rows])
 
 
 class EncodedBatch(NamedTuple):
     """The features of one batch. A corrupt image keeps its row, whose content means nothing."""
 
-    values: Tensor  # [B, feature_dim], in fp32 on the device
-    readable: Tensor  # [B] bool, on the CPU
+    values: Tensor  # [B, ...], in fp32 on the device
+    digests: Tensor  # [B], on the CPU; 0 for a corrupt image
     skipped: Skipped
 
 
@@ -62,70 +73,120 @@ class Resources:
 
 
 class FeatureExtractor:
-    """A frozen backbone on this rank's device, and the pipeline that feeds it.
-
-    An image's features are its class token. With `for_probe`, they are those of `_probe_features`.
-    """
+    """A frozen backbone on this rank's device, and the pipeline that feeds it."""
 
     def __init__(
         self, dist_ctx: DistContext, backbone: BackboneWeights, resources: Resources, limits: Data | None = None
     ) -> None:
         """`limits` is the config's `data` section, which limits image sizes, corrupt images and waiting."""
         self.dist_ctx = dist_ctx
+        self.backbone = backbone
         self.preprocessing = backbone.preprocessing
         self.resources = resources
+        self.limits = limits or Data()
         self.corrupt_images: dict[str, CorruptImageReport] = {}  # by the dataset's description
         self.strict = True  # whether to refuse features that are not finite
-        self._limits = limits or Data()
-        self._backbone = backbone
         self.model = self._build_model(resources.dtype)
         self._fp32_model: VisionTransformer | None = None  # built if half precision ever overflows
 
-    def feature_dim(self, for_probe: bool) -> int:
-        """Return the length of one image's features."""
-        arch = self.model.arch
-        if not for_probe:
-            return arch.embed_dim
-        class_tokens = min(PROBE_BLOCKS, arch.depth)
-        return (class_tokens + 1) * arch.embed_dim
+    @property
+    def grid(self) -> int:
+        """The number of patches along each side of an image."""
+        return self.preprocessing.image_size // self.model.arch.patch_size
 
-    def features(self, dataset: Dataset, indices: np.ndarray | None = None, for_probe: bool = False) -> Features:
+    def feature_shape(self, kind: FeatureKind) -> tuple[int, ...]:
+        """Return the shape of one image's features."""
+        arch = self.model.arch
+        return {
+            FeatureKind.CLASS_TOKEN: (arch.embed_dim,),
+            FeatureKind.PROBE: ((min(PROBE_BLOCKS, arch.depth) + 1) * arch.embed_dim,),
+            FeatureKind.TOKENS: (1 + self.grid**2, arch.embed_dim),
+        }[kind]
+
+    def features(
+        self, dataset: Dataset, indices: np.ndarray | None = None, kind: FeatureKind = FeatureKind.CLASS_TOKEN
+    ) -> Features:
         """Return the features of the central crops of the images `indices`, or of all. Every rank must call this."""
-        if indices is None:
-            indices = np.arange(len(dataset))
-        values, readable, own_skipped = self._encode_own_batches(dataset, indices, for_probe)
+        indices = np.arange(len(dataset)) if indices is None else indices
+        with failing_together(self.dist_ctx):
+            whole = self._empty_features(indices.copy(), kind)
+        count = 0
+        for chunk in self.chunks(dataset, indices, kind):
+            rows = slice(count, count + len(chunk.indices))
+            whole.values[rows], whole.indices[rows], whole.digests[rows] = chunk
+            count = rows.stop
+        return Features(whole.values[:count], whole.indices[:count], whole.digests[:count])
+
+    def chunks(self, dataset: Dataset, indices: np.ndarray, kind: FeatureKind) -> Iterator[Features]:
+        """Yield the same `features` a few batches at a time, in order. Every rank must take them all."""
+        dist_ctx = self.dist_ctx
+        size = self.resources.batch_size
+        own_starts = range(dist_ctx.rank * size, len(indices), dist_ctx.size * size)
+        jobs = (self.job(dataset, indices[start : start + size]) for start in own_starts)
+        workers = min(self.resources.workers, len(own_starts) // 2)  # One batch is not worth starting a process.
+        batches_in_a_chunk = 1 if kind is FeatureKind.TOKENS else _BATCHES_BETWEEN_SYNCS
+        chunk_size = batches_in_a_chunk * dist_ctx.size * size
+
+        ticker = Ticker("Computing features", "images", len(indices))
+        own_skipped: Skipped = {}
+        any_readable = False
+        with contextlib.closing(self.stream(jobs, size, workers, kind)) as stream:
+            batches = zip(own_starts, stream)
+            for first in range(0, len(indices), chunk_size):
+                with failing_together(dist_ctx):  # The ranks wait for each other at the end of this block.
+                    chunk = self._empty_features(indices[first : first + chunk_size], kind)
+                    for start, batch in itertools.islice(batches, batches_in_a_chunk):
+                        rows = slice(start - first, start - first + size)
+                        chunk.values[rows] = batch.values
+                        chunk.digests[rows] = batch.digests
+                        own_skipped |= batch.skipped
+                        ticker.advance(len(batch.values) * dist_ctx.size)
+
+                # Each row is zero on all ranks but one, so a sum gathers the rows.
+                self.check_finite(dist_ctx.all_reduce(chunk.values))
+                is_readable = dist_ctx.all_reduce(chunk.digests).numpy() != 0
+                if is_readable.any():
+                    any_readable = True
+                    yield chunk.select(is_readable)
 
         skipped = self.gather_corrupt_images(own_skipped)
         self.count_corrupt_images(dataset, skipped, images_read=len(indices))
-
-        # Each row is zero on all ranks but one, so a sum gathers the rows.
-        readable = self.dist_ctx.all_reduce(readable).bool()
-        if not readable.any():
+        if not any_readable:
             raise too_many(skipped)
-        values = self.dist_ctx.all_reduce(values)
-        if self.strict and not values.isfinite().all():
-            raise UserError("Some features are not finite, even in fp32. The weights are damaged, or have diverged.")
-
-        features = Features(values, indices)
-        return features if readable.all() else features.select(readable.numpy())
 
     def job(self, dataset: Dataset, indices: Sequence[int] | np.ndarray, seeds: list[int] | None = None) -> ViewJob:
         """Describe a batch for a worker: central crops, or with one seed for each image, random crops and flips."""
         sources = [dataset.source(int(index)) for index in indices]
-        return ViewJob(sources, self.preprocessing, self._limits.max_pixels, seeds)
+        return ViewJob(sources, self.preprocessing, self.limits.max_pixels, seeds)
 
     def stream(
-        self, jobs: Iterable[ViewJob], batch_size: int, workers: int, for_probe: bool
+        self, jobs: Iterable[ViewJob], batch_size: int, workers: int, kind: FeatureKind
     ) -> Generator[EncodedBatch, None, None]:
         """Decode and encode each job, of up to `batch_size` images, on this rank alone."""
         channels = len(self.preprocessing.mean)
         batch_bytes = batch_size * self.preprocessing.image_size**2 * channels
         with WorkerPool(workers, batch_bytes) as pool:
-            for job, failures, buffer in map_patiently(pool, make_views, jobs, self._limits.wait_seconds):
-                images = as_input(job.array(buffer), self.preprocessing, self.dist_ctx.device)
-                readable = torch.tensor([row not in failures for row in range(len(images))], dtype=torch.bool)
-                skipped = {job.sources[row].name: reason for row, reason in failures.items()}
-                yield EncodedBatch(self._encode(images, for_probe), readable, skipped)
+            for job, failures, buffer in map_patiently(pool, make_views, jobs, self.limits.wait_seconds):
+                views = job.array(buffer)
+                values = self.encode(as_input(views, self.preprocessing, self.dist_ctx.device), kind)
+                digests = torch.tensor([0 if row in failures else digest_of(view) for row, view in enumerate(views)])
+                yield EncodedBatch(values, digests, {job.sources[row].name: why for row, why in failures.items()})
+
+    def encode(self, images: Tensor, kind: FeatureKind) -> Tensor:
+        """Return a batch's features in fp32. A batch that overflows half precision is computed again in fp32."""
+        features = _features_of(self.model, images.to(self.resources.dtype), kind).float()
+        overflowed = self.resources.dtype != torch.float32 and (~features.isfinite()).any()
+        if not overflowed:
+            return features
+        if self._fp32_model is None:
+            log.info("Some features are not finite in half precision, so their batches are computed in fp32.")
+            self._fp32_model = self._build_model(torch.float32)
+        return _features_of(self._fp32_model, images, kind)
+
+    def check_finite(self, features: Tensor) -> None:
+        """Refuse features that even `encode` could not make finite, if this extractor is `strict`."""
+        if self.strict and not features.isfinite().all():
+            raise UserError("Some features are not finite, even in fp32. The weights are damaged, or have diverged.")
 
     def gather_corrupt_images(self, own_skipped: Skipped) -> Skipped:
         """Return the images that any rank skipped. Every rank must call this."""
@@ -138,55 +199,18 @@ class FeatureExtractor:
         """Record that all ranks together `skipped` these of `images_read` images. Too many are an error."""
         if dataset.description not in self.corrupt_images:
             self.corrupt_images[dataset.description] = CorruptImageReport(
-                len(dataset), self._limits.max_damaged_fraction
+                len(dataset), self.limits.max_damaged_fraction
             )
         self.corrupt_images[dataset.description].add(skipped, images_read)
 
+    def _empty_features(self, indices: np.ndarray, kind: FeatureKind) -> Features:
+        count = len(indices)
+        return Features(torch.zeros(count, *self.feature_shape(kind)), indices, torch.zeros(count, dtype=torch.int64))
+
     def _build_model(self, dtype: torch.dtype) -> VisionTransformer:
-        model = self._backbone.build(self.dist_ctx.device, dtype).requires_grad_(False)
+        model = self.backbone.build(self.dist_ctx.device, dtype).requires_grad_(False)
         optimize_for_inference(model, self.dist_ctx.device.type)
         return model
-
-    def _encode_own_batches(
-        self, dataset: Dataset, indices: np.ndarray, for_probe: bool
-    ) -> tuple[Tensor, Tensor, Skipped]:
-        """Return all images' features and readable flags, with zeros in other ranks' rows, and the skipped images."""
-        batch_size = self.resources.batch_size
-        batches = [slice(start, start + batch_size) for start in range(0, len(indices), batch_size)]
-        own_batches = batches[self.dist_ctx.rank :: self.dist_ctx.size]
-
-        jobs = (self.job(dataset, indices[rows]) for rows in own_batches)
-        workers = min(self.resources.workers, len(own_batches) // 2)  # One batch is not worth starting a process.
-        stream = self.stream(jobs, batch_size, workers, for_probe)
-        results = zip(own_batches, stream, strict=True)
-
-        with failing_together(self.dist_ctx):
-            values = torch.zeros(len(indices), self.feature_dim(for_probe))
-            readable = torch.zeros(len(indices), dtype=torch.uint8)
-        skipped: Skipped = {}
-        ticker = Ticker("Computing features", "images", len(indices))
-        syncs = math.ceil(len(batches) / (self.dist_ctx.size * _BATCHES_BETWEEN_SYNCS))
-        for _ in range(syncs):
-            with failing_together(self.dist_ctx):  # The ranks wait for each other at the end of this block.
-                for rows, batch in itertools.islice(results, _BATCHES_BETWEEN_SYNCS):
-                    values[rows] = batch.values
-                    readable[rows] = batch.readable
-                    skipped |= batch.skipped
-                    ticker.advance(len(batch.values) * self.dist_ctx.size)
-        stream.close()  # This ends the workers.
-        return values, readable, skipped
-
-    def _encode(self, images: Tensor, for_probe: bool) -> Tensor:
-        """Return a batch's features in fp32. A batch that overflows half precision is computed again in fp32."""
-        encode = _probe_features if for_probe else _class_tokens
-        features = encode(self.model, images.to(self.resources.dtype)).float()
-        overflowed = self.resources.dtype != torch.float32 and (~features.isfinite()).any()
-        if not overflowed:
-            return features
-        if self._fp32_model is None:
-            log.info("Some features are not finite in half precision, so their batches are computed in fp32.")
-            self._fp32_model = self._build_model(torch.float32)
-        return encode(self._fp32_model, images)
 
 
 def as_input(pixels: np.ndarray, preprocessing: Preprocessing, device: torch.device) -> Tensor:
@@ -195,13 +219,16 @@ def as_input(pixels: np.ndarray, preprocessing: Preprocessing, device: torch.dev
     return normalize(images, preprocessing.mean, preprocessing.std)
 
 
-def _class_tokens(model: VisionTransformer, images: Tensor) -> Tensor:
-    return model(images)
+def digest_of(pixels: np.ndarray) -> int:
+    """Return a number above 0 by which an image knows its copies."""
+    return int.from_bytes(hashlib.sha256(np.ascontiguousarray(pixels).data).digest()[:7]) + 1
 
 
-def _probe_features(model: VisionTransformer, images: Tensor) -> Tensor:
-    """Concatenate the class tokens of the last blocks, earliest first, and the last block's mean patch token."""
-    layers = model.last_layers(images, PROBE_BLOCKS)  # each [B, tokens, D]
-    class_tokens = [tokens[:, 0] for tokens in layers]
-    mean_patch_token = layers[-1][:, model.first_patch :].mean(1)
-    return torch.cat([*class_tokens, mean_patch_token], dim=1)
+def _features_of(model: VisionTransformer, images: Tensor, kind: FeatureKind) -> Tensor:
+    if kind is FeatureKind.CLASS_TOKEN:
+        return model(images)
+    layers = model.last_layers(images, PROBE_BLOCKS if kind is FeatureKind.PROBE else 1)  # each [B, tokens, D]
+    patches = layers[-1][:, model.first_patch :]
+    if kind is FeatureKind.TOKENS:
+        return torch.cat([layers[-1][:, :1], patches], dim=1)
+    return torch.cat([*(tokens[:, 0] for tokens in layers), patches.mean(1)], dim=1)

@@ -16,13 +16,16 @@ from torch import Tensor
 
 from dinov2_win.data.preprocessing import ViewJob
 from dinov2_win.data.sampler import Sampler
+from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
-from dinov2_win.evaluation import results
-from dinov2_win.evaluation.classifiers import Classifiers, read_classifiers
-from dinov2_win.evaluation.features import FeatureExtractor
-from dinov2_win.evaluation.metrics import LabeledDataset, LabeledFeatures, Score
+from dinov2_win.evaluation.classifiers import Classifiers, bytes_needed, read_classifiers
+from dinov2_win.evaluation.features import FeatureExtractor, FeatureKind
+from dinov2_win.evaluation.metrics import LabeledDataset, LabeledFeatures
 from dinov2_win.evaluation.options import LinearOptions
-from dinov2_win.system import files, waiting
+from dinov2_win.evaluation.outcomes import Classification
+from dinov2_win.evaluation.predictors import LinearPredictor
+from dinov2_win.evaluation.results import ResultFiles
+from dinov2_win.system import files, hardware, waiting
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +74,6 @@ class Probe:
         extractor: FeatureExtractor,
         train: LabeledDataset,
         settings: ProbeSettings,
-        weights_digest: str,
         folder: Path,
     ) -> None:
         self.extractor = extractor
@@ -80,30 +82,30 @@ class Probe:
         self.settings = settings
         self.path = folder / STATE_FILE
         self.step = 0
-        self.classifiers = Classifiers(
-            embed_dim=extractor.feature_dim(for_probe=False),
-            feature_dim=extractor.feature_dim(for_probe=True),
-            num_classes=len(train.classes),
-            learning_rates=settings.rates,
-            device=self.dist_ctx.device,
-        )
+        (feature_dim,) = extractor.feature_shape(FeatureKind.PROBE)
+        sizes = (extractor.model.arch.embed_dim, feature_dim, len(train.classes))
+        _check_memory(self.dist_ctx, bytes_needed(*sizes, len(settings.rates), settings.batch_size), len(train.classes))
+        self.classifiers = Classifiers(*sizes, settings.rates, self.dist_ctx.device)
+        preprocessing = extractor.preprocessing
         # A saved probe is resumed only if it agrees in all of this.
         self._identity = asdict(settings) | {
-            "weights": weights_digest,
+            "weights": extractor.backbone.digest(),
             "data": train.dataset.fingerprint.listing,
             "content": str(train.dataset.fingerprint),
-            "preprocessing": [extractor.preprocessing.image_size, extractor.preprocessing.crop_fraction],
+            "preprocessing": [preprocessing.image_size, preprocessing.crop_fraction],
+            "normalization": [list(preprocessing.mean), list(preprocessing.std), list(preprocessing.value_range or ())],
         }
 
     def restore(self, resume: bool, initial_classifiers: str | None) -> None:
         """Continue from this probe's own file, or else from `initial_classifiers`, or else from the start."""
         if self.dist_ctx.is_main:  # On several machines, only the first has the files.
+            files.writable_folder(self.path.parent)
             if resume and self.path.exists():
                 self._load(self.path, check_identity=True)
             elif initial_classifiers:
                 self._load(files.full_path(initial_classifiers), check_identity=False)
             if self.step == 0 and self.path.exists():
-                results.keep_earlier_protocol(self.path.parent, LinearOptions.name, self.path)
+                ResultFiles(self.path.parent, LinearOptions.name).keep_earlier_state(self.path)
 
         self.step = self.dist_ctx.broadcast_object(self.step)
         for tensor in self.classifiers.tensors().values():
@@ -124,17 +126,18 @@ class Probe:
             if self.dist_ctx.is_main and self.step % settings.epoch_length == 0:
                 self.classifiers.save(self.path, {"step": self.step, "finished": finished, "identity": self._identity})
             if eval_period and self.step % eval_period == 0 and not finished:
-                best_top1 = max(score["top1"] for score in self.scores(val))
+                best_top1 = max(outcome.score for outcome in self.outcomes(val))
                 log.info("Step %d of %d: best top-1 %.2f%%.", self.step, settings.steps, best_top1)
         self.dist_ctx.barrier()
 
-    def scores(self, labeled: LabeledFeatures) -> list[Score]:
-        """Return the score of each classifier."""
-        predictions = self.classifiers.predict(labeled.values, labeled.dataset.class_subset)
-        return [labeled.score(predictions_of_one) for predictions_of_one in predictions]
+    def outcomes(self, labeled: LabeledFeatures) -> list[Classification]:
+        """Return the outcome of each classifier."""
+        return [_outcome_of(predictor, labeled) for predictor in self.classifiers.predictors()]
 
     def _load(self, path: Path, check_identity: bool) -> None:
-        saved = read_classifiers(path)
+        saved = read_classifiers(
+            path, "Pass --no-resume to start again." if check_identity else "Leave out --classifier-fpath."
+        )
         saved_identity = self._identity | saved.state["identity"]  # An entry that an older file lacks counts as equal.
         differences = [key for key, value in self._identity.items() if saved_identity[key] != value]
         if check_identity and differences:
@@ -159,7 +162,7 @@ class Probe:
     def _cached_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield batches of features and labels, from features of the central crops that are computed once."""
         device = self.dist_ctx.device
-        cached = LabeledFeatures.extract(self.extractor, self.train, for_probe=True)
+        cached = LabeledFeatures.extract(self.extractor, self.train, FeatureKind.PROBE)
         labels = cached.targets
         for rows in self._sample_batches(len(labels)):
             yield cached.values[rows].to(device), labels[rows].to(device)
@@ -174,11 +177,11 @@ class Probe:
         train_indices = self.train.indices
 
         jobs = self._crop_jobs(train_indices, own_rows)
-        stream = self.extractor.stream(jobs, len(own_rows), self.extractor.resources.workers, for_probe=True)
+        stream = self.extractor.stream(jobs, len(own_rows), self.extractor.resources.workers, FeatureKind.PROBE)
         for positions, own in zip(self._sample_batches(len(train_indices)), stream, strict=True):
             # Each row is zero on all ranks but one, so a sum gathers the rows.
             readable = torch.zeros(batch_size)
-            readable[own_rows] = own.readable.float()
+            readable[own_rows] = (own.digests != 0).float()
             kept = dist_ctx.all_reduce(readable).bool().numpy()
 
             # All ranks have the same `kept`, so they agree on whether there are corrupt images to exchange.
@@ -200,23 +203,34 @@ class Probe:
 
 def evaluate(
     probe: Probe, val: LabeledDataset, test_sets: Mapping[str, LabeledDataset], options: LinearOptions
-) -> dict[str, Any]:
-    """Train `probe`, choose its best classifier on `val`, and return that one's scores on `val` and on `test_sets`."""
+) -> tuple[LinearPredictor, LabeledFeatures, dict[str, Any]]:
+    """Train `probe`. Return its best classifier on `val`, the features of `val`, and entries of results.json."""
     probe.restore(options.resume, options.initial_classifiers)
-    val_features = LabeledFeatures.extract(probe.extractor, val, for_probe=True)
+    val_features = LabeledFeatures.extract(probe.extractor, val, FeatureKind.PROBE)
     probe.fit(val_features, options.eval_period)
 
-    scores = probe.scores(val_features)
-    best = int(np.argmax([score["top1"] for score in scores]))
-
-    test_scores = {}
-    for name, test_set in test_sets.items():
-        test_features = LabeledFeatures.extract(probe.extractor, test_set, for_probe=True)
-        test_scores[name] = probe.scores(test_features)[best]
-
-    descriptions = probe.classifiers.descriptions
-    return scores[best] | {
-        "best_classifier": descriptions[best],
-        "classifiers": [about | {"top1": score["top1"]} for about, score in zip(descriptions, scores)],
-        "tests": test_scores,
+    outcomes = probe.outcomes(val_features)
+    best = int(np.argmax([outcome.score for outcome in outcomes]))
+    predictor = probe.classifiers.predictors()[best]
+    tests = {
+        name: _outcome_of(predictor, LabeledFeatures.extract(probe.extractor, test_set, FeatureKind.PROBE)).as_results()
+        for name, test_set in test_sets.items()
     }
+    descriptions = probe.classifiers.descriptions
+    classifiers = [about | {"top1": outcome.score} for about, outcome in zip(descriptions, outcomes)]
+    return predictor, val_features, {"best_classifier": descriptions[best], "classifiers": classifiers, "tests": tests}
+
+
+def _outcome_of(predictor: LinearPredictor, labeled: LabeledFeatures) -> Classification:
+    waiting.heartbeat()
+    return labeled.outcome(predictor.rank(labeled.features, torch.device("cpu"), labeled.dataset.class_subset).classes)
+
+
+def _check_memory(dist_ctx: DistContext, needed: int, classes: int) -> None:
+    own = hardware.free_memory(dist_ctx.device, dist_ctx.device_ranks, dist_ctx.local_size)
+    free = min(dist_ctx.all_gather_object(own))
+    if needed > free:
+        raise UserError(
+            f"The probe's classifiers for {classes:,} classes need about {needed / hardware.GIB:.1f} GiB, and "
+            f"{free / hardware.GIB:.1f} GiB are free. Try fewer rates, as with --learning-rates 0.01, or use knn."
+        )

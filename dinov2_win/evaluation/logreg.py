@@ -1,15 +1,15 @@
 """Multinomial logistic regression on class tokens, fitted by L-BFGS."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinov2_win.evaluation.metrics import LabeledFeatures, top5
+from dinov2_win.evaluation.metrics import LabeledFeatures
 from dinov2_win.evaluation.options import LogRegOptions
+from dinov2_win.evaluation.predictors import LinearPredictor, Ranking
 from dinov2_win.system import waiting
 
 # C is the inverse of the regularization's strength, as in scikit-learn. These are four to a decade, from 1e-6 to 1e5.
@@ -53,29 +53,25 @@ class LogisticRegression:
         optimizer.step(closure)
 
     @torch.no_grad()
-    def logits(self, features: Tensor) -> Tensor:
-        """Map features [N, D] to logits [N, classes] on the CPU."""
-        centered = features.to(self._mean) - self._mean
-        return F.linear(centered, self._weights, self._intercept).cpu()
+    def predictor(self) -> LinearPredictor:
+        """Return the classifier as it stands, for features that are not centered."""
+        return LinearPredictor(self._weights.cpu().clone(), (self._intercept - self._weights @ self._mean).cpu())
 
 
-def evaluate(
+def fit(
     train: LabeledFeatures,
-    val: LabeledFeatures,
     selection: LabeledFeatures | None,
+    may_learn_from_selection: bool,
     options: LogRegOptions,
     device: torch.device,
-) -> dict[str, Any]:
-    """Choose C on `selection`, or else on a tenth of `train`. Then fit once more, and return the score on `val`."""
+) -> tuple[LinearPredictor, float]:
+    """Choose C on `selection`, or else on a tenth of `train`. Then fit once more, and return the result and C."""
     if selection is None:
         selection, train = _hold_out_a_tenth(train)
     best_C = _choose_C(_new_model([train], options, device), selection)
-
-    # The final fit also learns from the selection set, unless that is the set which it is scored on.
-    training_sets = [train] if selection is val else [train, selection]
-    model = _new_model(training_sets, options, device)
+    model = _new_model([train, selection] if may_learn_from_selection else [train], options, device)
     model.fit(best_C)
-    return val.score(top5(model.logits(val.values))) | {"C": best_C}
+    return model.predictor(), best_C
 
 
 def _hold_out_a_tenth(train: LabeledFeatures) -> tuple[LabeledFeatures, LabeledFeatures]:
@@ -99,8 +95,10 @@ def _choose_C(model: LogisticRegression, selection: LabeledFeatures) -> float:
     selection_scores = {}
     for C in C_VALUES:
         model.fit(C)
-        logits = model.logits(selection.values)
-        accuracy = selection.score(top5(logits))["top1"]
+        predictor = model.predictor()
+        logits = F.linear(selection.values.to(predictor.weight), predictor.weight, predictor.bias)
+        logits = logits[:, selection.dataset.class_subset or slice(None)]
+        accuracy = selection.outcome(Ranking.of_logits(logits, class_subset=None).classes).score
         loss = float(F.cross_entropy(logits, selection.targets))
         selection_scores[C] = (accuracy, -loss)
     return max(C_VALUES, key=lambda C: selection_scores[C])

@@ -1,8 +1,7 @@
-"""Labeled datasets, and the accuracy of predictions on them."""
+"""Labeled datasets and their features, against which predictions are scored."""
 
 import logging
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,11 +10,10 @@ from torch import Tensor
 from dinov2_win.data.datasets.dataset import UNLABELED, Dataset
 from dinov2_win.data.datasets.splits import too_few_classes
 from dinov2_win.errors import UserError
-from dinov2_win.evaluation.features import FeatureExtractor, Features
+from dinov2_win.evaluation.features import FeatureExtractor, FeatureKind, Features
+from dinov2_win.evaluation.outcomes import Classification
 
 log = logging.getLogger(__name__)
-
-Score = dict[str, Any]  # what `LabeledDataset.score` returns, as it appears in results.json
 
 
 @dataclass
@@ -57,28 +55,9 @@ class LabeledDataset:
         """Return the first label of each of the images `indices`."""
         return torch.from_numpy(self.labels[indices, 0])
 
-    def score(self, predictions: Tensor, indices: np.ndarray) -> Score:
-        """Return the accuracies, in percent, of the `top5` predictions for the images `indices`."""
-        labels = self.labels[indices]
-        matches = predictions.cpu().numpy()[:, :, None] == labels[:, None, :]  # [images, predictions, labels]
-        is_correct = matches.any(axis=2)
-        top1 = np.where(is_correct[:, 0], 100.0, 0.0)  # [images]
-        top5 = np.where(is_correct.any(axis=1), 100.0, 0.0)
-
-        first_labels = labels[:, 0]
-        images_by_class = {self.classes[label]: first_labels == label for label in np.unique(first_labels)}
-        top1_by_class = {name: float(top1[images].mean()) for name, images in images_by_class.items()}
-        if "per_class" in self.metric:  # Every class counts equally, however many images it has.
-            top1 = np.array(list(top1_by_class.values()))
-            top5 = np.array([top5[images].mean() for images in images_by_class.values()])
-
-        return {
-            "top1": float(top1.mean()),
-            "top5": float(top5.mean()),
-            "metric": self.metric,
-            "images": len(indices),
-            "per_class": top1_by_class,
-        }
+    def outcome(self, ranked_classes: Tensor, indices: np.ndarray) -> Classification:
+        """Hold the `Ranking.classes` of the images `indices` against their labels. All classifiers are scored so."""
+        return Classification(self.classes, indices, self.labels[indices], ranked_classes.numpy(), self.metric)
 
 
 @dataclass(frozen=True)
@@ -90,10 +69,10 @@ class LabeledFeatures:
 
     @classmethod
     def extract(
-        cls, extractor: FeatureExtractor, labeled: LabeledDataset, for_probe: bool = False
+        cls, extractor: FeatureExtractor, labeled: LabeledDataset, kind: FeatureKind = FeatureKind.CLASS_TOKEN
     ) -> "LabeledFeatures":
         """Compute the features of every image that has a label. Every rank must call this."""
-        return cls(extractor.features(labeled.dataset, labeled.indices, for_probe), labeled)
+        return cls(extractor.features(labeled.dataset, labeled.indices, kind), labeled)
 
     @property
     def values(self) -> Tensor:
@@ -109,12 +88,15 @@ class LabeledFeatures:
         """Return only the features in `rows`."""
         return LabeledFeatures(self.features.select(rows), self.dataset)
 
-    def score(self, predictions: Tensor) -> Score:
-        """Score the `top5` predictions for the rows of `values`."""
-        return self.dataset.score(predictions, self.features.indices)
+    def class_names(self) -> list[str]:
+        """Return the name of each row's class."""
+        return [self.dataset.classes[label] for label in self.targets.tolist()]
 
+    def class_tokens(self, dim: int) -> "LabeledFeatures":
+        """Return only the last block's class tokens. Among the probe's features, they come before the mean patch."""
+        values = self.values if self.values.shape[1] == dim else self.values[:, -2 * dim : -dim]
+        return LabeledFeatures(self.features._replace(values=values), self.dataset)
 
-def top5(scores: Tensor) -> Tensor:
-    """Return the likeliest five classes [..., 5] of `scores` [..., classes], best first, or all if there are fewer."""
-    k = min(5, scores.shape[-1])
-    return scores.nan_to_num(-torch.inf).topk(k).indices
+    def outcome(self, ranked_classes: Tensor) -> Classification:
+        """Hold the `Ranking.classes` of the rows against their labels."""
+        return self.dataset.outcome(ranked_classes, self.features.indices)

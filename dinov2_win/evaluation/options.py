@@ -1,4 +1,4 @@
-"""What the `evaluate` and `embed` commands are asked to do. This module does not import torch."""
+"""What `evaluate`, `embed` and `predict` are asked to do. This module does not import torch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +23,7 @@ class KnnOptions:
     """The options of weighted k-nearest-neighbor classification."""
 
     name: ClassVar[str] = "knn"
+    title: ClassVar[str] = "k-NN"
 
     ks: Sequence[int] = (10, 20, 100, 200)
     temperature: float = 0.07
@@ -35,6 +36,7 @@ class LinearOptions:
     """The options of the linear probe."""
 
     name: ClassVar[str] = "linear"
+    title: ClassVar[str] = "The linear probe"
 
     quick: bool = False  # train on features of the central crop, computed once, instead of on fresh random crops
     epochs: int = 10
@@ -51,6 +53,7 @@ class LogRegOptions:
     """The options of logistic regression."""
 
     name: ClassVar[str] = "logreg"
+    title: ClassVar[str] = "Logistic regression"
 
     # The regularization is chosen on `selection_data`, on the validation set, or else on a tenth of the training set.
     selection_data: ScoredData | None = None
@@ -58,6 +61,23 @@ class LogRegOptions:
     device: str = "cpu"  # or "cuda"
     dtype: str = "float64"  # or "float32"
     max_iterations: int = 1000
+
+
+@dataclass(frozen=True)
+class SegmentationOptions:
+    """The options of the segmentation probes. Masks that are not named are looked for near their images."""
+
+    name: ClassVar[str] = "segmentation"
+    title: ClassVar[str] = "Segmentation"
+
+    train_masks: str | None = None
+    val_masks: str | None = None
+    quick: bool = False  # patch k-NN, instead of the linear probe
+    steps: int | None = None
+    fresh_crops: bool = False
+
+
+Protocol = KnnOptions | LinearOptions | LogRegOptions | SegmentationOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +88,8 @@ class EvaluateOptions:
     train_data: str
     val_data: ScoredData
     output_dir: str
-    protocol: KnnOptions | LinearOptions | LogRegOptions
+    protocol: Protocol
+    baseline: str | None = None  # other weights, to be scored in the same way
     is_one_dataset: bool = False  # whether the two are one, which is to be split
     batch_size: int | None = None
     real_labels: str | None = None  # the JSON file that the metric imagenet_real_accuracy needs
@@ -83,6 +104,18 @@ class EmbedOptions:
     weights: str
     data: str
     output: str  # a .npz or .csv file
+    patches: bool = False
     batch_size: int | None = None
     config: Config = field(default_factory=Config)
     arch_overrides: Mapping[str, Any] = field(default_factory=dict)  # for weights that do not describe themselves
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions:
+    """One set of predictions: the evaluation whose model makes them, the images and where to write them."""
+
+    model: str
+    data: str
+    output: str  # a .csv file or a folder
+    batch_size: int | None = None
+    config: Config = field(default_factory=Config)

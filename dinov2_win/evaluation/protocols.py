@@ -1,139 +1,144 @@
-"""What each rank does for `evaluate`: open the inputs, run one protocol, and write its results."""
+"""The protocols of `evaluate`: each opens its images once, and then scores any number of backbones on them."""
 
 import dataclasses
 import logging
+from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from dinov2_win.data.datasets import splits, summary
+from dinov2_win.data.datasets import splits
 from dinov2_win.data.datasets.dataset import Dataset
+from dinov2_win.data.datasets.masked import open_masked_splits
 from dinov2_win.data.datasets.opening import open_files
 from dinov2_win.data.datasets.pieces import cut_into_pieces
-from dinov2_win.distributed.context import DistContext
-from dinov2_win.errors import UserError
-from dinov2_win.evaluation import knn, linear, logreg, results
+from dinov2_win.data.label_masks import read_legend
+from dinov2_win.evaluation import knn, linear, logreg
 from dinov2_win.evaluation.features import FeatureExtractor
+from dinov2_win.evaluation.findings import Findings
 from dinov2_win.evaluation.labels import label_scored_data, open_files_to_score
 from dinov2_win.evaluation.metrics import LabeledDataset, LabeledFeatures
-from dinov2_win.evaluation.options import EvaluateOptions, KnnOptions, LinearOptions, LogRegOptions, ScoredData
-from dinov2_win.evaluation.setup import load_for_eval, resources_for
-from dinov2_win.system import logs
-from dinov2_win.weights.backbone import BackboneWeights
+from dinov2_win.evaluation.options import (
+    EvaluateOptions,
+    KnnOptions,
+    LinearOptions,
+    LogRegOptions,
+    ScoredData,
+    SegmentationOptions,
+)
+from dinov2_win.evaluation.predictors import Predictor
+from dinov2_win.evaluation.segmentation import inference, patch_knn, probe
+from dinov2_win.evaluation.segmentation.segmenters import Segmenter
+from dinov2_win.evaluation.stored_model import StoredModel
 
 log = logging.getLogger(__name__)
 
-_WORST_CLASSES_SHOWN = 20
+_IMAGES_FOR_NEIGHBORS = 1000  # in the report of a linear probe, which has no features of the training images at hand
 
 
-class Evaluation:
-    """The model and the images that every protocol needs, with one method for each protocol."""
+class Task(ABC):
+    """Images to learn from and images to be scored on. All ranks make the same calls."""
 
-    def __init__(self, dist_ctx: DistContext, options: EvaluateOptions, folder: Path) -> None:
-        logs.log_to_folder(folder, dist_ctx.rank)
-        self.dist_ctx = dist_ctx
-        self.options = options
-        self.folder = folder
-        train_files, val_files = _open_splits(options)
-        backbone = _load_backbone(options)
-        self._channels = backbone.arch.in_chans
-        self.train = LabeledDataset.of(self._images_in(train_files))
-        self.val = self._label(val_files, options.val_data)
-        if dist_ctx.is_main:
-            summary.report_duplicates(train_files, val_files)
+    files: splits.Splits  # whole
+    images: splits.Splits  # cut into any frames and tiles
 
-        self.weights_digest = backbone.digest()
-        self._check_ranks_have_same_inputs()
-        resources = resources_for(dist_ctx, options.config, options.batch_size)
-        self.extractor = FeatureExtractor(dist_ctx, backbone, resources, options.config.data)
+    @abstractmethod
+    def score(self, extractor: FeatureExtractor, folder: Path) -> Findings:
+        """Fit the protocol's head on a backbone's features, and score it. Any progress is saved in `folder`."""
 
-    def run(self) -> None:
-        """Run the protocol that the options name, and write and log its results."""
+
+class ClassificationTask(Task):
+    """k-NN, the linear probe or logistic regression."""
+
+    def __init__(self, options: EvaluateOptions, channels: int) -> None:
+        self._options = options
+        self._channels = channels
+        settings = options.config.data
+        files = open_files(options.train_data, settings)
+        if options.is_one_dataset:
+            self.files = splits.split_in_two(files, settings.val_fraction)
+        else:
+            self.files = splits.Splits(
+                splits.training_part(files), open_files_to_score(options.val_data.spec, settings)
+            )
+        self.train = LabeledDataset.of(cut_into_pieces(self.files.train, settings, channels))
+        self.val = self._labeled(options.val_data, self.files.val)
+        self.images = splits.Splits(self.train.dataset, self.val.dataset)
         log.info("Evaluating on %d training and %d validation images.", len(self.train.indices), len(self.val.indices))
-        protocol = self.options.protocol
-        match protocol:
-            case KnnOptions():
-                result = self._knn(protocol)
-            case LinearOptions():
-                result = self._linear(protocol)
-            case LogRegOptions():
-                result = self._logreg(protocol)
 
-        if self.dist_ctx.is_main:
-            self._write(result)
-        self._log(result)
+    def score(self, extractor: FeatureExtractor, folder: Path) -> Findings:
+        protocol = self._options.protocol
+        predictor: Predictor
+        if isinstance(protocol, LinearOptions):
+            test_sets = {data.spec: self._labeled(data) for data in protocol.test_sets}
+            settings = linear.ProbeSettings.from_options(protocol, self._options.batch_size, len(self.train.indices))
+            state = linear.Probe(extractor, self.train, settings, folder)
+            predictor, val, details = linear.evaluate(state, self.val, test_sets, protocol)
+            train = self._some_training_features(extractor)
+        else:
+            val = LabeledFeatures.extract(extractor, self.val)
+            train = LabeledFeatures.extract(extractor, self.train)
+            if isinstance(protocol, KnnOptions):
+                predictor, details = knn.evaluate(extractor.dist_ctx, train, val, protocol)
+            else:
+                assert isinstance(protocol, LogRegOptions), "It is the only one left."
+                predictor, details = self._logreg(protocol, extractor, train, val)
 
-    def _knn(self, protocol: KnnOptions) -> dict[str, Any]:
-        train = LabeledFeatures.extract(self.extractor, self.train)
-        val = LabeledFeatures.extract(self.extractor, self.val)
-        return knn.evaluate(self.dist_ctx, train, val, protocol)
+        ranking = predictor.rank(val.features, extractor.dist_ctx.device, self.val.class_subset)
+        model = StoredModel(extractor.backbone, predictor, self.train.classes, tile_size=extractor.limits.tile_size)
+        pictured = (train, val.class_tokens(extractor.model.arch.embed_dim))
+        return Findings(extractor, model, val.outcome(ranking.classes), details, ranking, pictured)
 
-    def _linear(self, protocol: LinearOptions) -> dict[str, Any]:
-        test_sets = {data.spec: self._open(data) for data in protocol.test_sets}
-        settings = linear.ProbeSettings.from_options(protocol, self.options.batch_size, len(self.train.indices))
-        probe = linear.Probe(self.extractor, self.train, settings, self.weights_digest, self.folder)
-        return linear.evaluate(probe, self.val, test_sets, protocol)
-
-    def _logreg(self, protocol: LogRegOptions) -> dict[str, Any]:
-        val = LabeledFeatures.extract(self.extractor, self.val)
-        selection = None
+    def _logreg(
+        self, protocol: LogRegOptions, extractor: FeatureExtractor, train: LabeledFeatures, val: LabeledFeatures
+    ) -> tuple[Predictor, dict[str, float]]:
+        selection = val if protocol.select_on_val else None
         if protocol.selection_data:
-            selection = LabeledFeatures.extract(self.extractor, self._open(protocol.selection_data))
-        elif protocol.select_on_val:
-            selection = val
-
+            selection = LabeledFeatures.extract(extractor, self._labeled(protocol.selection_data))
         # If C is chosen on a part of the training set, that part is scored by the validation set's metric.
-        train = LabeledFeatures.extract(self.extractor, dataclasses.replace(self.train, metric=self.val.metric))
-        device = self.dist_ctx.device if protocol.device == "cuda" else torch.device("cpu")
-        return logreg.evaluate(train, val, selection, protocol, device)
+        train = LabeledFeatures(train.features, dataclasses.replace(self.train, metric=self.val.metric))
+        device = extractor.dist_ctx.device if protocol.device == "cuda" else torch.device("cpu")
+        predictor, C = logreg.fit(train, selection, selection is not val, protocol, device)
+        return predictor, {"C": C}
 
-    def _open(self, data: ScoredData) -> LabeledDataset:
-        return self._label(open_files_to_score(data.spec, self.options.config.data), data)
+    def _some_training_features(self, extractor: FeatureExtractor) -> LabeledFeatures:
+        indices = np.sort(np.random.default_rng(0).permutation(self.train.indices)[:_IMAGES_FOR_NEIGHBORS])
+        return LabeledFeatures(extractor.features(self.train.dataset, indices), self.train)
 
-    def _label(self, files: Dataset, data: ScoredData) -> LabeledDataset:
-        return label_scored_data(self._images_in(files), data, self.train.classes, self.options.real_labels)
-
-    def _images_in(self, files: Dataset) -> Dataset:
-        return cut_into_pieces(files, self.options.config.data, self._channels)
-
-    def _check_ranks_have_same_inputs(self) -> None:
-        inputs = (self.weights_digest, str(self.train.dataset.fingerprint), str(self.val.dataset.fingerprint))
-        if any(other != inputs for other in self.dist_ctx.all_gather_object(inputs)):
-            raise UserError("The machines have different weights or images. Give each the same.")
-
-    def _write(self, result: dict[str, Any]) -> None:
-        options = self.options
-        content = {
-            "version": results.VERSION,
-            "protocol": options.protocol.name,
-            "weights": options.weights,
-            "train_data": options.train_data,
-            "val_data": options.val_data.spec,
-            **result,
-            "preprocessing": dataclasses.asdict(self.extractor.preprocessing),
-        }
-        results.write_results(self.folder, options.protocol.name, content)
-
-    def _log(self, result: dict[str, Any]) -> None:
-        per_class = result["per_class"]
-        for name in sorted(per_class, key=per_class.get)[:_WORST_CLASSES_SHOWN]:
-            log.info("  %5.1f%%  %s", per_class[name], name)
-        details = self.folder / results.LATEST_FILE
-        log.info("Top-1 %.2f%%, top-5 %.2f%%. Details: %s", result["top1"], result["top5"], details)
+    def _labeled(self, data: ScoredData, files: Dataset | None = None) -> LabeledDataset:
+        settings = self._options.config.data
+        images = cut_into_pieces(files or open_files_to_score(data.spec, settings), settings, self._channels)
+        return label_scored_data(images, data, self.train.classes, self._options.real_labels)
 
 
-def _open_splits(options: EvaluateOptions) -> splits.Splits:
-    settings = options.config.data
-    files = open_files(options.train_data, settings)
-    if options.is_one_dataset:
-        return splits.split_in_two(files, settings.val_fraction)
-    return splits.Splits(splits.training_part(files), open_files_to_score(options.val_data.spec, settings))
+class SegmentationTask(Task):
+    """The linear probe on patches, or patch k-NN."""
 
+    def __init__(self, options: EvaluateOptions, protocol: SegmentationOptions, channels: int) -> None:
+        self._protocol = protocol
+        self._batch_size = options.batch_size
+        config = options.config
+        val = None if options.is_one_dataset else (options.val_data.spec, protocol.val_masks)
+        train_files, val_files = open_masked_splits((options.train_data, protocol.train_masks), val, config.data)
+        self.files = splits.Splits(train_files.images, val_files.images)
+        self.legend = read_legend([*train_files.all_masks(), *val_files.all_masks()], config.data)
+        self.train = train_files.cut(config.data, channels)
+        self.val = val_files.cut(config.data, channels)
+        self.images = splits.Splits(self.train.images, self.val.images)
+        log.info("Evaluating on %d training and %d validation images.", len(self.train.images), len(self.val.images))
 
-def _load_backbone(options: EvaluateOptions) -> BackboneWeights:
-    backbone = load_for_eval(options.weights, options.config, options.arch_overrides)
-    if isinstance(options.protocol, LogRegOptions) and not options.config.evaluation.crop_fraction:
-        # The original's logistic regression sees the whole short side of each image.
-        return backbone.with_eval_size(image_size=None, crop_fraction=1.0)
-    return backbone
+    def score(self, extractor: FeatureExtractor, folder: Path) -> Findings:
+        segmenter: Segmenter
+        details: dict[str, Any]
+        if self._protocol.quick:
+            segmenter = patch_knn.fit(extractor, self.train, self.legend)
+            details = {"method": "patch k-NN"}
+        else:
+            settings = probe.ProbeSettings.of(self._protocol, self._batch_size, len(self.train.images), extractor)
+            segmenter = probe.fit(extractor, self.train, self.legend, settings)
+            details = {"method": "linear probe", **dataclasses.asdict(settings)}
+        outcome, masks = inference.score(extractor, segmenter, self.val, self.legend, keeps_masks=True)
+        model = StoredModel(extractor.backbone, segmenter, self.legend.names, self.legend, extractor.limits.tile_size)
+        return Findings(extractor, model, outcome, details, masks=masks)

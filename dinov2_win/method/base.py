@@ -117,7 +117,7 @@ class Method(ABC, Generic[TargetsT]):
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return the live tensors that a checkpoint must hold, by their stored names. Shared weights appear once."""
-        state = {}
+        state: dict[str, Tensor] = {}
         for network in self.networks:
             weights = network.trained_params if network is self.student else network.params_by_name
             state |= network.stored(weights)

@@ -1,4 +1,4 @@
-"""The teacher with the best k-NN score. Its file records the score, so that the two cannot disagree."""
+"""The teacher with the best score. Its file records the score, so that the two cannot disagree."""
 
 import dataclasses
 import itertools

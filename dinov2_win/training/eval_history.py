@@ -1,11 +1,15 @@
 """What a run remembers of its teacher's scores, and what it tells the user about them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
+from dinov2_win.evaluation.outcomes import Classification, Gain, Outcome, Segmentation, describe_balance
 from dinov2_win.training.run_folder import BEST_TEACHER
 
 _COLLAPSED_SPREAD = 0.02
 _GRACE_PERIOD = 0.2  # of a run: fresh weights give all images nearly the same features, and need time to part them
+# The scores that need labels, by their names among the metrics.
+_SCORES: dict[str, tuple[str, type[Outcome]]] = {"knn_top1": ("k-NN", Classification), "miou": ("mIoU", Segmentation)}
 
 
 @dataclass
@@ -16,46 +20,81 @@ class History:
     first_step: int = 0
     first: dict[str, float] | None = None
     latest: dict[str, float] | None = None
-    best_top1: float = -1
+    best_top1: float = -1  # or the best mIoU, if that chooses the best teacher
     best_step: int = -1  # negative until a best teacher has been written
-    latest_step: int | None = None  # the first release did not record it
+    # The first release recorded none of the rest.
+    latest_step: int | None = None
     frozen_teacher_top1: float | None = None  # in distillation
+    first_outcomes: dict[str, str] = field(default_factory=dict)  # packed, by the name of the score
+    latest_outcomes: dict[str, str] = field(default_factory=dict)
 
-    def add(self, step: int, scores: dict[str, float]) -> None:
-        """Record the scores of `step`."""
+    def add(self, step: int, scores: dict[str, float], outcomes: Mapping[str, Outcome]) -> None:
+        """Record the scores of `step`, and the outcomes that they come from."""
+        self.latest = scores
+        self.latest_step = step
+        self.latest_outcomes = {name: outcome.pack() for name, outcome in outcomes.items()}
         if self.first is None:
             self.first = scores
             self.first_step = step
-        self.latest = scores
-        self.latest_step = step
+            self.first_outcomes = self.latest_outcomes
 
-    def verdict(self, total_steps: int) -> str:
-        """Say in a sentence or two whether training has helped."""
+    def outcomes(self) -> dict[str, tuple[Outcome, Outcome | None]]:
+        """Return each score's latest outcome, with its first if that is another."""
+        earlier = self.first_outcomes if self.first_step != self.latest_step else {}
+        return {
+            name: (kind.unpack(self.latest_outcomes[name]), kind.unpack(earlier[name]) if name in earlier else None)
+            for name, (_, kind) in _SCORES.items()
+            if name in self.latest_outcomes
+        }
+
+    def verdict(self, total_steps: int, image_size: int, best_by: str) -> list[str]:
+        """Say in a few sentences whether training has helped."""
         if not self.first or not self.latest:
-            return "The teacher has not been measured."
-        if "knn_top1" not in self.latest:
-            return (
-                f"The effective rank went from {self.first['effective_rank']:.1f} to "
-                f"{self.latest['effective_rank']:.1f}. "
-                "That and the pictures are hints, not proof: give --val-data for a k-NN score."
-            )
+            return ["The teacher has not been measured."]
+        if not _SCORES.keys() & self.latest.keys():
+            first_rank, latest_rank = (scores["effective_rank"] for scores in (self.first, self.latest))
+            return [
+                f"The effective rank went from {first_rank:.1f} to {latest_rank:.1f}.",
+                "That and the pictures are hints, not proof: give --val-data for a k-NN score.",
+            ]
         start = f"at step {self.first_step}" if self.first_step else "before"
         end = "after" if self.latest_step in (None, total_steps) else f"at step {self.latest_step}"
-        verdict = f"k-NN went from {self.first['knn_top1']:.2f}% {start} to {self.latest['knn_top1']:.2f}% {end}."
+        outcomes = self.outcomes()
+        headlines = []
+        details = []
+        for name in filter(self.latest.__contains__, _SCORES):
+            word, _ = _SCORES[name]
+            change = f"{word} went from {self.first[name]:.2f}% {start} to {self.latest[name]:.2f}% {end}"
+            latest, first = outcomes.get(name, (None, None))
+            headlines.append(f"{change}. That is {Gain.of(latest, first)}." if latest and first else f"{change}.")
+            if latest:
+                before = f", against {first.interval()}" if first else ""
+                details.append(
+                    f"On {len(latest.indices):,} images at {image_size} pixels, the 95% interval of {word} is "
+                    f"{latest.interval()}{before}. {describe_balance(latest, first)}".strip()
+                )
         if self.frozen_teacher_top1 is not None:
-            verdict += f" The frozen teacher has {self.frozen_teacher_top1:.2f}%."
+            details.append(f"The frozen teacher has {self.frozen_teacher_top1:.2f}%.")
         if self.best_step >= 0:
-            verdict += f" The best saved teacher has {self.best_top1:.2f}%, at step {self.best_step}: {self.best_file}."
-        return verdict
+            score = f"{self.best_top1:.2f}%{' mIoU' if best_by == 'miou' else ''}"
+            details.append(f"The best saved teacher has {score}, at step {self.best_step}: {self.best_file}.")
+        return headlines + details
 
     def warnings(self, progress: float) -> list[str]:
         """Return what is worrying about the latest scores, at `progress` from 0 to 1 through the run."""
         if not self.first or not self.latest:
             return []
         warnings = []
-        if self.latest.get("knn_top1", 0) < self.first.get("knn_top1", 0):
-            start = self.first["knn_top1"]
-            warnings.append(f"k-NN is below its start ({start:.2f}%). If it stays there, lower optim.backbone_lr_mult.")
+        for name, (latest, first) in self.outcomes().items():
+            # Without the start's outcome, the fall must exceed the whole interval of the latest score.
+            has_fallen = (
+                Gain.of(latest, first).interval.high < 0 if first else latest.interval().high < self.first[name]
+            )
+            if has_fallen:
+                warnings.append(
+                    f"{_SCORES[name][0]} is below its start ({self.first[name]:.2f}%), by more than noise. If it stays "
+                    "there, lower optim.backbone_lr_mult."
+                )
 
         spread = self.latest["eval_spread"]
         least_spread = self.first["eval_spread"] / 10

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dinov2_win.data.datasets.dataset import Dataset
+from dinov2_win.data.datasets.dataset import Dataset, Selection
+from dinov2_win.data.datasets.masked import MaskedDataset
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.metrics import LabeledDataset
 from dinov2_win.training.run_data import RunData
@@ -13,6 +14,7 @@ from dinov2_win.training.run_data import RunData
 log = logging.getLogger(__name__)
 
 _UNLABELED_IMAGES = 1000  # enough for the effective rank and the pictures
+_MASKED_IMAGES = 500  # Each has hundreds of patches.
 
 
 @dataclass
@@ -38,7 +40,8 @@ def choose_eval_images(data: RunData, max_images: int) -> EvalImages:
     train = data.val_bank or data.train
     val = data.val
     rng = np.random.default_rng(0)
-    if val is None:
+    if val is None or (data.masked and len(val.classes) < 2):
+        train = data.train
         return EvalImages(train, _sample(np.arange(len(train)), min(max_images, _UNLABELED_IMAGES), rng))
 
     has_the_classes = len(train.classes) > 1 and set() < set(val.classes) <= set(train.classes)
@@ -59,6 +62,16 @@ def choose_eval_images(data: RunData, max_images: int) -> EvalImages:
         bank.dataset.description,
     )
     return EvalImages(bank.dataset, bank_indices, KnnTask(bank, queries, query_indices))
+
+
+def choose_masked_images(data: RunData, max_images: int) -> list[MaskedDataset]:
+    """Return the images of the patch k-NN's bank and its queries, or nothing without masks."""
+    rng = np.random.default_rng(0)
+    chosen = []
+    for part in data.masked:
+        indices = _sample(np.arange(len(part.images)), min(max_images, _MASKED_IMAGES), rng)
+        chosen.append(part.with_images(Selection(part.images, indices)))
+    return chosen
 
 
 def _sample(indices: np.ndarray, limit: int, rng: np.random.Generator) -> np.ndarray:

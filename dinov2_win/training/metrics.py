@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -16,6 +17,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from dinov2_win.config import Config
 from dinov2_win.system import files
 from dinov2_win.training.run_folder import METRICS, TENSORBOARD
+from dinov2_win.training.trackers import MlflowSink, WandbSink
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +32,23 @@ class MetricsSink(Protocol):
         """Finish, at the end of a run."""
 
 
-def build_sinks(config: Config, folder: Path, steps_done: int) -> list[MetricsSink]:
+def build_sinks(config: Config, folder: Path, run_id: str, steps_done: int) -> list[MetricsSink]:
     """Return the sinks of a run that starts after `steps_done` steps. Only the main rank calls this."""
-    return [
+    sinks: list[MetricsSink] = [
         JsonLinesSink(folder / METRICS, steps_done),
         TensorBoardSink(folder / TENSORBOARD, steps_done),
     ]
+    trackers: dict[str, Callable[[Config, Path, str], MetricsSink]] = {
+        "wandb_project": WandbSink,
+        "mlflow_experiment": MlflowSink,
+    }
+    for setting, tracker in trackers.items():
+        if getattr(config.train, setting):
+            try:
+                sinks.append(tracker(config, folder, run_id))
+            except Exception as error:  # Each library has errors of its own.
+                log.warning("Could not start logging to train.%s, carrying on: %s", setting, error)
+    return sinks
 
 
 class MetricsLogger:
@@ -50,9 +63,10 @@ class MetricsLogger:
         for position, sink in enumerate(self._sinks):
             try:
                 sink.log(iteration, values)
-            except OSError as error:
+            except Exception as error:
                 if position not in self._failing:
-                    log.warning("Could not log to %s, carrying on: %s", sink, files.describe(error))
+                    reason = files.describe(error) if isinstance(error, OSError) else error
+                    log.warning("Could not log to %s, carrying on: %s", sink, reason)
                 self._failing.add(position)
             else:
                 self._failing.discard(position)
@@ -60,8 +74,10 @@ class MetricsLogger:
     def close(self) -> None:
         """Close every sink."""
         for sink in self._sinks:
-            with files.best_effort(f"close {sink}"):
+            try:
                 sink.close()
+            except Exception as error:
+                log.warning("Could not close %s, carrying on: %s", sink, error)
 
 
 class JsonLinesSink:

@@ -1,29 +1,43 @@
-"""Measuring during a run whether the teacher is getting better: k-NN where there are labels, and hints elsewhere."""
+"""Measuring during a run whether the teacher is getting better: by its labels or its masks, or else by hints."""
 
 import contextlib
 import copy
 import dataclasses
 import logging
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from dinov2_win.data.corrupt_images import CorruptImageReport
+from dinov2_win.data.label_masks import read_legend
+from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.distributed.agreement import failing_together
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import PeerError, RunError
 from dinov2_win.evaluation import health, knn
 from dinov2_win.evaluation.features import FeatureExtractor, Features, Resources
+from dinov2_win.evaluation.metrics import LabeledFeatures
+from dinov2_win.evaluation.outcomes import Outcome, describe
+from dinov2_win.evaluation.segmentation import inference, patch_knn
 from dinov2_win.evaluation.setup import inference_dtype
 from dinov2_win.system import files
 from dinov2_win.training.best_teacher import BestTeacher, find_best, write_best
 from dinov2_win.training.eval_history import History
-from dinov2_win.training.eval_images import choose_eval_images
+from dinov2_win.training.eval_images import choose_eval_images, choose_masked_images
 from dinov2_win.training.run_setup import RunSetup
 from dinov2_win.training.train_state import TeacherWeights
 from dinov2_win.visualization.report import Report
+from dinov2_win.visualization.samples import Shown
+from dinov2_win.visualization.tables import ClassTables
 from dinov2_win.weights.backbone import BackboneWeights
 
 log = logging.getLogger(__name__)
+
+
+class _Measurement(NamedTuple):
+    scores: dict[str, float]  # as they are logged
+    outcomes: dict[str, Outcome]  # behind those that need labels
+    bank: Shown
+    queries: Shown
 
 
 class OnlineEvaluator:
@@ -41,6 +55,16 @@ class OnlineEvaluator:
         self._distills = setup.frozen_teacher is not None
         self._corrupt_images = {setup.data.train.description: corrupt_images}  # by dataset, so each is reported once
         self._images = choose_eval_images(setup.data, settings.max_images)
+        self._masked = choose_masked_images(setup.data, settings.max_images)
+        self._legend = (
+            read_legend([mask for part in self._masked for mask in part.all_masks()], config.data)
+            if self._masked
+            else None
+        )
+        prefers_miou = settings.best_by == "miou" or (settings.best_by == "auto" and self._images.knn is None)
+        self._best_by = "miou" if self._masked and prefers_miou else "knn_top1"
+        self._image_size = Preprocessing.from_config(config).image_size
+        self._overlap = setup.settings_record.get("overlap", "")
 
         tenth_of_the_run = min(max(config.total_steps // 10, 100), 5000)
         self._period = tenth_of_the_run if settings.knn_every is None else settings.knn_every
@@ -51,7 +75,8 @@ class OnlineEvaluator:
             self._history_key = self._first_release_key = repr((None, *view))
         else:
             bank_and_queries = (str(self._images.dataset.fingerprint), str(setup.data.val.fingerprint))
-            self._history_key = repr((*bank_and_queries, *view))
+            of_masks = [self._best_by, self._legend] if self._masked else []
+            self._history_key = repr((*bank_and_queries, *view, *of_masks))
             self._first_release_key = repr((setup.data.val.fingerprint.listing, *view))
         self._histories = {self._history_key: History()}
 
@@ -72,39 +97,43 @@ class OnlineEvaluator:
         """Measure the model that is being distilled, so that its score can stand beside the student's."""
         with _carrying_on("the frozen teacher"):
             extractor = self._build_extractor(backbone, workers)
-            bank = extractor.features(self._images.dataset, self._images.indices)
-            self._history.frozen_teacher_top1 = self._score(extractor, bank)["knn_top1"]
+            self._history.frozen_teacher_top1 = self._classify(extractor, self._bank_features(extractor))[0].score
 
     def run(self, teacher: TeacherWeights, step: int, workers: int) -> dict[str, float]:
         """Measure `teacher`, and return its scores. A measurement that fails returns none, and the run goes on."""
-        scores = {}
+        measurement = None
         with _carrying_on(f"the teacher at step {step}"):
             extractor = self._build_extractor(teacher.backbone, workers)
-            bank = extractor.features(self._images.dataset, self._images.indices)
-            scores = self._score(extractor, bank)
-        if not scores:
+            measurement = self._measure(extractor)
+        if measurement is None:
             return {}
-        if self._history.frozen_teacher_top1 is not None:
-            scores["teacher_knn_top1"] = self._history.frozen_teacher_top1
         for dataset, report in extractor.corrupt_images.items():
             self._corrupt_images.setdefault(dataset, report).adopt(report)
 
-        self._history.add(step, scores)
-        self._announce(step, scores)
-        if scores.get("knn_top1", -1) > self._history.best_top1:
-            self._keep_as_best(teacher, step, scores["knn_top1"])
+        scores = measurement.scores | {"scored_step": step}
+        if self._history.frozen_teacher_top1 is not None:
+            scores["teacher_knn_top1"] = self._history.frozen_teacher_top1
+        self._history.add(step, scores, measurement.outcomes)
+        self._announce(step, scores, measurement.outcomes)
+        if scores.get(self._best_by, -1) > self._history.best_top1:
+            self._keep_as_best(teacher, step, scores[self._best_by])
         with files.best_effort("draw the report's pictures"), failing_together(self._dist_ctx):
             if self._dist_ctx.is_main:
-                self._report.draw(extractor, self._images.dataset, bank, at_start=step == 0)
+                self._report.draw(extractor, measurement.bank, measurement.queries, at_start=step == 0)
         return scores
 
-    def verdict(self) -> str:
+    def verdict(self) -> list[str]:
         """Say whether training has helped."""
-        return self._history.verdict(self._config.total_steps)
+        sentences = self._history.verdict(self._config.total_steps, self._image_size, self._best_by)
+        return [*sentences, self._overlap] if self._overlap else sentences
+
+    def class_tables(self) -> list[ClassTables]:
+        """Return, for each score, how each class has fared."""
+        return [ClassTables.of(latest, first) for latest, first in self._history.outcomes().values()]
 
     def find_best_teacher(self) -> None:
         """Learn from the run's folder which teacher is the best so far. It may be newer than the checkpoint."""
-        if self._images.knn is None:
+        if self._images.knn is None and not self._masked:
             return
         best = None
         if self._dist_ctx.is_main:
@@ -135,31 +164,49 @@ class OnlineEvaluator:
         extractor.strict = False  # features that are not finite make a bad score, which is worth logging
         return extractor
 
-    def _score(self, extractor: FeatureExtractor, bank: Features) -> dict[str, float]:
+    def _measure(self, extractor: FeatureExtractor) -> _Measurement:
+        features = self._bank_features(extractor)
         with failing_together(self._dist_ctx):
             scores = {
-                "effective_rank": health.effective_rank(bank.values),
-                "eval_spread": float(health.spread(bank.values)),
+                "effective_rank": health.effective_rank(features.values),
+                "eval_spread": float(health.spread(features.values)),
             }
-        task = self._images.knn
-        if task is not None:
-            queries = extractor.features(task.queries.dataset, task.query_indices)
-            bank_labels = task.bank.targets(bank.indices)
-            scores_by_k = knn.classify(
-                self._dist_ctx, bank.values, bank_labels, queries, task.queries, [knn.DEFAULT_K], knn.TEMPERATURE
-            )
-            scores["knn_top1"] = scores_by_k[knn.DEFAULT_K]["top1"]
-        return scores
+        outcomes: dict[str, Outcome] = {}
+        bank = queries = Shown(self._images.dataset, features)
+        if self._images.knn:
+            outcomes["knn_top1"], bank, queries = self._classify(extractor, features)
+        if self._legend:
+            masked_bank, masked_queries = self._masked
+            segmenter = patch_knn.fit(extractor, masked_bank, self._legend)
+            outcomes["miou"], _ = inference.score(extractor, segmenter, masked_queries, self._legend)
+        for name, outcome in outcomes.items():
+            low, high = outcome.interval()
+            scores |= {name: outcome.score, f"{name}_low": low, f"{name}_high": high}
+        return _Measurement(scores, outcomes, bank, queries)
 
-    def _announce(self, step: int, scores: dict[str, float]) -> None:
-        rank = f"effective rank {scores['effective_rank']:.1f}"
-        if "knn_top1" in scores:
-            beside = (
-                f" (the frozen teacher's: {scores['teacher_knn_top1']:.2f}%)" if "teacher_knn_top1" in scores else ""
-            )
-            log.info("Step %d: k-NN %.2f%%%s, %s.", step, scores["knn_top1"], beside, rank)
-        else:
-            log.info("Step %d: %s. Without --val-data this is a hint, not proof.", step, rank)
+    def _bank_features(self, extractor: FeatureExtractor) -> Features:
+        return extractor.features(self._images.dataset, self._images.indices)
+
+    def _classify(self, extractor: FeatureExtractor, bank_features: Features) -> tuple[Outcome, Shown, Shown]:
+        task = self._images.knn
+        assert task is not None, "There are labels."
+        bank = LabeledFeatures(bank_features, task.bank)
+        queries = LabeledFeatures(extractor.features(task.queries.dataset, task.query_indices), task.queries)
+        outcome = knn.classify(self._dist_ctx, knn.fit(bank, queries), queries, [knn.DEFAULT_K])[knn.DEFAULT_K]
+        return outcome, Shown.of(bank), Shown.of(queries)
+
+    def _announce(self, step: int, scores: dict[str, float], outcomes: dict[str, Outcome]) -> None:
+        words = {"knn_top1": "k-NN", "miou": "mIoU"}
+        parts = [f"{words[name]} {describe(outcome, self._image_size)}" for name, outcome in outcomes.items()]
+        if "teacher_knn_top1" in scores:
+            parts.insert(1, f"the frozen teacher's {scores['teacher_knn_top1']:.2f}%")
+        parts.append(f"effective rank {scores['effective_rank']:.1f}")
+        log.info(
+            "Step %d: %s.%s",
+            step,
+            ", ".join(parts),
+            "" if outcomes else " Without --val-data this is a hint, not proof.",
+        )
         for warning in self._history.warnings(progress=step / self._config.total_steps):
             log.warning("%s", warning)
 

@@ -29,6 +29,8 @@ def param_group(name: str, config: Config) -> ParamGroup:
     module, part, *rest = name.split(".")
     # Everything else decays, even the tokens and the position embedding, as in the original.
     has_weight_decay = not (name.endswith((".bias", ".gamma")) or ".norm" in name)
+    if module.endswith("_projector"):
+        return ParamGroup("lr", config.distill.projector_lr_mult, has_weight_decay)
     if module != "backbone":
         return ParamGroup("last_layer_lr" if part == "last_layer" else "lr", 1.0, has_weight_decay)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from dinov2_win.config import Config
 from dinov2_win.data.datasets import splits, summary
 from dinov2_win.data.datasets.dataset import Dataset
+from dinov2_win.data.datasets.masked import MaskedDataset, open_masked
 from dinov2_win.data.datasets.opening import open_files
 from dinov2_win.data.datasets.pieces import cut_into_pieces
 from dinov2_win.data.datasets.specs import is_same_dataset
@@ -21,6 +22,7 @@ class RunData:
     train: Dataset
     val: Dataset | None = None
     val_bank: Dataset | None = None  # the training split of `--val-data`, if that has splits of its own
+    masked: tuple[MaskedDataset, ...] = ()  # with `--val-masks`: the images of the patch k-NN's bank, and its queries
 
     @classmethod
     def open(cls, config: Config, as_first_release: bool = False) -> "RunData":
@@ -29,15 +31,23 @@ class RunData:
         text = config.train.dataset_path
         val_text = config.evaluation.dataset_path
         files = open_files(text, settings, as_first_release)
-        if val_text and is_same_dataset(text, val_text) and not as_first_release:
-            return cls(*splits.split_in_two(files, settings.val_fraction))
-
         train = splits.training_part(files)
+        is_one_dataset = bool(val_text) and is_same_dataset(text, val_text) and not as_first_release
+        val_settings = settings if is_one_dataset else dataclasses.replace(settings, include=[])
+
+        if config.evaluation.masks_path:
+            masked = open_masked(val_text, config.evaluation.masks_path, val_settings)
+            bank, queries = splits.split_in_two(masked.images, settings.val_fraction if is_one_dataset else 0.5, False)
+            if is_one_dataset:
+                train = splits.without(train, queries)
+            return cls(train, queries, bank, (masked.with_images(bank), masked.with_images(queries)))
+        if is_one_dataset:
+            return cls(*splits.split_in_two(files, settings.val_fraction))
         if not val_text:
             val = splits.validation_part(files) if train is not files else None
             return cls(train, val if val and len(val.classes) > 1 else None)
 
-        val_files = open_files(val_text, dataclasses.replace(settings, include=[]), as_first_release)
+        val_files = open_files(val_text, val_settings, as_first_release)
         val = splits.validation_part(val_files)
         val_bank = splits.training_part(val_files)
         return cls(train, val, val_bank) if val and val_bank is not val_files else cls(train, val or val_files)
@@ -48,14 +58,12 @@ class RunData:
         def images_in(files: Dataset) -> Dataset:
             return cut_into_pieces(files, config.data, config.student.in_chans)
 
-        return RunData(
-            images_in(self.train), self.val and images_in(self.val), self.val_bank and images_in(self.val_bank)
-        )
+        val = self.val and images_in(self.val)
+        val_bank = self.val_bank and images_in(self.val_bank)
+        masked = tuple(part.with_images(images) for part, images in zip(self.masked, (val_bank, val)) if images)
+        return RunData(images_in(self.train), val, val_bank, masked)
 
-
-def introduce(files: RunData, images: RunData, channels: int) -> None:
-    """Log what the data holds."""
-    for role, dataset in (("Training", images.train), ("Validation", images.val)):
-        if dataset is not None:
-            log.info("%s data: %s", role, "\n  ".join(summary.describe(dataset, channels)))
-    summary.report_duplicates(files.train, files.val)
+    def describe(self, channels: int) -> dict[str, list[str]]:
+        """Return lines on what each dataset holds, by its role."""
+        datasets = {"Training data": self.train, "Validation data": self.val}
+        return {role: summary.describe(dataset, channels) for role, dataset in datasets.items() if dataset}

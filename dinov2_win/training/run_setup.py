@@ -11,12 +11,13 @@ from typing import Any
 from torch import Tensor
 
 from dinov2_win.config import OnResume, ResolvedConfig, flatten, keys_with
+from dinov2_win.data.datasets import summary
 from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.method.frozen_teacher import FrozenTeacher
 from dinov2_win.system import files, logs
-from dinov2_win.training import data_record, resume, run_data, run_folder
+from dinov2_win.training import data_record, resume, run_folder
 from dinov2_win.training.new_run import resolve_new_run
 from dinov2_win.training.request import TrainRequest
 from dinov2_win.training.run_data import RunData
@@ -32,6 +33,7 @@ class RunSetup:
     config: ResolvedConfig
     folder: Path
     data: RunData
+    data_facts: dict[str, list[str]]  # on the main rank: lines on what it holds
     settings_record: dict[str, Any]  # what checkpoints keep of the settings and the data, to check a later resume
     saved_values: dict[str, Any] | None  # the JSON part of the checkpoint to resume from, if there is one
     tensors: Mapping[str, Tensor]  # on the main rank: that checkpoint's tensors, or else any pretrained weights
@@ -71,12 +73,15 @@ def set_up_run(dist_ctx: DistContext, request: TrainRequest) -> RunSetup:
         data_is_new = bool(data_changes)
         frozen_teacher = FrozenTeacher.from_record(record["frozen_teacher"]) if "frozen_teacher" in record else None
 
+    data_facts = data.describe(config.student.in_chans) if dist_ctx.is_main else {}
     if data_is_new and dist_ctx.is_main:
-        run_data.introduce(data_files, data, config.student.in_chans)
+        for role, lines in data_facts.items():
+            log.info("%s: %s", role, "\n  ".join(lines))
+        record["overlap"] = summary.report_duplicates(data_files.train, data_files.val)
     _introduce(config, data.train)
     run_id = record.get("run_id") or dist_ctx.broadcast_object(secrets.token_hex(8))
     record = record | {"settled": flatten(config), "run_id": run_id} | data_record.record(data.train)
-    return RunSetup(config, folder, data, record, saved_values, tensors, data_is_new, frozen_teacher)
+    return RunSetup(config, folder, data, data_facts, record, saved_values, tensors, data_is_new, frozen_teacher)
 
 
 def record_start(setup: RunSetup) -> None:
@@ -103,6 +108,7 @@ def _check_machines_agree(
         "distill.teacher",
     }  # which the main rank reads
     inputs = {key: value for key, value in flatten(request.config).items() if key not in may_differ}
+    inputs["--val-masks"] = bool(request.config.evaluation.masks_path)
     inputs["--stop-at"] = request.stop_at
     inputs["--eval-only"] = request.eval_only
     inputs["--accept-changed-data"] = request.accept_changed_data

@@ -18,6 +18,7 @@ from dinov2_win.training.request import TrainRequest
 from dinov2_win.training.run_setup import RunSetup, record_start, set_up_run
 from dinov2_win.training.step_runner import StepRunner, StoppedBetweenSteps
 from dinov2_win.training.train_step import TrainStep
+from dinov2_win.visualization.page import describe_hardware
 from dinov2_win.visualization.report import Report
 from dinov2_win.weights.locate import TEACHER_FILE
 from dinov2_win.weights.writing import write_teacher
@@ -47,8 +48,9 @@ class Trainer:
         self.run_id = setup.run_id
         self.settings_record = setup.settings_record
         self.corrupt_images = CorruptImageReport(len(setup.data.train), config.data.max_damaged_fraction)
+        facts = setup.data_facts | {"Hardware": describe_hardware(dist_ctx)}
         self.report = Report(
-            self.folder / run_folder.REPORT, self.folder / run_folder.PICTURES, config, setup.data.train
+            self.folder / run_folder.REPORT, self.folder / run_folder.PICTURES, config, self.dataset, facts
         )
         self.evaluator = OnlineEvaluator(dist_ctx, setup, self.report, self.corrupt_images)
 
@@ -63,7 +65,9 @@ class Trainer:
         self.evaluator.find_best_teacher()
 
         self.checkpointer = Checkpointer(dist_ctx, self.folder / run_folder.CHECKPOINTS, config, self.step)
-        self.metrics = MetricsLogger(build_sinks(config, self.folder, self.step) if dist_ctx.is_main else [])
+        self.metrics = MetricsLogger(
+            build_sinks(config, self.folder, self.run_id, self.step) if dist_ctx.is_main else []
+        )
         if dist_ctx.is_main:
             record_start(setup)
 
@@ -95,7 +99,7 @@ class Trainer:
             StepRunner(self.train_step, self.dataset, self.corrupt_images) as runner,
             Progress(self.dist_ctx, self.config, self.step) as progress,
         ):
-            scores = self._evaluate_if_due() if self.step == 0 else {}  # these go on the first step's line
+            baseline = self._evaluate_if_due() if self.step == 0 else {}  # These go on the first step's line.
             while True:
                 result = runner.step(is_last=self.step + 1 == last_step)
                 self.train_step.loss_scaler.raise_if_diverged(self.step, self.config.total_steps)
@@ -103,19 +107,22 @@ class Trainer:
                 should_log = stopping or (self.step - 1) % self.config.train.log_every == 0
                 progress.advance(result.times_by_rank, result.metrics["total_loss"], write_line=should_log)
 
-                if not result.stop_requested or self.step == self.config.total_steps:  # Ctrl+C should be quick
-                    scores |= self._evaluate_if_due()
+                may_measure = not result.stop_requested or self.step == self.config.total_steps  # Ctrl+C is quick.
+                scores = self._evaluate_if_due() if may_measure else {}
+                times = progress.mean_times()._asdict()
                 if should_log or scores:
-                    self._log(result.metrics | progress.mean_times()._asdict(), scores)
+                    self._log(result.metrics | times, baseline or scores)
+                if baseline and scores:  # Those of step 1 then get a line of their own.
+                    self._log(times, scores)
 
                 self._keep_teacher_if_due()
                 if stopping:
                     self.checkpointer.save(self.step, self.state_dict())
                     return result.stop_requested
                 saved = self._save_if_due(result.elapsed_seconds)
-                if saved or scores:
+                if saved or scores or baseline:
                     self._update_report()
-                scores = {}
+                baseline = {}
 
     def state_dict(self) -> dict[str, Any]:
         """Return everything that a checkpoint holds, by its stored names."""
@@ -164,7 +171,8 @@ class Trainer:
     def _update_report(self) -> None:
         if self.dist_ctx.is_main:
             with files.best_effort("update the report"):
-                self.report.write(self.step, self.evaluator.verdict(), read_rows(self.folder / run_folder.METRICS))
+                rows = read_rows(self.folder / run_folder.METRICS)
+                self.report.write(self.step, self.evaluator.verdict(), self.evaluator.class_tables(), rows)
 
     def _save_before_failing(self) -> None:
         if self.step > self.checkpointer.saved_step:
@@ -179,7 +187,7 @@ class Trainer:
             condition = "" if interrupted else ", without --stop-at"
             log.info("Paused at step %d of %d. The same command resumes%s.", self.step, total_steps, condition)
         else:
-            log.info("The run is complete, after %d steps. %s", total_steps, self.evaluator.verdict())
+            log.info("The run is complete, after %d steps. %s", total_steps, "\n".join(self.evaluator.verdict()))
         peak_bytes = max(self.dist_ctx.all_gather_object(hardware.peak_memory(self.dist_ctx.device)))
         log.info("Peak memory: %.2f GiB.", peak_bytes / hardware.GIB)
         if self.dist_ctx.is_main:

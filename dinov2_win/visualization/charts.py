@@ -1,11 +1,47 @@
 """The geometry of the report's line charts, which its template draws as inline SVG."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 _MAX_POINTS = 300
+_TICKS = 5  # at most this many gaps on an axis, before it is widened to round numbers
+
+
+class Tick(NamedTuple):
+    """A mark on an axis."""
+
+    position: float
+    label: str
+
+
+class Axis(NamedTuple):
+    """A range between round numbers, laid out from the pixel `start` to the pixel `end`."""
+
+    values: np.ndarray  # of the ticks
+    start: float
+    end: float
+
+    @classmethod
+    def covering(cls, values: np.ndarray, start: float, end: float, least_step: float = 0) -> "Axis":
+        """Return the axis whose ticks are 1, 2 or 5 times a power of ten apart."""
+        low, high = values.min(), values.max()
+        span = max(high - low, abs(high) / 1000) or 1
+        unit = 10 ** math.floor(math.log10(span / _TICKS))
+        step = max(next(unit * factor for factor in (1, 2, 5, 10) if unit * factor * _TICKS >= span), least_step)
+        first = math.floor(low / step)
+        return cls(step * np.arange(first, max(math.ceil(high / step), first + 1) + 1), start, end)
+
+    def place(self, values: np.ndarray) -> np.ndarray:
+        """Return the pixels at which `values` lie."""
+        return np.interp(values, self.values[[0, -1]], [self.start, self.end]).round(1)
+
+    def ticks(self) -> list[Tick]:
+        """Return the marks."""
+        return [Tick(position, f"{value:,.8g}") for position, value in zip(self.place(self.values), self.values)]
 
 
 @dataclass(frozen=True)
@@ -14,41 +50,27 @@ class LineChart:
 
     # The size of the picture, and the edges of the plot within it.
     width: ClassVar[int] = 340
-    height: ClassVar[int] = 170
+    height: ClassVar[int] = 200
     left: ClassVar[int] = 52
-    right: ClassVar[int] = 330
+    right: ClassVar[int] = 316
     top: ClassVar[int] = 10
-    bottom: ClassVar[int] = 148
+    bottom: ClassVar[int] = 160
 
     title: str
     points: list[tuple[float, float]]  # (x, y)
-    first_step: float
-    last_step: float
-    lowest_value: float
-    highest_value: float
+    band: list[tuple[float, float]]  # the outline of the 95% intervals, if there are any
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
     latest_value: float
 
     @classmethod
-    def of(cls, title: str, series: list[tuple[float, float]]) -> "LineChart":
-        """Lay out a series of (step, value). In a long one, neighboring entries are averaged."""
+    def of(cls, title: str, series: Sequence[Sequence[float]]) -> "LineChart":
+        """Lay out (step, value) or (step, value, low, high). In a long series, neighboring entries are averaged."""
         groups = np.array_split(np.array(series), min(len(series), _MAX_POINTS))
-        steps, values = np.array([group.mean(0) for group in groups]).T
-        x = _rescale(steps, cls.left, cls.right)
-        y = _rescale(values, cls.bottom, cls.top)
-        _, latest_value = series[-1]
-        return cls(
-            title=title,
-            points=list(zip(x, y)),
-            first_step=steps.min(),
-            last_step=steps.max(),
-            lowest_value=values.min(),
-            highest_value=values.max(),
-            latest_value=latest_value,
-        )
-
-
-def _rescale(values: np.ndarray, start: float, end: float) -> np.ndarray:
-    """Map the lowest value to `start` and the highest to `end`. If all are equal, they map to `start`."""
-    span = values.max() - values.min()
-    fractions = (values - values.min()) / (span if span > 0 else 1)
-    return start + fractions * (end - start)
+        table = np.array([group.mean(0) for group in groups]).T
+        x_axis = Axis.covering(np.append(table[0], 0), cls.left, cls.right, least_step=1)
+        y_axis = Axis.covering(table[1:], cls.bottom, cls.top)
+        x = x_axis.place(table[0]).tolist()
+        y, *edges = y_axis.place(table[1:]).tolist()
+        band = [*zip(x, edges[0]), *reversed(list(zip(x, edges[1])))] if edges else []
+        return cls(title, list(zip(x, y)), band, x_axis.ticks(), y_axis.ticks(), latest_value=series[-1][1])

@@ -8,14 +8,22 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.preprocessing import resize
 from dinov2_win.evaluation.features import FeatureExtractor, as_input
 from dinov2_win.system import waiting
-from dinov2_win.visualization.image_grids import enlarge, to_image
+from dinov2_win.visualization import samples
+from dinov2_win.visualization.image_grids import enlarge, image_grid, to_image
 
+PCA_HEADING = "Patch features: like colours mean like features"
+
+_MAX_PCA_SIZE = 336  # in pixels
+_COMMON_GRID = (16, 16)
+_FULL_COLOR_DEVIATIONS = 2
 # RGB colors at equal distances from cold to hot.
 _HEAT_COLORS = np.array([[0, 0, 4], [87, 16, 110], [188, 55, 84], [249, 142, 9], [252, 255, 164]])
 
@@ -34,21 +42,37 @@ def pca_rows(extractor: FeatureExtractor, images: Sequence[np.ndarray]) -> list[
 
     The colors come from one PCA over all the images, so that similar parts of different images look alike.
     """
-    feature_grids = []  # each [rows, columns, D]
-    for pixels in images:
-        patch_features = extractor.model.patch_features(_as_batch(extractor, pixels))
-        feature_grids.append(patch_features[0].float().cpu())
+    return _painted_rows(images, _principal_components(extractor, images), extractor.model.arch.patch_size)
 
-    features_by_image = [grid.flatten(0, 1) for grid in feature_grids]
-    colors = _pca_colors(torch.cat(features_by_image))
-    colors_by_image = colors.split([len(features) for features in features_by_image])
 
-    originals = [to_image(pixels) for pixels in images]
-    colored = [
-        _paint_patches(image_colors.numpy(), pixels, extractor.model.arch.patch_size)
-        for image_colors, pixels in zip(colors_by_image, images)
-    ]
-    return [originals, colored]
+def pca_picture(
+    extractor: FeatureExtractor, dataset: Dataset, indices: np.ndarray, earlier: np.ndarray | None
+) -> tuple[Image.Image, np.ndarray] | None:
+    """Draw the `pca_rows` of a few of the images `indices`, or return None if none can be read.
+
+    Also return the components. Given those of an `earlier` model, the colors are turned to match its own as well as
+    they can. That changes no distance between two colors, so it cannot make the models look more alike than they are.
+    """
+    size = min(2 * extractor.preprocessing.image_size, _MAX_PCA_SIZE)
+    decoding = extractor.preprocessing.decoding(extractor.limits.max_pixels)
+    decoded = samples.decode_readable(
+        dataset, indices[samples.evenly_spaced(len(indices), samples.EXAMPLES)], decoding, size
+    )
+    patch_size = extractor.model.arch.patch_size
+    images = [fit_to_patches(pixels, size, patch_size) for pixels in decoded]
+    if not images:
+        return None
+
+    maps = _principal_components(extractor, images)
+    # Both models' maps are brought to one grid, since their patch sizes may differ.
+    coarse = torch.cat([F.interpolate(grid.permute(2, 0, 1)[None], _COMMON_GRID, mode="area") for grid in maps])
+    components = coarse.movedim(1, 3).reshape(-1, 3)
+    if earlier is not None and earlier.shape == components.shape:
+        left, _, right = torch.linalg.svd(components.T @ torch.from_numpy(earlier))  # Procrustes' orthogonal problem
+        maps = [grid @ left @ right for grid in maps]
+    zoom = max(1, 2 * samples.THUMBNAIL_SIZE // size)
+    rows = [[enlarge(picture, zoom) for picture in row] for row in _painted_rows(images, maps, patch_size)]
+    return image_grid(rows), components.numpy()
 
 
 def attention_row(extractor: FeatureExtractor, pixels: np.ndarray) -> list[Image.Image]:
@@ -66,20 +90,24 @@ def attention_row(extractor: FeatureExtractor, pixels: np.ndarray) -> list[Image
     return [to_image(pixels), *heat_maps]
 
 
-def _pca_colors(features: Tensor) -> Tensor:
-    """Map features [N, D] to colors [N, 3] from 0 to 255, which are their first three principal components."""
-    features = features.nan_to_num().double()
+def _principal_components(extractor: FeatureExtractor, images: Sequence[np.ndarray]) -> list[Tensor]:
+    """Return [rows, columns, 3] for each image: the first components of all their patches, standardized."""
+    grids = [extractor.model.patch_features(_as_batch(extractor, pixels))[0].float().cpu() for pixels in images]
+    features = torch.cat([grid.flatten(0, 1) for grid in grids]).nan_to_num().double()
     features -= features.mean(0)
     eigenvectors = torch.linalg.eigh(features.T @ features).eigenvectors  # in ascending order of variance
     components = features @ eigenvectors[:, [-1, -2, -3]]
 
     # An eigenvector's sign is arbitrary. Making each component's skew positive keeps colors from flipping at random.
-    components *= components.pow(3).sum(0).sign()
+    components *= components.pow(3).sum(0).sign() / components.std(0, correction=0).clamp(min=1e-12)
+    parts = components.split([grid[..., 0].numel() for grid in grids])
+    return [part.view(*grid.shape[:2], 3) for part, grid in zip(parts, grids)]
 
-    low = components.quantile(0.01, dim=0)
-    high = components.quantile(0.99, dim=0)
-    fractions = (components - low) / (high - low).clamp(min=1e-12)
-    return fractions.clamp(0, 1) * 255
+
+def _painted_rows(images: Sequence[np.ndarray], maps: Sequence[Tensor], patch_size: int) -> list[list[Image.Image]]:
+    colors = [255 * (grid / (2 * _FULL_COLOR_DEVIATIONS) + 0.5).clamp(0, 1).numpy() for grid in maps]
+    painted = [_paint_patches(own, pixels, patch_size) for own, pixels in zip(colors, images)]
+    return [[to_image(pixels) for pixels in images], painted]
 
 
 def _heat_colors(heat: np.ndarray) -> np.ndarray:

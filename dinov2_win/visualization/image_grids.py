@@ -1,5 +1,6 @@
 """Making pictures from pixels, and laying them out in rows."""
 
+import base64
 import io
 from collections.abc import Sequence
 
@@ -42,3 +43,8 @@ def encode(picture: Image.Image, file_format: str) -> bytes:
     buffer = io.BytesIO()
     picture.save(buffer, file_format, quality=90)
     return buffer.getvalue()
+
+
+def as_text(picture: Image.Image) -> str:
+    """Return a JPEG file in base 64, as a page embeds it."""
+    return base64.b64encode(encode(picture, "JPEG")).decode()

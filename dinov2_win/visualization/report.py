@@ -1,39 +1,36 @@
-"""A run's `report.html`: one file with the run's curves and pictures. Its layout is in report.html.jinja."""
+"""A run's `report.html`."""
 
 import base64
+import io
+import json
+from collections.abc import Sequence
 from pathlib import Path
 
-import jinja2
+import numpy as np
 from PIL import Image
 
 from dinov2_win.config import ResolvedConfig, dump_config
 from dinov2_win.data.datasets.dataset import Dataset
-from dinov2_win.data.decoding import Decoding
-from dinov2_win.evaluation.features import FeatureExtractor, Features
+from dinov2_win.evaluation.features import FeatureExtractor
 from dinov2_win.system import files
 from dinov2_win.visualization import feature_maps, samples
 from dinov2_win.visualization.charts import LineChart
-from dinov2_win.visualization.image_grids import encode, enlarge, image_grid
+from dinov2_win.visualization.image_grids import encode
+from dinov2_win.visualization.page import Page
+from dinov2_win.visualization.samples import NeighborRow, Shown
+from dinov2_win.visualization.tables import ClassTables
 
-_EXAMPLES = 6  # images in the pictures of features
 _CROP_EXAMPLES = 4
-_MAX_PCA_SIZE = 336  # in pixels
+_MOMENTS = {"start": "Before", "now": "After"}
 _CHART_TITLES = {
-    "knn_top1": "k-NN top-1, %",
+    "knn_top1": "k-NN accuracy, %",
+    "miou": "Patch k-NN mIoU, %",
     "total_loss": "Loss",
     "effective_rank": "Effective rank",
     "feature_spread": "Feature spread",
     "teacher_entropy": "Teacher entropy",
     "speed": "Images per second",
 }
-
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("dinov2_win", "visualization"),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
 
 
 class Report:
@@ -42,74 +39,86 @@ class Report:
     Its pictures are also kept as files in the folder `store`, so that those of the start outlast a resume.
     """
 
-    def __init__(self, path: Path, store: Path, config: ResolvedConfig, data: Dataset) -> None:
+    def __init__(
+        self, path: Path, store: Path, config: ResolvedConfig, data: Dataset, facts: dict[str, list[str]]
+    ) -> None:
         self._path = path
         self._store = store
         self._config = config
         self._data = data
+        self._facts = facts
 
-    def draw(self, extractor: FeatureExtractor, dataset: Dataset, bank: Features, at_start: bool) -> None:
-        """Draw the pictures of the model in `extractor`, whose features of `dataset` are `bank`."""
+    def draw(self, extractor: FeatureExtractor, bank: Shown, queries: Shown, at_start: bool) -> None:
+        """Draw the pictures of the model in `extractor`, whose features `bank` and `queries` are."""
         moment = "start" if at_start else "now"
+        components_file = self._store / "pca_start.npy"
+        earlier = None if at_start or not components_file.exists() else np.load(components_file)
+        if drawn := feature_maps.pca_picture(extractor, queries.dataset, queries.features.indices, earlier):
+            picture, components = drawn
+            self._keep_picture(f"pca_{moment}", picture)
+            if at_start:
+                content = io.BytesIO()
+                np.save(content, components)
+                self._keep(components_file.name, content.getvalue())
         decoding = extractor.preprocessing.decoding(self._config.data.max_pixels)
-        pca = _pca_picture(extractor, dataset, bank, decoding)
-        if pca is not None:
-            self._keep(f"pca_{moment}", pca)
-        # Stored runs have a picture by this name, in this spelling.
-        self._keep(f"neighbours_{moment}", samples.neighbor_grid(dataset, bank, decoding, _EXAMPLES))
+        self._keep(f"neighbors_{moment}.json", json.dumps(samples.neighbor_rows(bank, queries, decoding)))
 
-    def write(self, step: int, verdict: str, rows: list[dict[str, float]]) -> None:
+    def write(self, step: int, verdict: list[str], classes: list[ClassTables], rows: list[dict[str, float]]) -> None:
         """Write the page, with the pictures drawn so far and a chart for each main metric in the logged `rows`."""
         if not (self._store / "crops.jpg").exists():
-            self._keep("crops", samples.crop_grid(self._data, self._config, _CROP_EXAMPLES))
-        pictures = {path.stem: base64.b64encode(path.read_bytes()).decode() for path in self._store.glob("*.jpg")}
+            self._keep_picture("crops", samples.crop_grid(self._data, self._config, _CROP_EXAMPLES))
+        kept = {path.stem: base64.b64encode(path.read_bytes()).decode() for path in self._store.glob("*.jpg")}
 
-        page = _TEMPLATES.get_template("report.html.jinja").render(
+        def present(captions: dict[str, str]) -> dict[str, str]:
+            return {caption: kept[name] for name, caption in captions.items() if name in kept}
+
+        config = self._config
+        progress = f"Step {step:,} of {config.total_steps:,}, with {config.global_batch:,} images in each."
+        page = Page(
             title=self._path.parent.name,
-            step=step,
-            total_steps=self._config.total_steps,
-            num_images=len(self._data),
-            data_description=files.plain(self._data.description),
             verdict=verdict,
+            facts={"Run": [progress]} | self._facts,
             charts=self._charts(rows),
-            pictures=pictures,
-            settings=dump_config(self._config),
+            classes=classes,
+            neighbors={caption: found for moment, caption in _MOMENTS.items() if (found := self._neighbors(moment))},
+            pictures={
+                # The first release drew these without labels, and under this spelling.
+                "Nearest neighbours at the start": present({"neighbours_start": "Of each row's first image"}),
+                feature_maps.PCA_HEADING: present({f"pca_{moment}": caption for moment, caption in _MOMENTS.items()}),
+                "What training sees": present({"crops": "Global crops, the same with their masks, and local crops"}),
+            },
+            settings=dump_config(config),
         )
-        files.write_atomically(self._path, page)
+        files.write_atomically(self._path, page.render())
+
+    def _neighbors(self, moment: str) -> list[NeighborRow]:
+        try:
+            rows = json.loads((self._store / f"neighbors_{moment}.json").read_bytes())
+        except (OSError, ValueError):
+            return []
+        return [[samples.Thumbnail(*fields) for fields in row] for row in rows]
 
     def _charts(self, rows: list[dict[str, float]]) -> list[LineChart]:
         rows = [row | {"speed": self._config.global_batch / row["iter_time"]} for row in rows]
         charts = []
         for metric, title in _CHART_TITLES.items():
-            series = [(_steps_done(row), row[metric]) for row in rows if row.get(metric) is not None]
-            if series:
+            if series := _series([row for row in rows if metric in row], metric):
                 charts.append(LineChart.of(title, series))
         return charts
 
-    def _keep(self, name: str, image: Image.Image) -> None:
+    def _keep_picture(self, name: str, image: Image.Image) -> None:
+        self._keep(f"{name}.jpg", encode(image, "JPEG"))
+
+    def _keep(self, name: str, content: str | bytes) -> None:
         with files.best_effort("keep a picture for the report"):
-            folder = files.writable_folder(self._store)
-            files.write_atomically(folder / f"{name}.jpg", encode(image, "JPEG"))
+            files.write_atomically(files.writable_folder(self._store) / name, content)
 
 
-def _steps_done(row: dict[str, float]) -> float:
-    """Return where a row belongs on a chart: after its step, except for the first, whose scores were taken before."""
-    return 0 if row["iteration"] == 0 else row["iteration"] + 1
-
-
-def _pca_picture(
-    extractor: FeatureExtractor, dataset: Dataset, bank: Features, decoding: Decoding
-) -> Image.Image | None:
-    """Draw a few of the bank's images above their patch features. Return None if none of them can be read."""
-    size = min(2 * extractor.preprocessing.image_size, _MAX_PCA_SIZE)
-    indices = bank.indices[samples.evenly_spaced(len(bank.indices), _EXAMPLES)]
-    decoded = samples.decode_readable(dataset, indices, decoding, size)
-    images = [feature_maps.fit_to_patches(pixels, size, extractor.model.arch.patch_size) for pixels in decoded]
-    if not images:
-        return None
-
-    zoom = max(1, 2 * samples.THUMBNAIL_SIZE // size)
-    rows = []
-    for row in feature_maps.pca_rows(extractor, images):
-        rows.append([enlarge(picture, zoom) for picture in row])
-    return image_grid(rows)
+def _series(rows: list[dict[str, float]], metric: str) -> list[Sequence[float]]:
+    """A row belongs after its step. The first line's scores were taken before, and later releases say so."""
+    bounds = [f"{metric}_low", f"{metric}_high"]
+    columns = [metric, *bounds] if all(bound in row for row in rows for bound in bounds) else [metric]
+    return [
+        [row.get("scored_step", row["iteration"] and row["iteration"] + 1), *(row[name] for name in columns)]
+        for row in rows
+    ]

@@ -1,7 +1,9 @@
 """Pictures of a dataset: some of its images, their nearest neighbors, and the crops that training sees."""
 
+import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,15 +17,42 @@ from dinov2_win.data.decoding import Decoding, decode
 from dinov2_win.data.loader import Loader
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.data.source import UnreadableImage
-from dinov2_win.evaluation import knn
 from dinov2_win.evaluation.features import Features
-from dinov2_win.visualization.image_grids import enlarge, image_grid, to_image
+from dinov2_win.evaluation.metrics import LabeledFeatures
+from dinov2_win.evaluation.neighbors import Bank, neighbors
+from dinov2_win.visualization.image_grids import as_text, enlarge, image_grid, to_image
 
 log = logging.getLogger(__name__)
 
 THUMBNAIL_SIZE = 112  # in pixels
-_NEIGHBORS = 7
+EXAMPLES = 6  # images in the pictures of features
+_NEIGHBORS = 5
 _MASK_GRAY = 0.5
+
+
+class Shown(NamedTuple):
+    """Some images of a dataset, with their features and the names of their classes, if they have any."""
+
+    dataset: Dataset
+    features: Features
+    labels: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, labeled: LabeledFeatures) -> "Shown":
+        """Return the images that have these features."""
+        return cls(labeled.dataset.dataset, labeled.features, labeled.class_names())
+
+
+class Thumbnail(NamedTuple):
+    """A small picture of an image. Runs store these fields, in this order."""
+
+    picture: str  # a JPEG file, in base 64
+    name: str
+    label: str
+    relation: str  # to the first image of its row: "query", "same" or "other" by class, or "unlabeled"
+
+
+NeighborRow = list[Thumbnail]
 
 
 def evenly_spaced(length: int, count: int) -> list[int]:
@@ -46,21 +75,37 @@ def decode_readable(dataset: Dataset, indices: Iterable[int], decoding: Decoding
             log.warning("Leaving out %s: %s.", source.name, error)
 
 
-def neighbor_grid(dataset: Dataset, bank: Features, decoding: Decoding, count: int) -> Image.Image:
-    """Draw `count` rows, each with one image of `bank` and then those whose features are nearest to its own."""
-    queries = evenly_spaced(len(bank.indices), count)
-    # One more is needed, since an image is usually its own nearest neighbor.
-    _, nearest = knn.neighbors(bank.values.nan_to_num(), bank.values[queries], _NEIGHBORS + 1, torch.device("cpu"))
+def neighbor_rows(bank: Shown, queries: Shown, decoding: Decoding) -> list[NeighborRow]:
+    """Return a few of `queries`, each followed by the images of `bank` whose features are nearest to its own."""
+    chosen = evenly_spaced(len(queries.features.indices), EXAMPLES)
+    own = queries.features.select(np.array(chosen))
+    all_rows = Bank(bank.features.values.nan_to_num(), bank.features.digests)
+    similarities, nearest = neighbors(
+        all_rows, Bank(own.values.nan_to_num(), own.digests), _NEIGHBORS, torch.device("cpu")
+    )
+
+    def thumbnails(shown: Shown, row: int, query_label: str | None) -> Iterator[Thumbnail]:
+        index = int(shown.features.indices[row])
+        label = shown.labels[row] if shown.labels else ""
+        relation = (
+            "query"
+            if query_label is None
+            else "unlabeled"
+            if not label
+            else "same"
+            if label == query_label
+            else "other"
+        )
+        for pixels in decode_readable(shown.dataset, [index], decoding, THUMBNAIL_SIZE):
+            picture = ImageOps.fit(to_image(pixels), (THUMBNAIL_SIZE, THUMBNAIL_SIZE))
+            yield Thumbnail(as_text(picture), shown.dataset.name(index), label, relation)
 
     rows = []
-    for query, candidates in zip(queries, nearest.tolist()):
-        neighbors = [candidate for candidate in candidates if candidate != query]
-        indices = bank.indices[[query, *neighbors[:_NEIGHBORS]]]
-        images = decode_readable(dataset, indices, decoding, THUMBNAIL_SIZE)
-        thumbnails = [ImageOps.fit(to_image(pixels), (THUMBNAIL_SIZE, THUMBNAIL_SIZE)) for pixels in images]
-        if thumbnails:
-            rows.append(thumbnails)
-    return image_grid(rows) if rows else Image.new("RGB", (1, 1))
+    for query, found, is_another in zip(chosen, nearest, similarities.isfinite()):
+        for first in thumbnails(queries, query, None):
+            others = [thumbnails(bank, row, first.label) for row in found[is_another].tolist()]
+            rows.append([first, *itertools.chain(*others)])
+    return rows
 
 
 def crop_grid(dataset: Dataset, config: Config, count: int) -> Image.Image:

@@ -57,17 +57,16 @@ class BackboneWeights:
 
     def digest(self) -> str:
         """Return a short hash of the tensors' values."""
-        digest = hashlib.sha256()
-        for name in sorted(self.tensors):
-            digest.update(self.tensors[name].contiguous().numpy().data)
-        return digest.hexdigest()[:12]
+        return _digest(self.tensors)
+
+    def model_digest(self) -> str:
+        """Return a hash that all exports of one model share, whatever their layout and their image size."""
+        # An export may change tokens and positions, or add biases and LayerScale, but it changes no ".weight".
+        return _digest({name: tensor for name, tensor in self.tensors.items() if name.endswith(".weight")})
 
     def is_same_model(self, other: "BackboneWeights") -> bool:
-        """Return whether both come from the same training, whatever layout and image size each was exported for."""
-        # An export may change tokens and positions, or add biases and LayerScale, but it changes no ".weight".
-        names = {name for name in self.tensors if name.endswith(".weight")}
-        other_names = {name for name in other.tensors if name.endswith(".weight")}
-        return names == other_names and all(self.tensors[name].equal(other.tensors[name]) for name in names)
+        """Return whether both come from the same training."""
+        return self.model_digest() == other.model_digest()
 
     def with_eval_size(self, image_size: int | None, crop_fraction: float | None = None) -> "BackboneWeights":
         """Return the same tensors with another central crop in their preprocessing. None keeps the stored value."""
@@ -124,3 +123,10 @@ def build_on_meta(arch: Architecture) -> VisionTransformer:
     """Return a model whose parameters have names and shapes, but take no memory."""
     with torch.device("meta"):
         return VisionTransformer(arch)
+
+
+def _digest(tensors: Tensors) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(tensors[name].contiguous().numpy().data)
+    return digest.hexdigest()[:12]

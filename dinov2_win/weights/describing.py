@@ -14,16 +14,17 @@ from dinov2_win.weights.backbone import BackboneWeights, Tensors, build_on_meta
 
 _HEAD_DIM = 64  # of every released model
 _STATISTICS = ("mean", "std")
+_OF_PREPROCESSING = ("mean", "std", "value_range", "crop_size", "short_side")
 _NAMES_IN_A_MESSAGE = 12
 
 
 def describe(path: Path, tensors: Tensors, stated: Mapping[str, Any]) -> BackboneWeights:
     """Describe the `tensors` that were read from `path`.
 
-    `stated` is what the user or a config file said: fields of `Architecture`, and "mean" and "std". It comes first,
-    then what the tensors show, and for the rest the settings of the released models.
+    `stated` is what the user or a config file said: fields of `Architecture`, and of the preprocessing. It comes
+    first, then what the tensors show, and for the rest the settings of the released models.
     """
-    arch_fields = {key: value for key, value in stated.items() if key not in _STATISTICS}
+    arch_fields = {key: value for key, value in stated.items() if key not in _OF_PREPROCESSING}
     arch = dataclasses.replace(_infer_architecture(path, tensors), **arch_fields)
     if arch.embed_dim % _HEAD_DIM and "num_heads" not in stated:
         raise UserError(f"{path} does not say how many attention heads it has. Add student.num_heads=N.")
@@ -33,7 +34,16 @@ def describe(path: Path, tensors: Tensors, stated: Mapping[str, Any]) -> Backbon
 
     usual = Preprocessing.usual(arch.image_size, arch.patch_size, arch.in_chans)
     statistics = {key: stated[key] for key in _STATISTICS if key in stated and len(stated[key]) == arch.in_chans}
-    return BackboneWeights(arch, dataclasses.replace(usual, **statistics), tensors)
+    preprocessing = dataclasses.replace(usual, **statistics, value_range=stated.get("value_range"))
+    if "crop_size" in stated:
+        size, short_side = stated["crop_size"], stated.get("short_side", stated["crop_size"])
+        check_limits(path, dataclasses.replace(arch, image_size=size))
+        check_limits(path, dataclasses.replace(arch, image_size=short_side))
+        whole_patches = max(size // arch.patch_size, 1) * arch.patch_size
+        preprocessing = dataclasses.replace(
+            preprocessing, image_size=whole_patches, crop_fraction=min(size / short_side, 1)
+        )
+    return BackboneWeights(arch, preprocessing, tensors)
 
 
 def check_limits(path: Path, arch: Architecture) -> None:

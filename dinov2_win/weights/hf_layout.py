@@ -56,12 +56,16 @@ def import_settings(config: dict[str, Any], processor: dict[str, Any]) -> dict[s
     """Return what their two JSON files say about the architecture and the normalization, under our names."""
     if config.get("hidden_act", "gelu") != "gelu" or config.get("layer_norm_eps", 1e-6) != 1e-6:
         raise UserError("config.json describes another activation or LayerNorm than DINOv2's.")
+    short_side = _side(processor.get("size"))
     settings = {
         "num_heads": config.get("num_attention_heads"),
         "depth": config.get("num_hidden_layers"),
         "qkv_bias": config.get("qkv_bias"),
         "mean": processor.get("image_mean"),
         "std": processor.get("image_std"),
+        "value_range": processor.get("value_range"),
+        "short_side": short_side,
+        "crop_size": (processor.get("do_center_crop", True) and _side(processor.get("crop_size"))) or short_side,
         # Their model always has these.
         "layerscale": 1.0,
         "proj_bias": True,
@@ -126,7 +130,12 @@ def _processor_config(preprocessing: Preprocessing, channels: int) -> dict[str, 
         "do_convert_rgb": channels == 3,
         "image_mean": list(preprocessing.mean),
         "image_std": list(preprocessing.std),
-    }
+    } | ({"value_range": list(preprocessing.value_range)} if preprocessing.value_range else {})
+
+
+def _side(size: Any) -> Any:
+    """Their sizes are a number, or a dictionary of sides."""
+    return size.get("shortest_edge", size.get("height")) if isinstance(size, dict) else size
 
 
 def _rename(name: str, replacements: Iterable[tuple[str, str]]) -> str:

@@ -6,6 +6,7 @@ import logging
 import re
 import shutil
 import urllib.request
+import zipfile
 from http.client import HTTPResponse
 from pathlib import Path
 from typing import BinaryIO
@@ -19,11 +20,14 @@ log = logging.getLogger(__name__)
 TEACHER_FILE = "teacher_checkpoint.pth"
 HUB_FILE = "backbone.pth"
 SAFETENSORS_FILE = "model.safetensors"
+ONNX_FILE = "model.onnx"
+SHARD_INDEX_FILE = "model.safetensors.index.json"
 _OLD_HF_FILE = "pytorch_model.bin"
 
 # Text files that an export writes beside its weights.
 EXAMPLE_FILE = "example.py"
 HUB_SETTINGS_FILE = "backbone.json"
+ONNX_SETTINGS_FILE = "model.json"
 
 # The fields of an architecture that its tensors cannot show. The user may give them for a file that does not.
 ARCH_OVERRIDE_KEYS = ("num_heads", "interpolate_offset", "interpolate_antialias")
@@ -69,8 +73,8 @@ def locate_weights(name: str) -> Path:
 
 def weights_files(folder: Path) -> list[Path]:
     """List the files in `folder` that could each stand for it. A run's teacher comes first."""
-    # A repository that has both of these holds the same model twice.
-    hf_file = SAFETENSORS_FILE if (folder / SAFETENSORS_FILE).is_file() else _OLD_HF_FILE
+    # A repository that has several of these holds the same model more than once.
+    hf_file = next((name for name in (SAFETENSORS_FILE, SHARD_INDEX_FILE) if (folder / name).is_file()), _OLD_HF_FILE)
     candidates = [folder / TEACHER_FILE, folder / HUB_FILE, folder / hf_file]
     return [path for path in candidates if path.is_file()]
 
@@ -109,13 +113,20 @@ def _download_repository(repository: str) -> Path:
     """Return the folder of a Hugging Face repository. One that is already in the cache needs no network."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
+    cached = None
     try:
-        cached_config = try_to_load_from_cache(repository, "config.json")
-        cached_weights = try_to_load_from_cache(repository, SAFETENSORS_FILE)
-        if isinstance(cached_config, str) and isinstance(cached_weights, str):
-            return Path(cached_config).parent
-        return Path(snapshot_download(repository, allow_patterns=["*config.json", SAFETENSORS_FILE]))
+        names = (SAFETENSORS_FILE, "config.json", "preprocessor_config.json")
+        weights, config, processor = (try_to_load_from_cache(repository, name) for name in names)
+        cached = Path(config).parent if isinstance(weights, str) and isinstance(config, str) else None
+        if cached and processor is not None:  # Not None also means that the repository is known to have none.
+            return cached
+        return Path(snapshot_download(repository, allow_patterns=["*config.json", "model*.safetensors*"]))
     except Exception as error:  # The hub's errors have no common base class.
+        if cached:
+            log.warning(
+                "Could not fetch the preprocessing of %s, so the usual size and normalization apply.", repository
+            )
+            return cached
         first_line = str(error).partition("\n")[0]
         raise UserError(
             f"{repository} is not a path here, and downloading it from huggingface.co failed: {first_line}\n"
@@ -127,7 +138,7 @@ def _download_file(url: str) -> Path:
     """Return the cached copy of `url`, after downloading it if there is none."""
     name = hashlib.sha256(url.encode()).hexdigest()[:16]
     path = files.writable_folder(files.cache_folder() / "weights") / name
-    if path.exists():
+    if path.exists() and _looks_like_weights(path):
         return path
     log.info("Downloading %s.", url)
     try:
@@ -135,7 +146,18 @@ def _download_file(url: str) -> Path:
             files.write_atomically(path, lambda file: _copy_whole_response(response, file))
     except OSError as error:
         raise UserError(f"Cannot download {url}: {error}.") from error
+    if not _looks_like_weights(path):
+        path.unlink()
+        raise UserError(f"{url} did not serve a weights file. It may ask to sign in: download it in a browser.")
     return path
+
+
+def _looks_like_weights(path: Path) -> bool:
+    """Return whether a file is a whole zip archive, or starts as safetensors or as torch's older format does."""
+    with path.open("rb") as file:
+        start = file.read(9)
+    header_fits = int.from_bytes(start[:8], "little") < path.stat().st_size
+    return zipfile.is_zipfile(path) or (start[8:] == b"{" and header_fits) or start.startswith(b"\x80")
 
 
 def _copy_whole_response(response: HTTPResponse, file: BinaryIO) -> None:

@@ -5,15 +5,26 @@ recognized later, each export notes the run that it came from, and which text fi
 """
 
 import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
 from dinov2_win.errors import UserError
 from dinov2_win.weights import hf_layout, timm_layout
 from dinov2_win.weights.backbone import RUN_ID, BackboneWeights
-from dinov2_win.weights.locate import EXAMPLE_FILE, HUB_FILE, HUB_SETTINGS_FILE, SAFETENSORS_FILE, weights_files
+from dinov2_win.weights.locate import (
+    EXAMPLE_FILE,
+    HUB_FILE,
+    HUB_SETTINGS_FILE,
+    ONNX_FILE,
+    ONNX_SETTINGS_FILE,
+    SAFETENSORS_FILE,
+    weights_files,
+)
 from dinov2_win.weights.reading import read_weights
 from dinov2_win.weights.tensor_files import read_tensor_file
+
+MODEL_DIGEST = "model_digest"  # among the notes of an ONNX export
 
 _ADVICE = "Choose another --output-dir, or pass --overwrite."
 
@@ -36,6 +47,10 @@ def check_nothing_is_lost(backbone: BackboneWeights, folder: Path, texts: dict[s
             other_weights.append(path.name)
         elif path.name in (HUB_FILE, SAFETENSORS_FILE):
             our_texts.update(_texts_written_with(path, earlier).items())
+    if (folder / ONNX_FILE).exists():
+        onnx_texts = _texts_of_own_onnx(folder, backbone)
+        our_texts.update(onnx_texts.items())
+        other_weights += [] if onnx_texts else [ONNX_FILE]
     if other_weights:
         raise UserError(f"{folder} holds other weights: {', '.join(other_weights)}. {_ADVICE}")
 
@@ -54,6 +69,18 @@ def _read_if_same_origin(path: Path, backbone: BackboneWeights) -> BackboneWeigh
     if run_id and earlier.notes.get(RUN_ID) == run_id:  # The run may have trained on since.
         return earlier
     return earlier if earlier.is_same_model(backbone) else None
+
+
+def _texts_of_own_onnx(folder: Path, backbone: BackboneWeights) -> dict[str, str]:
+    """Return the digests of the ONNX export's text files, or none if it is not of the same model or run."""
+    try:
+        settings = (folder / ONNX_SETTINGS_FILE).read_bytes()
+        notes = json.loads(settings)["notes"]
+        is_same_run = notes[RUN_ID] and notes[RUN_ID] == backbone.notes.get(RUN_ID)
+        is_own = is_same_run or notes[MODEL_DIGEST] == backbone.model_digest()
+        return notes["files"] | {ONNX_SETTINGS_FILE: _digest(settings)} if is_own else {}
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
 
 
 def _texts_written_with(path: Path, export: BackboneWeights) -> dict[str, str]:

@@ -19,11 +19,14 @@ from dinov2_win.system import files
 from dinov2_win.weights import checkpoints, hf_layout, timm_layout
 from dinov2_win.weights.backbone import METADATA_VERSION, BackboneWeights, Tensors
 from dinov2_win.weights.describing import check_limits, check_tensors_match_architecture, describe
-from dinov2_win.weights.locate import ARCH_OVERRIDE_KEYS, TEACHER_FILE, locate_weights, weights_files
+from dinov2_win.weights.locate import ARCH_OVERRIDE_KEYS, SHARD_INDEX_FILE, TEACHER_FILE, locate_weights, weights_files
 from dinov2_win.weights.tensor_files import DamagedWeights, TensorFile, read_tensor_file
 
 log = logging.getLogger(__name__)
 
+# What DDP, torch.compile and the classifiers of transformers put around a model.
+_WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.|dinov2\.|dinov2_with_registers\.)+|(?<=\.)_orig_mod\.")
+_CLASSIFIER_PREFIXES = ("classifier.", "head.", "linear_head.")
 _HEAD_PREFIXES = ("dino_head.", "ibot_head.")
 _CENTER_PREFIXES = ("dino_loss.", "ibot_patch_loss.")
 
@@ -63,8 +66,11 @@ def _read_run_folder(folder: Path, arch_overrides: Mapping[str, Any]) -> Backbon
 
 def _read_path(path: Path, arch_overrides: Mapping[str, Any]) -> BackboneWeights:
     """Read one weights file, or the teacher in one checkpoint's folder."""
-    state_dict, metadata = _read_checkpoint_teacher(path) if path.is_dir() else read_tensor_file(path)
-    stored = {str(name).removeprefix("module."): x for name, x in state_dict.items() if isinstance(x, Tensor)}
+    state_dict, metadata = _read_tensors(path)
+    stored = {_WRAPPERS.sub("", str(name)): x for name, x in state_dict.items() if isinstance(x, Tensor)}
+    if classifier := sorted(name for name in stored if name.startswith(_CLASSIFIER_PREFIXES)):
+        log.info("Leaving out the classifier in %s: %s.", path, ", ".join(classifier))
+        stored = {name: tensor for name, tensor in stored.items() if name not in classifier}
     tensors, heads = _extract_backbone_and_heads(stored)
     was_bare_backbone = tensors.keys() == stored.keys()
 
@@ -81,9 +87,22 @@ def _read_path(path: Path, arch_overrides: Mapping[str, Any]) -> BackboneWeights
     elif metadata is None:
         stated = _read_original_run_settings(path) | stated
 
-    backbone = _from_metadata(path, tensors, metadata) if metadata else describe(path, tensors, stated)
+    backbone = from_metadata(path, tensors, metadata) if metadata else describe(path, tensors, stated)
+    interpolation = {key: value for key, value in arch_overrides.items() if key.startswith("interpolate_")}
+    backbone = dataclasses.replace(backbone, arch=dataclasses.replace(backbone.arch, **interpolation))
     check_tensors_match_architecture(path, backbone)
     return dataclasses.replace(backbone, heads=heads)
+
+
+def _read_tensors(path: Path) -> TensorFile:
+    if path.is_dir():
+        return _read_checkpoint_teacher(path)
+    if path.name != SHARD_INDEX_FILE:
+        return read_tensor_file(path)
+    tensors: dict[str, Any] = {}
+    for shard in sorted({Path(str(name)).name for name in dict(_read_json(path).get("weight_map", {})).values()}):
+        tensors |= read_tensor_file(path.with_name(shard)).state_dict
+    return TensorFile(tensors, metadata=None)
 
 
 def _read_checkpoint_teacher(folder: Path) -> TensorFile:
@@ -110,7 +129,8 @@ def _extract_backbone_and_heads(stored: Tensors) -> tuple[Tensors, Tensors]:
     return backbone, heads
 
 
-def _from_metadata(path: Path, tensors: Tensors, metadata: dict[str, Any]) -> BackboneWeights:
+def from_metadata(path: Path, tensors: Tensors, metadata: dict[str, Any]) -> BackboneWeights:
+    """Undo `BackboneWeights.metadata`, for a file of ours."""
     check_format_version(path, metadata["version"], METADATA_VERSION)
     arch = Architecture(**metadata["architecture"])
     check_limits(path, arch)
@@ -128,7 +148,9 @@ def _read_original_run_settings(path: Path) -> dict[str, Any]:
     config_file = eval_folder.parent / "config.yaml"
     if eval_folder.name != "eval" or not config_file.is_file():
         return {}
-    arch = build_config(read_settings(config_file)).architecture
+    settings = read_settings(config_file, skips_unknown=True)  # A fork of the original may have keys of its own.
+    needed = {f"student.{key}" for key in ("arch", "embed_dim", *ARCH_OVERRIDE_KEYS)}
+    arch = build_config({key: value for key, value in settings.items() if key in needed}).architecture
     return {key: getattr(arch, key) for key in ARCH_OVERRIDE_KEYS}
 
 

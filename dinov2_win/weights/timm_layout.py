@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from dinov2_win.errors import UserError
 from dinov2_win.weights.backbone import BackboneWeights, Tensors
 
 CONFIG_FILE = "config.json"
@@ -39,8 +40,13 @@ def import_tensors(timm_tensors: Tensors) -> Tensors:
 
 def import_settings(config: dict[str, Any]) -> dict[str, Any]:
     """Return what their JSON file says about the architecture and the normalization."""
-    settings = config.get("model_args", {}) | config.get("pretrained_cfg", {})
-    return {key: settings[key] for key in ("num_heads", "depth", "mean", "std") if key in settings}
+    settings = config | config.get("model_args", {}) | config.get("pretrained_cfg", {})
+    sides = settings.get("img_size") or settings.get("input_size", [])[1:]
+    if isinstance(sides, list) and len(set(sides)) > 1:
+        raise UserError(
+            f"{CONFIG_FILE} describes images of {sides[0]} x {sides[1]}. Only square positions can be read."
+        )
+    return {key: settings[key] for key in ("num_heads", "depth", "mean", "std", "value_range") if key in settings}
 
 
 def export_tensors(backbone: BackboneWeights) -> Tensors:
@@ -69,7 +75,7 @@ def export_settings(backbone: BackboneWeights) -> dict[str, dict[str, Any]]:
         model_name = f"vit_small_patch14{registers}_dinov2"
         mlp_ratio = 4
 
-    config = {
+    config: dict[str, Any] = {
         "architecture": model_name,
         "num_classes": 0,
         "model_args": {
@@ -90,8 +96,13 @@ def export_settings(backbone: BackboneWeights) -> dict[str, dict[str, Any]]:
             "mean": list(preprocessing.mean),
             "std": list(preprocessing.std),
             "num_classes": 0,
+            # With these, timm can give the model a classifier, or other channels.
+            "classifier": "head",
+            "first_conv": "patch_embed.proj",
         },
     }
+    if preprocessing.value_range:  # It stands apart, since timm refuses keys in `pretrained_cfg` that it does not know.
+        config["value_range"] = list(preprocessing.value_range)
     return {CONFIG_FILE: config}
 
 

@@ -1,13 +1,23 @@
-"""Writing a backbone for the original's code ("hub"), for timm, or for transformers ("hf")."""
+"""Writing a backbone for the original's code ("hub"), for timm, for transformers ("hf"), or as ONNX."""
 
 import dataclasses
 import json
+import re
 from pathlib import Path
 
+from dinov2_win.errors import UserError
 from dinov2_win.system.files import write_atomically
 from dinov2_win.weights import hf_layout, overwriting, timm_layout
 from dinov2_win.weights.backbone import BackboneWeights, Tensors
-from dinov2_win.weights.locate import EXAMPLE_FILE, HUB_FILE, HUB_SETTINGS_FILE, SAFETENSORS_FILE
+from dinov2_win.weights.locate import (
+    EXAMPLE_FILE,
+    HUB_FILE,
+    HUB_SETTINGS_FILE,
+    ONNX_FILE,
+    ONNX_SETTINGS_FILE,
+    SAFETENSORS_FILE,
+)
+from dinov2_win.weights.onnx_export import write_onnx
 from dinov2_win.weights.tensor_files import write_safetensors, write_torch_file
 
 _EXAMPLE_TEMPLATE = '''"""Loads the backbone in this folder. It takes normalised images: see {settings_file}."""
@@ -49,16 +59,35 @@ _EXAMPLE_FIELDS = {
     },
 }
 
+_ONNX_EXAMPLE = '''"""Runs the backbone in this folder. It takes normalised images: see {settings_file}."""
+
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+session = onnxruntime.InferenceSession(Path(__file__).resolve().parent / "{model_file}")
+
+images = np.random.randn(1, {arch.in_chans}, {arch.image_size}, {arch.image_size}).astype(np.float32)
+features, patches = session.run(["features", "patches"], {{"images": images}})
+print(features.shape)
+'''
+
 
 def weights_file(layout: str) -> str:
     """Return the name of the file that holds the tensors of an export in `layout`."""
-    return HUB_FILE if layout == "hub" else SAFETENSORS_FILE
+    return {"hub": HUB_FILE, "onnx": ONNX_FILE}.get(layout, SAFETENSORS_FILE)
 
 
-def export(backbone: BackboneWeights, layout: str, folder: Path, overwrite: bool = False) -> None:
+def export(
+    backbone: BackboneWeights, layout: str, folder: Path, overwrite: bool = False, block_chunks: int = 0
+) -> None:
     """Write `backbone` with its settings and an example that loads it."""
+    if layout == "onnx":
+        _export_onnx(backbone, folder, overwrite)
+        return
     if layout == "hub":
-        tensors = backbone.tensors
+        tensors = _in_chunks(backbone, block_chunks) if block_chunks else backbone.tensors
         settings = {HUB_SETTINGS_FILE: dataclasses.replace(backbone, notes={}).metadata()}
     else:
         backbone = backbone.with_default_params()
@@ -77,6 +106,34 @@ def export(backbone: BackboneWeights, layout: str, folder: Path, overwrite: bool
     write_tensors(folder / weights_file(layout), tensors, backbone.metadata())
     for name, text in texts.items():
         write_atomically(folder / name, text)
+
+
+def _export_onnx(backbone: BackboneWeights, folder: Path, overwrite: bool) -> None:
+    """We cannot read an ONNX file back, so the settings beside it say which model it is."""
+    example = _ONNX_EXAMPLE.format(arch=backbone.arch, settings_file=ONNX_SETTINGS_FILE, model_file=ONNX_FILE)
+    notes = overwriting.export_notes(backbone, {EXAMPLE_FILE: example}) | {
+        overwriting.MODEL_DIGEST: backbone.model_digest()
+    }
+    texts = {
+        EXAMPLE_FILE: example,
+        ONNX_SETTINGS_FILE: json.dumps(dataclasses.replace(backbone, notes=notes).metadata(), indent=2) + "\n",
+    }
+    if not overwrite:
+        overwriting.check_nothing_is_lost(backbone, folder, texts)
+    write_onnx(backbone, folder)
+    for name, text in texts.items():
+        write_atomically(folder / name, text)
+
+
+def _in_chunks(backbone: BackboneWeights, chunks: int) -> Tensors:
+    """Rename "blocks.7." to "blocks.<its chunk>.7.", as the original does for FSDP."""
+    if chunks > backbone.arch.depth:
+        raise UserError(f"--block-chunks ({chunks}) is more than the model's {backbone.arch.depth} blocks.")
+    size = backbone.arch.depth // chunks
+    return {
+        re.sub(r"^blocks\.(\d+)", lambda match: f"blocks.{int(match[1]) // size}.{match[1]}", name): tensor
+        for name, tensor in backbone.tensors.items()
+    }
 
 
 def write_teacher(path: Path, tensors: Tensors, backbone: BackboneWeights) -> None:

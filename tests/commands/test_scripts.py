@@ -1,6 +1,7 @@
 """The scripts and the installed package, as a newcomer meets them."""
 
 import ast
+import csv
 import io
 import json
 import os
@@ -147,3 +148,20 @@ def test_recipes_are_compared_by_the_scores_that_their_runs_report(photos, other
     gain, low, high = (float(overhead[column]) for column in (5, 6, 8))
     assert gain == pytest.approx(scores[1] - scores[0], abs=0.01)
     assert low < gain < high
+
+
+@pytest.mark.windows
+def test_the_readmes_four_commands_lead_from_images_to_predictions(photos, other_photos, finished_run):
+    """The tiny model stands in for the released one, and trains for a few steps on crops of its size."""
+    block = re.search(r"four commands.*?```text\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+    stand_ins = {r"D:\labelled": photos, r"D:\new": other_photos, "dinov2_vits14": finished_run}
+    commands = [[stand_ins.get(word, word) for word in line.split()[1:]] for line in block[1].splitlines()]
+    assert [words[0] for words in commands] == ["visualize", "train", "evaluate", "predict"]
+    commands[1] += ["--steps", 3, "crops.global_crops_size=16", "crops.local_crops_size=8", "dino.head_hidden_dim=32"]
+    outputs = [run_script("dinov2-win", *words) for words in commands]
+
+    assert "95% interval" in outputs[1]
+    assert re.search(r"Against .* points .*: (within noise|a real)", outputs[2])
+    rows = list(csv.DictReader(Path("labels.csv").read_text("utf-8-sig").splitlines()))
+    assert len(rows) == 12
+    assert sum(row["file"].startswith(row["label"]) for row in rows) >= 10

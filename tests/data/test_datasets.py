@@ -2,6 +2,7 @@
 
 import gzip
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -146,11 +147,9 @@ def test_other_channel_counts_train_evaluate_and_export(channels, from_rgb, fini
     init = ["--init", finished_run] if from_rgb else []
     train_here("data", "run", "--steps", 2, f"student.in_chans={channels}", *init)
 
-    datasets = ["--train-data", "data", "--val-data", "data"]
-    output = command_here(
-        "evaluate", "knn", "--weights", "run", *datasets, "--output-dir", "eval", "--temperature", 1e-4
-    )
-    assert "Top-1 100" in output
+    command_here("evaluate", "knn", "--weights", "run", "--data", "data", "--output-dir", "eval", "--temperature", 1e-5)
+    command_here("predict", "--model", "eval", "--data", "data/a", "--output", "labels.csv")
+    assert Path("labels.csv").read_text().count(".tif,a,") >= 3  # Three of the four are in the bank.
 
     command_here("export", "--weights", "run", "--format", "timm", "--output-dir", "timm")
     exported = read_weights("timm")

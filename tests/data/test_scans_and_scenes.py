@@ -136,7 +136,9 @@ def test_too_many_tiles_and_none_at_all_are_refused(tmp_path):
         opened(tmp_path / "blank.tif", tile_size=32)
     side = 8 * (int(pieces.MAX_TILES**0.5) + 1)
     empty_tiles = (b"" for _ in range((side // 1024 + 1) ** 2))
-    tifffile.imwrite(tmp_path / "vast.tif", empty_tiles, shape=(side, side), dtype="u1", tile=(1024, 1024), compression="zlib")
+    tifffile.imwrite(
+        tmp_path / "vast.tif", empty_tiles, shape=(side, side), dtype="u1", tile=(1024, 1024), compression="zlib"
+    )
     with pytest.raises(UserError, match="the limit is 20,000,000"):
         opened(tmp_path / "vast.tif", tile_size=8)
 

@@ -12,12 +12,13 @@ from torchvision import transforms
 from dinov2_win.data.preprocessing import Preprocessing, ViewJob, make_views
 from dinov2_win.data.source import Source
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.evaluation import knn
+from dinov2_win.evaluation import knn, neighbors
 from dinov2_win.evaluation.classifiers import Classifiers
 from dinov2_win.evaluation.features import Features
 from dinov2_win.evaluation.logreg import LogisticRegression
-from dinov2_win.evaluation.metrics import LabeledDataset
+from dinov2_win.evaluation.metrics import LabeledDataset, LabeledFeatures
 from dinov2_win.evaluation.options import LinearOptions
+from dinov2_win.evaluation.predictors import KnnPredictor
 
 
 def overlapping_clusters(count, seed):
@@ -30,17 +31,21 @@ def overlapping_clusters(count, seed):
 
 @pytest.mark.parametrize("k", [5, 20])
 def test_knn_agrees_with_scikit_learn(k, monkeypatch):
-    monkeypatch.setattr(knn, "_BANK_ROWS_PER_PRODUCT", 70)  # The bank then has several parts.
+    monkeypatch.setattr(neighbors, "_BANK_ROWS_PER_PRODUCT", 70)  # The bank then has several parts.
     bank, bank_labels = overlapping_clusters(300, seed=0)
     queries, query_labels = overlapping_clusters(200, seed=1)
     val = LabeledDataset(dataset=None, classes=list("abcdef"), labels=query_labels.numpy()[:, None])
 
-    query_features = Features(queries, indices=np.arange(200))
-    scores = knn.classify(DistContext(), bank, bank_labels, query_features, val, ks=[5, 20], temperature=0.07)
+    query_features = Features(queries, indices=np.arange(200), digests=torch.arange(1, 201))
+    predictor = KnnPredictor(bank, bank_labels, torch.zeros_like(bank_labels), k, temperature=0.07)
+    outcomes = knn.classify(DistContext(), predictor, LabeledFeatures(query_features, val), ks=[5, 20])
+    ranking = predictor.rank(query_features, torch.device("cpu"))
 
     reference = KNeighborsClassifier(k, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07))
     reference.fit(bank, bank_labels)
-    assert scores[k]["top1"] == pytest.approx(100 * reference.score(queries, query_labels))
+    assert outcomes[k].score == pytest.approx(100 * reference.score(queries, query_labels))
+    np.testing.assert_array_equal(ranking.classes[:, 0], reference.predict(queries))
+    np.testing.assert_allclose(ranking.probabilities, reference.predict_proba(queries).max(1), atol=1e-5)
 
 
 @pytest.mark.parametrize("C", [0.01, 10])
@@ -52,7 +57,10 @@ def test_logistic_regression_agrees_with_scikit_learn(C):
     model.fit(C)
 
     reference = linear_model.LogisticRegression(C=C, tol=1e-10, max_iter=5000).fit(features, labels)
-    np.testing.assert_allclose(model.logits(features).softmax(1), reference.predict_proba(features), atol=1e-4)
+    predictor = model.predictor()
+    np.testing.assert_allclose(
+        F.linear(features, predictor.weight, predictor.bias).softmax(1), reference.predict_proba(features), atol=1e-4
+    )
 
 
 def test_each_classifier_of_the_grid_learns_as_it_would_alone():
@@ -107,7 +115,7 @@ def test_accuracy_is_averaged_over_images_or_over_classes(metric, top1):
     predictions = torch.tensor([[0, 1], [0, 1], [0, 2], [2, 1]])
     labeled = LabeledDataset(dataset=None, classes=list("abc"), labels=labels, metric=metric)
 
-    score = labeled.score(predictions, indices=np.arange(4))
+    score = labeled.outcome(predictions, indices=np.arange(4)).as_results()
 
     assert score["top1"] == top1
     assert score["top5"] == 100

@@ -1,13 +1,14 @@
 """The `embed` command: its files, and the precision of its features."""
 
 import csv
+import pickle
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import command_here, picture
+from helpers import command_here, command_on_ranks, picture
 from PIL import Image
 from torchvision import transforms
 
@@ -84,3 +85,31 @@ def test_features_on_a_card_are_as_exact_as_fp16_allows(finished_run, photos):
     default_error = np.linalg.norm(default_features - exact)
     bf16_error = np.linalg.norm(bf16_features - exact)
     assert 0 < default_error < bf16_error / 4
+
+
+def test_patches_are_the_models_own_on_any_ranks(finished_run, photos):
+    shutil.copytree(photos, "photos")
+    Path("photos/green/0 broken.jpg").touch()
+    arguments = ("--weights", finished_run, "--data", "photos", "--patches", "--batch-size", 3, "--device", "cpu")
+    command_here("embed", *arguments, "--output", "one.npz")
+    command_on_ranks("embed", *arguments, "--output", "two.npz", "--nproc", 2)
+
+    model = dinov2_win.load_backbone(finished_run)
+    for output in ("one.npz", "two.npz"):
+        with np.load(output) as arrays, torch.no_grad():
+            images = model.preprocess([Path("photos", name) for name in arrays["files"]])
+            assert arrays["patches"].shape == (26, 4, 4, 32)
+            np.testing.assert_allclose(arrays["patches"], model.patch_features(images), atol=1e-4)
+            np.testing.assert_allclose(arrays["features"], model(images), atol=1e-4)
+    assert "ends in .npz" in command_here("embed", *arguments, "--output", "patches.csv", status=2)
+
+
+def test_a_backbone_preprocesses_files_pictures_and_arrays_alike(finished_run):
+    image = picture(0)
+    image.save("a.png")
+    model = pickle.loads(pickle.dumps(dinov2_win.load_backbone(finished_run)))
+    from_file, *others = model.preprocess(["a.png", image, np.asarray(image), image.convert("RGBA")])
+    assert from_file.shape == (3, 16, 16)
+    assert all(other.equal(from_file) for other in others)
+    with pytest.raises(ValueError, match="Cannot use gone"):
+        model.preprocess("gone.png")

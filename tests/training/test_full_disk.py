@@ -112,9 +112,9 @@ def rising_scores(monkeypatch):
     """Make each evaluation beat the one before, by giving it its step as its k-NN score."""
     announce = online_eval.OnlineEvaluator._announce
 
-    def with_rising_score(evaluator, step, scores):
+    def with_rising_score(evaluator, step, scores, outcomes):
         scores["knn_top1"] = float(step)
-        announce(evaluator, step, scores)
+        announce(evaluator, step, scores, outcomes)
 
     monkeypatch.setattr(online_eval.OnlineEvaluator, "_announce", with_rising_score)
 

@@ -1,38 +1,101 @@
-"""The report's page. What training puts into it is tested with the run folder."""
+"""The reports of runs and of evaluations, in a real browser."""
 
-import re
+import json
+import os
+import shutil
 from pathlib import Path
 
-from helpers import tiny_config
+import numpy as np
+import pytest
+import torch
+from data_files import opened, write_scenes
+from helpers import command_here, train_here
 
-from dinov2_win.data.datasets.opening import open_dataset
-from dinov2_win.visualization.report import Report
+from dinov2_win.distributed.context import DistContext
+from dinov2_win.evaluation.features import FeatureExtractor, Resources
+from dinov2_win.visualization.charts import LineChart
+from dinov2_win.visualization.feature_maps import pca_picture
+from dinov2_win.weights.reading import read_weights
+
+AWKWARD = "<img src=x onerror=alert(1)> & a very long name of a class " + "w" * 60
 
 
-def render(photos, rows, verdict=""):
-    report = Report(Path("report.html"), store=Path("pictures"), config=tiny_config(), data=open_dataset(str(photos)))
-    report.write(step=8, verdict=verdict, rows=rows)
-    return Path("report.html").read_text("utf-8")
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    program = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("Chromium is not installed")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(
+            executable_path=program, chromium_sandbox=os.getuid() != 0 and "CI" not in os.environ
+        )
 
 
-def test_a_chart_spans_its_plot_and_shows_the_latest_value(photos):
-    rows = [
-        {"iteration": 0, "iter_time": 1.0, "total_loss": 9.0},
-        {"iteration": 3, "iter_time": 1.0, "total_loss": 7.0},
-        {"iteration": 7, "iter_time": 1.0, "total_loss": 8.0},
+def look_at(browser, path, width):
+    """Open a page, and check that it stands alone and fits the window."""
+    page = browser.new_page(viewport={"width": width, "height": 700})
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(Path(path).resolve().as_uri())
+    assert [url for url in requests if not url.startswith("data:")] == [page.url]
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    assert page.locator("#verdict").bounding_box()["y"] < 200
+    return page
+
+
+@pytest.mark.parametrize("width", [1400, 360])
+def test_a_runs_report_shows_its_proof(browser, width, photos, other_photos):
+    for folder, source in {"train": photos, "val": other_photos}.items():
+        shutil.copytree(source, folder)
+        Path(folder, "red").rename(Path(folder, AWKWARD))
+    train_here("train", "run", "--val-data", "val", "--steps", 2)
+    page = look_at(browser, "run/report.html", width)
+
+    assert "k-NN went from" in page.inner_text("#verdict")
+    assert page.locator(".classes tr").first.inner_text().split()[:5] == [
+        "Class",
+        "Images",
+        "Before",
+        "After",
+        "Change",
     ]
+    assert page.locator(".classes th", has_text="onerror").text_content() == AWKWARD
+    shares = [
+        [int(cell or 0) for cell in map(str.strip, row.locator("td").all_inner_texts())]
+        for row in page.locator(".confusion tr").all()[1:]
+    ]
+    assert [sum(row) for row in shares] == [100] * 3
+    assert page.locator(".neighbors figcaption").count() == 2 * 6 * 6
+    assert page.locator("svg").first.locator("text").count() >= 5
+    assert "26 images in" in page.inner_text("dl")
+    assert f"torch {torch.__version__}" in page.inner_text("dl")
 
-    page = render(photos, rows)
 
-    loss_line, speed_line = re.findall(r'<polyline points="(.*?)"', page)
-    assert loss_line.split() == ["52.0,10.0", "191.0,148.0", "330.0,79.0"]
-    assert speed_line.split() == ["52.0,148.0", "191.0,148.0", "330.0,148.0"]
-    assert "Loss: 8<" in page
-    assert ">step 8<" in page
+def test_evaluations_have_reports_too(browser, finished_run, photos, tmp_path):
+    weights = ("--weights", finished_run, "--baseline", finished_run, "--output-dir", "out")
+    for protocol, data in {"knn": photos, "segmentation": write_scenes(tmp_path / "scenes")}.items():
+        command_here("evaluate", protocol, "--quick", *weights, "--data", data)
+        results = json.loads(Path("out/results.json").read_text())
+        for width in (1400, 360):
+            page = look_at(browser, "out/report.html", width)
+            assert "within noise" in page.inner_text("#verdict p")
+            assert page.locator(".classes tr > th:first-child").all_text_contents()[1:] == list(results["per_class"])
 
 
-def test_text_stays_text_and_empty_sections_are_left_out(photos):
-    page = render(photos, rows=[], verdict="<i>1 & 2</i>")
+def test_a_chart_has_round_ticks_and_a_band():
+    chart = LineChart.of("k-NN", [(0, 61.8, 58.7, 64.8), (300, 71.4, 68.5, 74.1), (600, 73.9, 71.1, 76.5)])
+    assert [tick.label for tick in chart.y_ticks] == ["55", "60", "65", "70", "75", "80"]
+    assert [tick.label for tick in chart.x_ticks] == ["0", "200", "400", "600"]
+    assert chart.points[0] == (chart.left, pytest.approx(chart.bottom - 150 * 6.8 / 25))
+    assert len(chart.band) == 6
+    assert len(LineChart.of("flat", [(0, 0.0)]).y_ticks) == 2
 
-    assert "&lt;i&gt;1 &amp; 2&lt;/i&gt;" in page
-    assert re.findall(r"<h2>(.*?)</h2>", page) == ["What training sees"]
+
+def test_the_colors_of_a_second_picture_match_the_firsts(finished_run, photos):
+    extractor = FeatureExtractor(DistContext(), read_weights(str(finished_run)), Resources())
+    arguments = (extractor, opened(photos), np.arange(26))
+    first, components = pca_picture(*arguments, earlier=None)
+    second, _ = pca_picture(*arguments, earlier=components[:, [2, 0, 1]] * [1, -1, 1])
+
+    red, green, blue = np.asarray(first, int)[-50:, :50].transpose(2, 0, 1)
+    assert np.abs(np.asarray(second, int)[-50:, :50] - np.dstack([blue, 255 - red, green])).max() <= 1

@@ -45,7 +45,10 @@ def read_contents(path: Path) -> Contents:
         rows, damage, unread_bytes = cached_scan("archives", str(path), None, lambda: scan(path))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    members = [Member(*row[:4], row[4] and ZipEntry(*row[4]), row[5]) for row in rows]
+    members = [
+        Member(name, kind, offset, size, packing and ZipEntry(*packing), label)
+        for name, kind, offset, size, packing, label in rows
+    ]
     return Contents(members, damage, unread_bytes)
 
 

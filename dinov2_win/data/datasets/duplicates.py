@@ -74,4 +74,4 @@ def _digest(source: Source) -> bytes:
     if source.pixels is not None:
         return source.pixels.tobytes()
     with open_image_bytes(source) as file:
-        return hashlib.file_digest(file, "sha256").digest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]

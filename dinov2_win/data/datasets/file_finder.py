@@ -1,4 +1,4 @@
-"""Finding the files that a table's cells name. Each folder is listed once, which is quicker than asking for each file."""
+"""Finding the files that a table's cells name. Each folder is listed once, instead of asking for each file."""
 
 import functools
 import os

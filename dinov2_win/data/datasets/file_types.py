@@ -49,7 +49,7 @@ def image_extensions() -> frozenset[str]:
 
 
 def kind_of(name: str, open_file: Callable[[], BinaryIO]) -> str:
-    """Return a file's extension. If it has none, return `dcm` or `png` for an image, which is all that matters of it."""
+    """Return a file's extension. If it has none, return `dcm` or `png` if its content shows an image."""
     if suffix := extension(name):
         return suffix
     try:

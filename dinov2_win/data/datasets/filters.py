@@ -25,12 +25,12 @@ def filtered(files: Dataset, include: Sequence[str], exclude: Sequence[str]) -> 
             f"against names such as {files.name(0)}."
         )
     selection = files.select(wanted)
-    selection.left_out["filtered images"] += np.count_nonzero(~wanted)
+    selection.left_out["filtered images"] += len(files) - len(selection)
     return selection
 
 
 def _matching(files: Dataset, patterns: Sequence[str]) -> np.ndarray:
-    """A pattern may match a file or any folder above it, at any depth. Case does not matter, and `*` crosses folders."""
+    """A pattern may match a file or any folder above it. Case does not matter, and `*` crosses folders."""
     if not patterns:
         return np.zeros(len(files), bool)
     globs = [pattern.replace("\\", "/").removeprefix("./").strip("/").replace("**/", "*") for pattern in patterns]

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from dinov2_win.data.datasets.layout import IMAGE_FOLDERS, folder_of
 
-_WORDS = r"masks?|labels?|annotations?|annots?|anns?|segs?|segmentations?|segmentationclass|gt|gtfine|ground[-_ ]?truth|trimaps?"
+_WORDS = r"masks?|labels?|annotations?|annots?|anns?|segs?|segmentations?|segmentationclass|trimaps?"
+_WORDS += r"|gt|gtfine|ground[-_ ]?truth"
 _MASK_FOLDER = re.compile(rf"(?:(.+)[-_ ])?(?:{_WORDS})", re.IGNORECASE)  # such as `masks` or `train_masks`
 _MASK_SUFFIX = re.compile(rf"(?:[-_. ](?:{_WORDS}|labelids))+$")
 _IMAGE_SUFFIX = re.compile(r"[-_. ](?:image|img|sat|rgb|leftimg8bit)$")

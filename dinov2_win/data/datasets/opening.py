@@ -39,7 +39,7 @@ def open_dataset(text: str, settings: Data | None = None, channels: int = 3) -> 
     return cut_into_pieces(open_files(text, settings), settings, channels)
 
 
-def open_files(text: str, settings: Data, as_first_release: bool = False) -> Dataset:
+def open_files(text: str, settings: Data, as_first_release: bool = False, mentions_masks: bool = True) -> Dataset:
     """Return the whole files that `text` names. Splits are made of these, so that none cuts through a file.
 
     A run that the first release began goes on with the files that it had: those of the last source, with fewer
@@ -49,7 +49,7 @@ def open_files(text: str, settings: Data, as_first_release: bool = False) -> Dat
     parts: dict[str, Dataset] = {}
     for source, path in {source: locate(source)[0] for source in sources}.items():
         name = path.name if path.name not in parts else f"{path.name} ({len(parts) + 1})"
-        parts[name] = _without_masks(list_source(source, settings, as_first_release))
+        parts[name] = _without_masks(list_source(source, settings, as_first_release), mentions_masks)
     files = Concatenation(parts) if len(parts) > 1 else next(iter(parts.values()))
     return filtered(files, settings.include, settings.exclude)
 
@@ -79,11 +79,11 @@ def list_source(text: str, settings: Data, as_first_release: bool = False) -> Li
     return Listed(files, is_mask)
 
 
-def _without_masks(listed: Listed) -> Dataset:
+def _without_masks(listed: Listed, mentions_masks: bool) -> Dataset:
     files, is_mask = listed
     images = files.select(~is_mask)
-    if is_mask.any():
-        images.left_out["masks"] += np.count_nonzero(is_mask)
+    if is_mask.any() and mentions_masks:
+        images.left_out["masks"] += len(files) - len(images)
         log.warning(
             "%s has %d masks beside its images, such as %s. They are left out, as by --exclude. If they are images, "
             "set data.skip_masks=false.",
@@ -125,7 +125,7 @@ def _list_archives(root: Path, shards: list[str], settings: Data, as_first_relea
     archives = Archives(root, shards, as_first_release)
     if archives.unread_share > settings.max_damaged_fraction and not as_first_release:
         raise UserError(
-            f"{archives.description} is damaged, which hides {archives.unread_share:.0%} of its content. Copy it again, "
+            f"{archives.description} is damaged, which hides {archives.unread_share:.0%} of it. Copy it again, "
             "or to go on with the rest, raise data.max_damaged_fraction."
         )
     return archives

@@ -85,7 +85,7 @@ def _with_frames(files: Dataset) -> Dataset:
         if header := _header_or_none(files.source(index), channels=3):
             counts[index] = header.frames
     frames = Frames(files, counts) if counts.max() > 1 else files.select(counts > 0)
-    frames.left_out["DICOM files without an image"] += np.count_nonzero(counts == 0)
+    frames.left_out["DICOM files without an image"] += int((counts == 0).sum())
     return frames
 
 

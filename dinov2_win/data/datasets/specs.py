@@ -72,6 +72,12 @@ def is_same_dataset(first: str, second: str) -> bool:
     return set(locate(first)) == set(locate(second))
 
 
+def check_output_is_not_a_source(output: str, text: str) -> None:
+    """Refuse to write over the table that lists the images."""
+    if full_path(output) in locate(text) and full_path(output).is_file():
+        raise UserError(f"The output {output} is the dataset itself. Choose another name.")
+
+
 def _locate_source(text: str) -> Path:
     spec = parse_spec(text)
     if spec.kind == "FashionMNIST":

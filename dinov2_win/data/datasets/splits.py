@@ -61,6 +61,13 @@ def split_in_two(files: Dataset, val_fraction: float, needs_classes: bool = True
     )
 
 
+def without(files: Dataset, held_out: Dataset) -> Dataset:
+    """Return the files whose names `held_out` lacks."""
+    names = set(held_out.names())
+    is_kept = np.array([name not in names for name in files.names()])
+    return files.select(is_kept, f"the training split of {files.description}")
+
+
 def too_few_classes(dataset: Dataset) -> UserError:
     """Return the error for a dataset that was to have labels."""
     return UserError(
@@ -70,7 +77,7 @@ def too_few_classes(dataset: Dataset) -> UserError:
 
 
 def _held_out(files: Dataset, labels: np.ndarray, fraction: float) -> np.ndarray:
-    """Choose by a hash of each file's own name, so that its place, its format and the order of the files do not matter."""
+    """Choose by a hash of each file's own name, so that neither its place nor its format matters."""
     stems = (PurePosixPath(name).stem.encode(errors="surrogatepass") for name in files.names())
     hashes = np.array([hashlib.blake2b(stem, digest_size=8).digest() for stem in stems])
     order = np.lexsort((hashes, labels))

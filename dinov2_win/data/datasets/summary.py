@@ -39,8 +39,8 @@ def describe(images: Dataset, channels: int) -> list[str]:
     return lines
 
 
-def report_duplicates(train: Dataset, val: Dataset | None) -> None:
-    """Log how many files are exact copies of others, and warn of those that both datasets have."""
+def report_duplicates(train: Dataset, val: Dataset | None) -> str:
+    """Log how many files are exact copies of others. Warn of those that both datasets have, and return that warning."""
     datasets = [train] if val is None else [train, val]
     sets, is_complete = find_duplicates(datasets)
 
@@ -58,15 +58,14 @@ def report_duplicates(train: Dataset, val: Dataset | None) -> None:
     if shared:
         findings.append(f"{overlap:,} across the splits")
     log.info("Exact duplicates%s: %s.", "" if is_complete else ", in a partial search", "; ".join(findings) or "none")
-    if shared:
-        log.warning(
-            "The splits overlap: %d of the %d validation images are also training images, such as %s = %s. Scores on "
-            "them flatter the model.",
-            overlap,
-            len(datasets[1]),
-            name(shared[0][-1]),
-            name(shared[0][0]),
-        )
+    if not shared:
+        return ""
+    warning = (
+        f"The splits overlap: {overlap} of the {len(datasets[1])} validation images are also training images, such as "
+        f"{name(shared[0][-1])} = {name(shared[0][0])}. Scores on them flatter the model."
+    )
+    log.warning("%s", warning)
+    return warning
 
 
 def _classes(images: Dataset) -> str:
@@ -77,7 +76,8 @@ def _classes(images: Dataset) -> str:
     if len(classes) <= _CLASSES_NAMED:
         line = f"{len(classes)} classes: {', '.join(f'{name} {count:,}' for name, count in zip(classes, counts))}."
     else:
-        line = f"{len(classes):,} classes, from {classes[fewest]} with {counts[fewest]:,} to {classes[most]} with {counts[most]:,}."
+        smallest, largest = (f"{classes[label]} with {counts[label]:,}" for label in (fewest, most))
+        line = f"{len(classes):,} classes, from {smallest} to {largest}."
     if counts[most] >= _UNEVEN_FROM * counts[fewest]:
         line += f" They are uneven, by up to {counts[most] / counts[fewest]:.0f} to 1."
     if counts.sum() < len(images):

@@ -145,8 +145,8 @@ def _no_file_column(path: Path, tops: dict[str, list[Row]], settings: Data) -> s
     if not rows:
         return f"{path} is empty."
     widest = max(rows, key=lambda row: row.width)
-    wanted = f"a column {settings.file_column}" if settings.file_column else "a column of files"
+    names = ", ".join(widest.cells[:20])[:300]
     return (
-        f"{path}, line {widest.line}: there is no {wanted.removeprefix('a ')} among: {', '.join(widest.cells[:20])[:300]}. "
+        f"{path}, line {widest.line}: there is no column {settings.file_column or 'of files'} among: {names}. "
         "Name it with --file-column, and say where the files are with --image-folder."
     )

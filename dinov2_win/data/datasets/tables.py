@@ -86,7 +86,8 @@ class _TableReader:
         if header and row.width > len(header.cells):
             raise self._error(
                 row,
-                f"it has {row.width} cells, and the header {len(header.cells)}. Put quotes around a cell with {columns.delimiter!r} in it",
+                f"it has {row.width} cells, and the header {len(header.cells)}. "
+                f"Put quotes around a cell with {columns.delimiter!r} in it",
             )
         cell, label, split_name = (row.cell(column) for column in (columns.file, columns.label, columns.split))
         if any("\n" in text for text in (cell, label, split_name)):
@@ -111,8 +112,8 @@ class _TableReader:
         if earlier.class_name != group.class_name:
             raise self._error(
                 row,
-                f"{cell} is labeled {label!r} here, and {earlier.class_name or ''!r} above. An image has one class: keep "
-                f"one row, or pass --label-column {NO_COLUMN}",
+                f"{cell} is labeled {label!r} here, and {earlier.class_name or ''!r} above. "
+                f"An image has one class: keep one row, or pass --label-column {NO_COLUMN}",
             )
         if earlier.split is not split:
             raise self._error(row, f"{cell} is in another split above. Keep one row")

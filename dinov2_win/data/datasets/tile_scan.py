@@ -69,7 +69,7 @@ def _with_gaps(raw: RawImage, values: np.ndarray) -> np.ndarray:
 
 
 def _measure(band: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return, for the tiles of a `band` [rows, W, C], the widest span of any channel and the share of pixels with data."""
+    """Return, for the tiles of a `band` [rows, W, C], the widest span of any channel and the share that has data."""
     highest = np.fmax.reduceat(np.fmax.reduce(band), starts).astype(float)  # [tiles, C]; fmax passes over NaN.
     lowest = np.fmin.reduceat(np.fmin.reduce(band), starts)
     with np.errstate(invalid="ignore"):

@@ -1,0 +1,105 @@
+"""Patch tokens of square views of images with masks. The ranks divide each batch, and all get the whole of it."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dinov2_win.data import augment
+from dinov2_win.data.availability import map_patiently
+from dinov2_win.data.datasets.masked import MaskedDataset
+from dinov2_win.data.label_masks import Legend
+from dinov2_win.data.masked_views import MaskedViewJob, make_masked_views
+from dinov2_win.data.worker_pool import WorkerPool
+from dinov2_win.distributed.agreement import failing_together
+from dinov2_win.evaluation.features import FeatureExtractor, FeatureKind, digest_of
+from dinov2_win.system.transfer import upload
+
+
+class Request(NamedTuple):
+    """The images of one batch. With seeds, each is cropped and jittered at random, and otherwise squeezed whole."""
+
+    indices: np.ndarray
+    seeds: np.ndarray | None = None
+
+
+class Views(NamedTuple):
+    """One batch, on the CPU. An image that cannot be read has only ignored labels."""
+
+    tokens: Tensor  # [B, patches, D]
+    labels: Tensor  # [B, S, S], uint8
+    digests: Tensor  # [B]
+
+
+def encode_views(
+    extractor: FeatureExtractor, dataset: MaskedDataset, legend: Legend, requests: Iterable[Request], batch_size: int
+) -> Iterator[Views]:
+    """Yield the views of each request, of up to `batch_size` images. Every rank must take them all."""
+    dist_ctx = extractor.dist_ctx
+    preprocessing = extractor.preprocessing
+    side = preprocessing.image_size
+    own = slice(dist_ctx.rank, None, dist_ctx.size)
+
+    def job_for(request: Request) -> MaskedViewJob:
+        indices = request.indices[own].tolist()
+        images = [dataset.images.source(index) for index in indices]
+        masks = [dataset.mask(index) for index in indices]
+        seeds = None if request.seeds is None else request.seeds[own].tolist()
+        return MaskedViewJob(images, masks, legend, preprocessing, extractor.limits.max_pixels, seeds)
+
+    requests, ahead = itertools.tee(requests)
+    with contextlib.closing(
+        WorkerPool(extractor.resources.workers, batch_size * side**2 * (len(preprocessing.mean) + 1))
+    ) as pool:
+        results = map_patiently(pool, make_masked_views, map(job_for, ahead), extractor.limits.wait_seconds)
+        for request in requests:
+            count = len(request.indices)
+            with failing_together(dist_ctx):
+                job, (extents, skipped), buffer = next(results)
+                tokens = torch.zeros(count, extractor.grid**2, extractor.model.arch.embed_dim)
+                views = Views(
+                    tokens, torch.zeros(count, side, side, dtype=torch.uint8), torch.zeros(count, dtype=torch.int64)
+                )
+                if job.images:
+                    pixels, labels = job.arrays(buffer)
+                    images = _as_input(extractor, pixels, extents, job.seeds)
+                    views.tokens[own] = extractor.encode(images, FeatureKind.TOKENS)[:, 1:].cpu()
+                    views.labels[own] = torch.from_numpy(labels)
+                    views.digests[own] = torch.tensor([digest_of(view) for view in pixels])
+
+            for tensor in views:  # Each row is zero on all ranks but one, so a sum gathers the rows.
+                dist_ctx.all_reduce(tensor)
+            extractor.check_finite(views.tokens)
+            extractor.count_corrupt_images(dataset.images, extractor.gather_corrupt_images(skipped), count)
+            yield views
+
+
+def _as_input(
+    extractor: FeatureExtractor, pixels: np.ndarray, extents: list[tuple[int, int]], seeds: list[int] | None
+) -> Tensor:
+    """Jitter and normalize the views. What lies beyond each one's height and width is padding, and becomes 0."""
+    images = upload(np.ascontiguousarray(pixels), extractor.dist_ctx.device).permute(0, 3, 1, 2) / 255
+    if seeds is not None:
+        augment.apply_steps(images, _jitter_steps(seeds, is_rgb=images.shape[1] == 3))
+    augment.normalize(images, extractor.preprocessing.mean, extractor.preprocessing.std)
+    for image, (height, width) in zip(images, extents, strict=True):
+        image[:, height:] = 0
+        image[:, :, width:] = 0
+    return images
+
+
+def _jitter_steps(seeds: list[int], is_rgb: bool) -> list[augment.Step]:
+    """Brightness, contrast, saturation and hue each change with a probability of one half."""
+    draws = np.array([np.random.default_rng([seed, 1]).uniform(-1, 1, 8) for seed in seeds]).T
+    is_on, (brightness, contrast, saturation, hue) = draws[:4] > 0, draws[4:]
+    yes, no = np.ones(len(seeds)), np.zeros(len(seeds))
+    return [
+        augment.Step(is_on[0], lambda x, shift: x.add_(shift).clamp_(0, 1), [brightness * 32 / 255]),
+        augment.Step(is_on[1], augment.blend, [1 + contrast / 2, yes, no]),
+        augment.Step(is_on[2] & is_rgb, augment.blend, [1 + saturation / 2, no, yes]),
+        augment.Step(is_on[3] & is_rgb, augment.adjust_hue, [hue / 10]),
+    ]

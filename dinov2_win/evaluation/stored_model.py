@@ -1,0 +1,72 @@
+"""An evaluation's model in one safetensors file: the backbone, what was fitted on it, and the names of the classes."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError
+from torch import Tensor
+
+from dinov2_win.data.label_masks import Legend
+from dinov2_win.errors import UserError, check_format_version
+from dinov2_win.evaluation.features import FeatureKind
+from dinov2_win.evaluation.predictors import KnnPredictor, LinearPredictor, Predictor
+from dinov2_win.evaluation.segmentation.segmenters import KnnSegmenter, LinearSegmenter, Segmenter
+from dinov2_win.weights.backbone import BackboneWeights
+from dinov2_win.weights.reading import from_metadata
+from dinov2_win.weights.tensor_files import read_safetensors, write_safetensors
+
+VERSION = 1
+_HEADS: dict[str, type] = {head.name: head for head in (KnnPredictor, LinearPredictor, KnnSegmenter, LinearSegmenter)}
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """All that `predict` needs."""
+
+    backbone: BackboneWeights
+    head: Predictor | Segmenter
+    classes: list[str]
+    legend: Legend | None = None  # for segmentation
+    tile_size: int = 0  # that the evaluation's images were cut to
+
+    def save(self, path: Path) -> None:
+        """Write the file."""
+        fields = vars(self.head)
+        tensors = {f"backbone.{name}": tensor for name, tensor in self.backbone.tensors.items()}
+        tensors |= {f"head.{name}": value.clone() for name, value in fields.items() if isinstance(value, Tensor)}
+        metadata = {
+            "version": VERSION,
+            "backbone": self.backbone.metadata(),
+            "head": self.head.name,
+            "head_settings": {name: value for name, value in fields.items() if not isinstance(value, Tensor)},
+            "classes": self.classes,
+            "legend": self.legend and dataclasses.asdict(self.legend),
+            "tile_size": self.tile_size,
+        }
+        write_safetensors(path, tensors, metadata)
+
+    @classmethod
+    def load(cls, path: Path) -> "StoredModel":
+        """Read the file, and check it for damage."""
+        try:
+            tensors, metadata = read_safetensors(path)
+        except (OSError, SafetensorError, ValueError) as error:
+            raise UserError(f"{path} is damaged, or not an evaluation's model ({error}).") from error
+        if not metadata or "head_settings" not in metadata:
+            raise UserError(f"{path} is not an evaluation's model. Give the --output-dir of `evaluate`.")
+        check_format_version(path, metadata["version"], VERSION)
+
+        def part(prefix: str) -> dict[str, Tensor]:
+            return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+        settings = metadata["head_settings"]
+        if "kind" in settings:
+            settings["kind"] = FeatureKind(settings["kind"])
+        return cls(
+            backbone=from_metadata(path, part("backbone."), metadata["backbone"]),
+            head=_HEADS[metadata["head"]](**part("head."), **settings),
+            classes=metadata["classes"],
+            legend=metadata["legend"] and Legend(**metadata["legend"]),
+            tile_size=metadata["tile_size"],
+        )

@@ -1,0 +1,45 @@
+"""Weights & Biases and MLflow get a run's metrics. Both are the real libraries, writing to local folders."""
+
+import importlib.util
+import json
+from pathlib import Path
+
+import pytest
+from helpers import metrics, train_here
+
+
+def test_mlflow_has_one_run_across_a_resume(photos, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "store").as_uri())
+    mlflow = pytest.importorskip("mlflow")
+    for stop_at in (2, 4):
+        assert "Could not" not in train_here(
+            photos, "run", "--steps", 4, "--stop-at", stop_at, "train.mlflow_experiment=tiny"
+        )
+
+    client = mlflow.MlflowClient()
+    (run,) = client.search_runs([client.get_experiment_by_name("tiny").experiment_id])
+    history = sorted(client.get_metric_history(run.info.run_id, "total_loss"), key=lambda metric: metric.step)
+    assert [metric.value for metric in history] == [row["total_loss"] for row in metrics("run")]
+    assert (run.data.params["train.steps"], run.info.status) == ("4", "FINISHED")
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "nonsense://")
+    assert "Could not start logging" in train_here(photos, "other", "--steps", 1, "train.mlflow_experiment=tiny")
+
+
+def test_wandb_records_every_step_offline(photos, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    wandb = pytest.importorskip("wandb")
+    assert "Could not" not in train_here(photos, "run", "--steps", 3, "train.wandb_project=tiny")
+    wandb.teardown()
+
+    (log,) = Path("run/wandb").glob("offline-run-*/*.wandb")
+    content = log.read_bytes()  # Its records hold each value as JSON text.
+    assert all(json.dumps(row["total_loss"]).encode() in content for row in metrics("run"))
+
+
+def test_a_missing_library_is_named_with_its_command(photos, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert "pip install wandb" in train_here(photos, "run", "train.wandb_project=tiny", status=2)
