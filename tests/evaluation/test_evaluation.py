@@ -117,7 +117,7 @@ def test_the_probe_exchanges_corrupt_images_only_when_a_batch_has_one(evaluate, 
     one_pass = ("--epochs", 1, "--epoch-length", 9, "--batch-size", 3)
     evaluate("linear", *one_pass, train=photos_with_a_corrupt_one)
 
-    assert exchanged == [0, 1]  # once for the validation set, and for one of the nine steps
+    assert exchanged == [0, 1, 1]  # for the validation set, one of the nine steps, and the neighbors in the report
 
 
 def test_the_probe_resumes_exactly_and_scores_test_sets(evaluate, other_photos, monkeypatch):

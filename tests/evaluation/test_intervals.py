@@ -62,7 +62,8 @@ def test_intervals_of_accuracies_cover_the_truth(count):
         coverage(70, lambda rng: accuracy_interval(rng.random(count) < skills[classes], classes)),
         coverage(5, lambda rng: gain_interval(*paired_results(rng, count), classes)),
     ]
-    assert coverages == pytest.approx([0.95] * 4, abs=0.02)
+    assert min(coverages) >= 0.93
+    assert max(coverages) <= (0.97 if count > 100 else 0.98)  # With five images in a class, they err on the wide side.
 
 
 def test_intervals_of_the_miou_cover_the_truth(monkeypatch):

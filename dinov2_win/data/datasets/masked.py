@@ -92,8 +92,10 @@ def _given_masks(masks_text: str, text: str, settings: Data) -> Iterator[tuple[s
 
 def _nearby_masks(text: str, settings: Data) -> Iterator[tuple[str, Source]]:
     for source, path in zip(sources_of(text), locate(text), strict=True):
-        for folder in [source, *map(files.plain, _sibling_mask_folders(path))]:
-            yield from _given_masks(folder, text, settings)
+        own = list(_given_masks(source, text, settings))
+        yield from own
+        for folder in [] if own else _sibling_mask_folders(path):
+            yield from _given_masks(files.plain(folder), text, settings)
 
 
 def _sibling_mask_folders(path: Path) -> Iterator[Path]:
