@@ -61,9 +61,9 @@ def export(options: ExportOptions) -> None:
     if source == folder / writing.weights_file(options.layout):
         raise UserError(f"The export would overwrite its own source, {source}. Choose another --output-dir.")
     backbone = load_for_eval(options.weights, options.config, options.arch_overrides)
-    # An ONNX model takes one size only, so that is the one which its preprocessing makes.
-    image_size = backbone.preprocessing.image_size if options.layout == "onnx" else backbone.trained_size
-    image_size = options.config.evaluation.image_size or image_size
+    # The original resizes positions as we do, so it gets them whole. ONNX takes the one size that is scored at.
+    usual_sizes = {"hub": backbone.arch.image_size, "onnx": backbone.preprocessing.image_size}
+    image_size = options.config.evaluation.image_size or usual_sizes.get(options.layout, backbone.trained_size)
     writing.export(backbone.resized(image_size), options.layout, folder, options.overwrite, options.block_chunks)
     log.info("Exported for %d-pixel images. To load it, see %s.", image_size, folder / writing.EXAMPLE_FILE)
 

@@ -1,5 +1,7 @@
 """Label new images, or write their masks, with the model that `evaluate` has left in its folder."""
 
+import contextlib
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +19,8 @@ from dinov2_win.system import files
 
 if TYPE_CHECKING:
     from dinov2_win.distributed.context import DistContext
+
+_OWN_HEADER = re.compile(rb"\xef\xbb\xbffile,(frame,)?(x,y,)?(label,probability|mask)\r\n")
 
 
 @command
@@ -36,7 +40,17 @@ def predict(options: PredictOptions, launch_options: Launch) -> None:
     check_output_is_not_a_source(options.output, options.data)
     if files.full_path(options.output).suffix.lower() in (".xlsx", ".json", ".txt", ".npz", ".png"):
         raise UserError(f"--output takes a .csv file or a folder, and not {options.output}.")
+    _check_no_table_is_lost(files.full_path(options.output))
     launch(_predict_on_rank, options, locate_predictor(options.model), options=launch_options)
+
+
+def _check_no_table_is_lost(output: Path) -> None:
+    """Replace only a table that has the header which this command writes."""
+    table = output if output.suffix.lower() == ".csv" else output / "predictions.csv"
+    with contextlib.suppress(OSError), table.open("rb") as file:
+        header = file.readline(200)
+        if header and not _OWN_HEADER.fullmatch(header):
+            raise UserError(f"{table} exists, and `predict` did not write it. Choose another --output.")
 
 
 def _predict_on_rank(dist_ctx: "DistContext", options: PredictOptions, model_path: Path) -> None:

@@ -20,7 +20,7 @@ from dinov2_win.launch.launcher import Launch, launch
 from dinov2_win.system import extras, files
 from dinov2_win.training.request import TrainRequest
 from dinov2_win.training.run_folder import CHECKPOINTS, claimed, written_config
-from dinov2_win.weights.checkpoints import saved_folders
+from dinov2_win.weights.checkpoints import newest_state, saved_folders
 from dinov2_win.weights.locate import locate_weights
 
 if TYPE_CHECKING:
@@ -159,10 +159,23 @@ def _expand_extend(args: argparse.Namespace) -> None:
     run = files.full_path(args.extend)
     args.config = str(written_config(run))
     args.init = files.plain(run)
-    args.keep_heads = True
+    args.overrides = [*_settings_to_extend(run), *args.overrides]
     args.output_dir = args.output_dir or files.plain(run.with_name(f"{run.name}-extended"))
     if files.full_path(args.output_dir) == run:
         raise UserError(f"An extension is a new run, which leaves {run} as it is. Choose another --output-dir.")
+
+
+def _settings_to_extend(run: Path) -> list[str]:
+    """Keep the heads, and leave open again what the run has filled in for its own cards and its own teacher."""
+    state = newest_state(run / CHECKPOINTS)
+    asked = state["settings"]["asked"] if state else {}
+    steps = state["settings"]["settled"]["train.steps"] if state else None
+    if state and steps and state["step"] < steps:
+        log.warning(
+            "%s is paused at step %d of %d. To finish it instead, repeat its command.", run, state["step"], steps
+        )
+    left_open = [key for key in ("train.global_batch_size", "distill.loss") if asked.get(key, "") in (None, "auto")]
+    return ["student.keep_heads=true", *(f"{key}=auto" for key in left_open)]
 
 
 def _default_preset(args: argparse.Namespace) -> str | None:

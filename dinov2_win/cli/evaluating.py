@@ -12,6 +12,7 @@ from dinov2_win.errors import UserError
 from dinov2_win.evaluation import image_tables, results
 from dinov2_win.evaluation.features import FeatureExtractor
 from dinov2_win.evaluation.findings import Findings
+from dinov2_win.evaluation.intervals import Interval
 from dinov2_win.evaluation.options import EvaluateOptions, LogRegOptions, SegmentationOptions
 from dinov2_win.evaluation.outcomes import Classification, Gain, describe, describe_balance
 from dinov2_win.evaluation.protocols import ClassificationTask, SegmentationTask, Task
@@ -89,7 +90,10 @@ def _load_backbone(options: EvaluateOptions) -> BackboneWeights:
 def _load_baseline(options: EvaluateOptions, backbone: BackboneWeights) -> BackboneWeights:
     """The baseline sees the same crops at the same size, with its own normalization."""
     assert options.baseline, "There is one."
-    baseline = load_for_eval(options.baseline, options.config, options.arch_overrides)
+    try:
+        baseline = load_for_eval(options.baseline, options.config, {})
+    except UserError:  # The `student` settings describe the model, and the baseline only if it cannot do without.
+        baseline = load_for_eval(options.baseline, options.config, options.arch_overrides)
     size = backbone.preprocessing.image_size
     if size % baseline.arch.patch_size:
         common = math.lcm(baseline.arch.patch_size, backbone.arch.patch_size)
@@ -101,6 +105,12 @@ def _load_baseline(options: EvaluateOptions, backbone: BackboneWeights) -> Backb
     if baseline.arch.in_chans != channels and {baseline.arch.in_chans, channels} != {1, 3}:
         log.info("Spreading the baseline's first layer over %d bands, as `train` would.", channels)
         return dataclasses.replace(baseline.with_channels(channels), preprocessing=backbone.preprocessing)
+    # Deep images are stretched to 8 bits alike, unless the baseline was trained with a range of its own.
+    own_range, models_range = baseline.preprocessing.value_range, backbone.preprocessing.value_range
+    if own_range and own_range != models_range:
+        log.warning("The two models stretch deep images differently. To see the same pixels, set data.value_range.")
+    preprocessing = dataclasses.replace(baseline.preprocessing, value_range=own_range or models_range)
+    baseline = dataclasses.replace(baseline, preprocessing=preprocessing)
     return baseline.with_eval_size(size, backbone.preprocessing.crop_fraction)
 
 
@@ -119,7 +129,9 @@ def _verdict(options: EvaluateOptions, findings: Findings, baseline: Findings | 
     outcome = findings.outcome
     size = findings.extractor.preprocessing.image_size
     if isinstance(outcome, Classification):
-        lines = [f"Top-1 {describe(outcome, size)}, top-5 {outcome.accuracies()['top5']:.2f}%."]
+        scores = outcome.as_results()
+        top5 = f"{scores['top5']:.2f}% ({Interval(*scores['top5_interval'])})"
+        lines = [f"Top-1 {describe(outcome, size)}, top-5 {top5}."]
     else:
         lines = [f"mIoU {describe(outcome, size)}."]
     if baseline:

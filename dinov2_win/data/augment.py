@@ -93,7 +93,7 @@ def half_turn(x: Tensor) -> Tensor:
 
 
 def stain_jitter(x: Tensor, scales: Tensor, shifts: Tensor) -> Tensor:
-    """Separate RGB crops into three stains, scale and shift the amount of each, and mix them again (Tellez, 2018)."""
+    """Separate RGB crops into three stains, scale and shift the amount of each, and mix them again."""
     to_stains, to_density = upload(np.stack([np.linalg.inv(_STAIN_COLORS), _STAIN_COLORS]), x.device)
     density = x.clamp_(min=_DARKEST).log_().div_(math.log(_DARKEST))
     stains = torch.einsum("bchw,cs->bshw", density, to_stains)

@@ -83,6 +83,7 @@ def measure_peak_gib(dist_ctx: DistContext, config: Config, photos: Path) -> flo
 
 def estimate_peak_gib(config: Config, ranks: int, strategy: str, activation_checkpointing: bool) -> float:
     """Return the planner's estimate of a rank's memory for one micro-batch in one pass, on a GPU in bf16."""
-    work = Workload(resolve(with_values(config, {"train.global_batch_size": None})), ranks)
+    config, _, frozen_teacher = read_initial_weights(config, cli_keys=frozenset())
+    work = Workload(resolve(with_values(config, {"train.global_batch_size": None})), ranks, frozen_teacher)
     candidate = Candidate(strategy, work.arch.depth if activation_checkpointing else 0, work.micro_batch)
     return MemoryModel(work, torch.bfloat16, "cuda").peak(candidate) / hardware.GIB

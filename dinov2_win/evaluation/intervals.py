@@ -9,6 +9,7 @@ import numpy as np
 
 _Z = NormalDist().inv_cdf(0.975)
 _RESAMPLES = 2000
+_FEWEST_TO_RESAMPLE = 5
 
 
 class Interval(NamedTuple):
@@ -32,7 +33,8 @@ def accuracy_interval(correct: np.ndarray, classes: np.ndarray | None = None) ->
     added = 2 / len(counts)  # right and wrong images, so that a perfect class still has a variance
     counts = counts + 2 * added
     shares = (hits + added) / counts
-    radius = _Z * math.sqrt(np.sum(shares * (1 - shares) / counts)) / len(counts)
+    variance = max(np.sum(shares * (1 - shares) / counts), _unbiased_variance(correct.astype(float), classes))
+    radius = _Z * math.sqrt(variance) / len(counts)
     return _in_percent(shares.mean(), radius, lowest=0)
 
 
@@ -55,26 +57,47 @@ def gain_interval(correct: np.ndarray, baseline_correct: np.ndarray, classes: np
     added = 0.5 / len(counts)
     counts = counts + 4 * added
     gains = (won - lost) / counts
-    variances = ((won + lost + 2 * added) / counts - gains**2) / counts
-    return _in_percent(gains.mean(), _Z * math.sqrt(variances.sum()) / len(counts), lowest=-1)
+    variance = np.sum(((won + lost + 2 * added) / counts - gains**2) / counts)
+    variance = max(variance, _unbiased_variance(correct.astype(float) - baseline_correct, classes))
+    return _in_percent(gains.mean(), _Z * math.sqrt(variance) / len(counts), lowest=-1)
 
 
-def bootstrap_interval(rows: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray]) -> Interval:
+def bootstrap_interval(rows: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray], lowest: float) -> Interval:
     """Return the percentile interval of a `statistic` of sums, for `rows` [images, ...] drawn with replacement.
 
-    The statistic maps sums [resamples, ...] to percentages [resamples]. The draws are seeded.
+    The statistic maps sums [resamples, ...] to percentages [resamples], from `lowest` to 100. The draws are seeded.
+    Resamples vary less than samples do, so the interval is widened as Student's is. Very few images rule nothing out.
     """
+    count = len(rows)
+    if count < _FEWEST_TO_RESAMPLE:
+        return Interval(lowest, 100.0)
     rng = np.random.default_rng(0)
-    flat = rows.reshape(len(rows), -1).astype(float)
-    sums = np.stack(
-        [np.bincount(rng.integers(len(rows), size=len(rows)), minlength=len(rows)) @ flat for _ in range(_RESAMPLES)]
-    )
-    low, high = np.percentile(statistic(sums.reshape(_RESAMPLES, *rows.shape[1:])), [2.5, 97.5])
-    return Interval(float(low), float(high))
+    flat = rows.reshape(count, -1).astype(float)
+    sums = np.stack([np.bincount(rng.integers(count, size=count), minlength=count) @ flat for _ in range(_RESAMPLES)])
+    ends = np.percentile(statistic(sums.reshape(_RESAMPLES, *rows.shape[1:])), [2.5, 97.5])
+
+    estimate = statistic(rows.sum(0, keepdims=True))
+    widening = _student_quantile(count - 1) / _Z * math.sqrt(count / (count - 1))
+    return Interval(*(estimate + widening * (ends - estimate)).clip(lowest, 100).tolist())
+
+
+def _student_quantile(freedom: int) -> float:
+    """Return the 97.5% quantile of Student's t, by its expansion in 1 / freedom. From 4 on, that is within 1%."""
+    return _Z + (_Z**3 + _Z) / (4 * freedom) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)
+
+
+def _unbiased_variance(values: np.ndarray, classes: np.ndarray) -> float:
+    """Return the variance of the sum of the classes' means. Added images are too few for it, if classes are tiny.
+
+    A class with one image shows no variance of its own, and gets that of all images.
+    """
+    counts, (sums, squares) = _tally(classes, values, values**2)
+    within = (squares - sums**2 / counts) / np.maximum(counts - 1, 1)
+    return float(np.sum(np.where(counts > 1, within, values.var()) / counts))
 
 
 def _tally(classes: np.ndarray, *events: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Return the number of images in each class that has any, and how many of those each event is true for."""
+    """Return the number of images in each class that has any, and the sum over those of each of `events`."""
     _, members, counts = np.unique(classes, return_inverse=True, return_counts=True)
     return counts, [np.bincount(members, weights=event) for event in events]
 

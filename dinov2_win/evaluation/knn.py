@@ -28,8 +28,10 @@ def fit(train: LabeledFeatures, val: LabeledFeatures, temperature: float = KnnOp
 
     A copy under another label is not its own, but a mistake in the labels, and counts like any other neighbor.
     """
-    val_images = set(zip(val.features.digests.tolist(), val.class_names()))
-    train_images = zip(train.features.digests.tolist(), train.class_names())
+    subset = val.dataset.class_subset
+    val_labels = torch.tensor(subset)[val.targets] if subset else val.targets  # as the bank numbers them
+    val_images = set(zip(val.features.digests.tolist(), val_labels.tolist()))
+    train_images = zip(train.features.digests.tolist(), train.targets.tolist())
     is_copy = torch.tensor([image in val_images for image in train_images])
     return KnnPredictor(train.values, train.targets, train.features.digests * is_copy, DEFAULT_K, temperature)
 

@@ -141,6 +141,7 @@ class Classification(Outcome):
             for label, (score, images) in self.per_class().items()
         }
         return (self.accuracies() | {"metric": self.metric} | super().as_results()) | {
+            "top5_interval": list(accuracy_interval(self._correct(5), self._strata)),
             "per_class_intervals": intervals,
             "balanced_accuracy": self._mean(self._correct(1), classes),
             "balanced_interval": list(accuracy_interval(self._correct(1), classes)),
@@ -176,11 +177,11 @@ class Segmentation(Outcome):
         return float(_mean_iou(self.counts.sum(0)))
 
     def interval(self) -> Interval:
-        return bootstrap_interval(self.counts, _mean_iou)
+        return bootstrap_interval(self.counts, _mean_iou, lowest=0.0)
 
     def gain_interval(self, baseline: Self) -> Interval:
         pairs = np.stack([self.counts, baseline.counts], axis=1)
-        return bootstrap_interval(pairs, lambda sums: _mean_iou(sums[:, 0]) - _mean_iou(sums[:, 1]))
+        return bootstrap_interval(pairs, lambda sums: _mean_iou(sums[:, 0]) - _mean_iou(sums[:, 1]), lowest=-100.0)
 
     def per_class(self) -> dict[int, ClassScore]:
         ious = _iou(self.counts.sum(0))
@@ -248,4 +249,8 @@ def describe_balance(outcome: Outcome, baseline: Outcome | None = None) -> str:
         return ""
     sentence = f"The classes are uneven, and the balanced accuracy is {balanced.score:.2f}% ({balanced.interval()})"
     earlier = baseline.balanced() if isinstance(baseline, Classification) else None
-    return f"{sentence}, against {earlier.score:.2f}%." if earlier else f"{sentence}."
+    return (
+        f"{sentence}, against {earlier.score:.2f}%. That is {Gain.of(balanced, earlier)}."
+        if earlier
+        else f"{sentence}."
+    )

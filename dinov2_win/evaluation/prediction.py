@@ -1,12 +1,13 @@
 """What each rank does for `predict`: label images, or write their masks, with an evaluation's model."""
 
-import dataclasses
 import logging
 from pathlib import Path
 
 import numpy as np
 
+from dinov2_win.config import defaults, flatten, with_values
 from dinov2_win.data.datasets.opening import open_dataset
+from dinov2_win.data.datasets.pieces import BLANK_TILES
 from dinov2_win.distributed.agreement import failing_together
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
@@ -15,7 +16,7 @@ from dinov2_win.evaluation.features import FeatureExtractor
 from dinov2_win.evaluation.options import PredictOptions
 from dinov2_win.evaluation.predictors import KnnPredictor, LinearPredictor, Ranking
 from dinov2_win.evaluation.segmentation.inference import write_masks
-from dinov2_win.evaluation.setup import resources_for
+from dinov2_win.evaluation.setup import resources_for, with_image_settings
 from dinov2_win.evaluation.stored_model import StoredModel
 from dinov2_win.system import files
 
@@ -25,10 +26,16 @@ log = logging.getLogger(__name__)
 def write_predictions(dist_ctx: DistContext, options: PredictOptions, model_path: Path) -> None:
     """Predict on all ranks, and write a CSV file of labels or a folder of masks."""
     model = StoredModel.load(model_path)
-    settings = dataclasses.replace(options.config.data, tile_size=options.config.data.tile_size or model.tile_size)
-    dataset = open_dataset(options.data, settings, model.backbone.arch.in_chans)
-    resources = resources_for(dist_ctx, options.config, options.batch_size)
-    extractor = FeatureExtractor(dist_ctx, model.backbone, resources, settings)
+    given = flatten(options.config)
+    usual = defaults()
+    config = with_values(
+        options.config, {key: value for key, value in model.settings.items() if given[key] == usual[key]}
+    )
+    backbone = with_image_settings(model.backbone, config)
+    dataset = open_dataset(options.data, config.data, backbone.arch.in_chans)
+    if blank := dataset.left_out[BLANK_TILES]:
+        log.warning("Leaving out %d %s. data.min_tile_contrast=0 keeps the blank ones.", blank, BLANK_TILES)
+    extractor = FeatureExtractor(dist_ctx, backbone, resources_for(dist_ctx, config, options.batch_size), config.data)
 
     head = model.head
     is_csv = options.output.lower().endswith(".csv")

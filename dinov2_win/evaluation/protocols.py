@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dinov2_win.config import flatten
 from dinov2_win.data.datasets import splits
 from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.datasets.masked import open_masked_splits
@@ -31,7 +32,7 @@ from dinov2_win.evaluation.options import (
 from dinov2_win.evaluation.predictors import Predictor
 from dinov2_win.evaluation.segmentation import inference, patch_knn, probe
 from dinov2_win.evaluation.segmentation.segmenters import Segmenter
-from dinov2_win.evaluation.stored_model import StoredModel
+from dinov2_win.evaluation.stored_model import SETTINGS_TO_REPEAT, StoredModel
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,10 @@ class Task(ABC):
     files: splits.Splits  # whole
     images: splits.Splits  # cut into any frames and tiles
 
+    def __init__(self, options: EvaluateOptions) -> None:
+        values = flatten(options.config)
+        self._settings_to_repeat = {key: values[key] for key in SETTINGS_TO_REPEAT}
+
     @abstractmethod
     def score(self, extractor: FeatureExtractor, folder: Path) -> Findings:
         """Fit the protocol's head on a backbone's features, and score it. Any progress is saved in `folder`."""
@@ -53,6 +58,7 @@ class ClassificationTask(Task):
     """k-NN, the linear probe or logistic regression."""
 
     def __init__(self, options: EvaluateOptions, channels: int) -> None:
+        super().__init__(options)
         self._options = options
         self._channels = channels
         settings = options.config.data
@@ -87,7 +93,7 @@ class ClassificationTask(Task):
                 predictor, details = self._logreg(protocol, extractor, train, val)
 
         ranking = predictor.rank(val.features, extractor.dist_ctx.device, self.val.class_subset)
-        model = StoredModel(extractor.backbone, predictor, self.train.classes, tile_size=extractor.limits.tile_size)
+        model = StoredModel(extractor.backbone, predictor, self.train.classes, self._settings_to_repeat)
         pictured = (train, val.class_tokens(extractor.model.arch.embed_dim))
         return Findings(extractor, model, val.outcome(ranking.classes), details, ranking, pictured)
 
@@ -117,6 +123,7 @@ class SegmentationTask(Task):
     """The linear probe on patches, or patch k-NN."""
 
     def __init__(self, options: EvaluateOptions, protocol: SegmentationOptions, channels: int) -> None:
+        super().__init__(options)
         self._protocol = protocol
         self._batch_size = options.batch_size
         config = options.config
@@ -140,5 +147,5 @@ class SegmentationTask(Task):
             segmenter = probe.fit(extractor, self.train, self.legend, settings)
             details = {"method": "linear probe", **dataclasses.asdict(settings)}
         outcome, masks = inference.score(extractor, segmenter, self.val, self.legend, keeps_masks=True)
-        model = StoredModel(extractor.backbone, segmenter, self.legend.names, self.legend, extractor.limits.tile_size)
+        model = StoredModel(extractor.backbone, segmenter, self.legend.names, self._settings_to_repeat, self.legend)
         return Findings(extractor, model, outcome, details, masks=masks)

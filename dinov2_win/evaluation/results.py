@@ -48,7 +48,9 @@ class ResultFiles:
         files.write_atomically(self.results, _encode(results))
         files.write_atomically(self._latest, _encode(results))
         for path, name in self._usual_names.items():
-            if path.exists() and not (self.folder / name).exists():  # If it is there, it is the user's or a run's.
+            if path.exists() and (self.folder / name).exists():  # It is the user's or a run's, or is held open.
+                log.warning("Leaving %s as it is. This evaluation's is %s.", self.folder / name, path.name)
+            elif path.exists():
                 files.write_atomically(self.folder / name, path.read_bytes())
 
     def keep_earlier_state(self, state_file: Path) -> None:
@@ -63,14 +65,14 @@ class ResultFiles:
         paths = (self.results, self.predictor, self.predictions, self.masks, self.picture, self.report)
         return [path for path in paths if path.exists()]
 
-    def _copies(self, path: Path) -> set[bytes]:
+    def _copies(self, path: Path, subfolders: str = "") -> set[bytes]:
         """Return the content of a file of this protocol, and of its counterparts for the others."""
-        return {other.read_bytes() for other in self.folder.glob(path.name.replace(self._protocol, "*"))}
+        return {other.read_bytes() for other in self.folder.glob(subfolders + path.name.replace(self._protocol, "*"))}
 
     def _remove_usual_copies(self) -> None:
         for path, name in self._usual_names.items():
             copy = self.folder / name
-            if copy.exists() and copy.read_bytes() in self._copies(path):
+            if copy.exists() and copy.read_bytes() in self._copies(path) | self._copies(path, "earlier-*/"):
                 with files.best_effort(f"replace {copy}"):
                     files.retry(copy.unlink)
 

@@ -16,8 +16,12 @@ from dinov2_win.weights.reading import read_weights
 
 
 def load_for_eval(weights: str, config: Config, arch_overrides: Mapping[str, Any]) -> BackboneWeights:
-    """Read `weights`. Where `config` has an image size or a normalization, that replaces the stored one."""
-    backbone = read_weights(weights, arch_overrides)
+    """Read `weights`, `with_image_settings`."""
+    return with_image_settings(read_weights(weights, arch_overrides), config)
+
+
+def with_image_settings(backbone: BackboneWeights, config: Config) -> BackboneWeights:
+    """Where `config` has an image size or a normalization, let that replace the stored one."""
     backbone = backbone.with_eval_size(config.evaluation.image_size, config.evaluation.crop_fraction)
 
     check_channel_settings(config, backbone.arch.in_chans)

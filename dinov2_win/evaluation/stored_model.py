@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 from torch import Tensor
@@ -17,6 +18,7 @@ from dinov2_win.weights.reading import from_metadata
 from dinov2_win.weights.tensor_files import read_safetensors, write_safetensors
 
 VERSION = 1
+SETTINGS_TO_REPEAT = ("data.tile_size", "data.min_tile_contrast", "train.precision")
 _HEADS: dict[str, type] = {head.name: head for head in (KnnPredictor, LinearPredictor, KnnSegmenter, LinearSegmenter)}
 
 
@@ -27,8 +29,8 @@ class StoredModel:
     backbone: BackboneWeights
     head: Predictor | Segmenter
     classes: list[str]
+    settings: dict[str, Any]  # the evaluation's values of `SETTINGS_TO_REPEAT`
     legend: Legend | None = None  # for segmentation
-    tile_size: int = 0  # that the evaluation's images were cut to
 
     def save(self, path: Path) -> None:
         """Write the file."""
@@ -42,7 +44,7 @@ class StoredModel:
             "head_settings": {name: value for name, value in fields.items() if not isinstance(value, Tensor)},
             "classes": self.classes,
             "legend": self.legend and dataclasses.asdict(self.legend),
-            "tile_size": self.tile_size,
+            "settings": self.settings,
         }
         write_safetensors(path, tensors, metadata)
 
@@ -68,5 +70,5 @@ class StoredModel:
             head=_HEADS[metadata["head"]](**part("head."), **settings),
             classes=metadata["classes"],
             legend=metadata["legend"] and Legend(**metadata["legend"]),
-            tile_size=metadata["tile_size"],
+            settings=metadata["settings"],
         )

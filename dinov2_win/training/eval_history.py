@@ -93,7 +93,7 @@ class History:
             if has_fallen:
                 warnings.append(
                     f"{_SCORES[name][0]} is below its start ({self.first[name]:.2f}%), by more than noise. If it stays "
-                    "there, lower optim.backbone_lr_mult."
+                    "there, lower optim.backbone_lr_mult, or with adapters, optim.base_lr."
                 )
 
         spread = self.latest["eval_spread"]

@@ -31,19 +31,21 @@ class InitialWeights(NamedTuple):
 def read_initial_weights(config: Config, cli_keys: frozenset[str]) -> InitialWeights:
     """Read `--init` and `--teacher`. What they show wins over a preset, but not over the command line's `cli_keys`."""
     teacher = read_weights(config.distill.teacher) if config.distill.teacher else None
+    if teacher:
+        config = _with_what_distillation_needs(teacher, config, cli_keys)
     tensors: Tensors = {}
     if config.student.pretrained_weights:
-        config, tensors = _start_from_weights(config, cli_keys, keeps_heads=not _distills_features(config, teacher))
-    else:
-        check_image_settings(config)
+        config, tensors = _start_from_weights(config, cli_keys)
+    check_image_settings(config)
     if teacher is None:
         return InitialWeights(config, tensors)
 
-    config, frozen_teacher, teacher_tensors = _learn_from(teacher, config, cli_keys)
+    has_kept_heads = any(not name.startswith("backbone.") for name in tensors)
+    config, frozen_teacher, teacher_tensors = _learn_from(teacher, config, cli_keys, has_kept_heads)
     return InitialWeights(config, tensors | teacher_tensors, frozen_teacher)
 
 
-def _start_from_weights(config: Config, cli_keys: frozenset[str], keeps_heads: bool) -> tuple[Config, Tensors]:
+def _start_from_weights(config: Config, cli_keys: frozenset[str]) -> tuple[Config, Tensors]:
     source = config.student.pretrained_weights
     given_keys = [key for key in ARCH_OVERRIDE_KEYS if f"student.{key}" in cli_keys]
     backbone = read_weights(source, {key: getattr(config.student, key) for key in given_keys})
@@ -61,7 +63,7 @@ def _start_from_weights(config: Config, cli_keys: frozenset[str], keeps_heads: b
 
     backbone = backbone.with_channels(config.student.in_chans).resized(config.architecture.image_size)
     tensors = {f"backbone.{name}": tensor for name, tensor in backbone.tensors.items()}
-    if not (config.student.keep_heads and keeps_heads):
+    if not config.student.keep_heads or config.distill.loss == "features":
         return config, tensors
     shapes = head_shapes(backbone, source)
     if not shapes:
@@ -71,39 +73,42 @@ def _start_from_weights(config: Config, cli_keys: frozenset[str], keeps_heads: b
     return _following(source, _head_settings(shapes), config, cli_keys), tensors | backbone.heads
 
 
-def _distills_features(config: Config, teacher: BackboneWeights | None) -> bool:
-    if teacher is None:
-        return False
-    return config.distill.loss == "features" or (config.distill.loss == "auto" and not teacher.heads)
+def _with_what_distillation_needs(teacher: BackboneWeights, config: Config, cli_keys: frozenset[str]) -> Config:
+    """Choose the loss, and unless the user has chosen the student's channels, give it the teacher's."""
+    source = config.distill.teacher
+    if config.student.in_chans == 3 and "student.in_chans" not in cli_keys:
+        config = _following(source, {"student.in_chans": teacher.arch.in_chans}, config, cli_keys)
+    if config.distill.loss == "dino" and not teacher.heads:
+        raise UserError(f"{source} has no heads, which distill.loss=dino needs. Use distill.loss=features.")
+    if config.distill.loss == "features" or not teacher.heads:
+        log.info("Distilling the features of %s.", source)
+        return with_values(config, {"distill.loss": "features", "crops.local_crops_number": 0})
+    log.info("Distilling %s through its heads.", source)
+    return with_values(config, {"distill.loss": "dino"})
 
 
 def _learn_from(
-    teacher: BackboneWeights, config: Config, cli_keys: frozenset[str]
+    teacher: BackboneWeights, config: Config, cli_keys: frozenset[str], has_kept_heads: bool
 ) -> tuple[Config, FrozenTeacher, Tensors]:
     source = config.distill.teacher
     channels = config.student.in_chans
-    if not config.student.pretrained_weights and channels == 3 and "student.in_chans" not in cli_keys:
-        channels = teacher.arch.in_chans
-        config = _following(source, {"student.in_chans": channels}, config, cli_keys)
-    if channels != teacher.arch.in_chans:
-        teacher = teacher.with_channels(channels)
-    else:
+    if channels == teacher.arch.in_chans:
         config = _with_normalization_of(teacher, config)
-    check_image_settings(config)
+    else:
+        log.warning(
+            "%s takes %d channels, so its first layer is converted to the student's %d.",
+            source,
+            teacher.arch.in_chans,
+            channels,
+        )
+        teacher = teacher.with_channels(channels)
 
     tensors = {f"backbone.{name}": tensor for name, tensor in teacher.tensors.items()}
-    if _distills_features(config, teacher):
-        log.info("Distilling the features of %s.", source)
-        shapes = {}
-        config = with_values(config, {"distill.loss": "features", "crops.local_crops_number": 0})
-    else:
+    shapes = {}
+    if config.distill.loss == "dino":
         shapes = head_shapes(teacher, source)
-        if not shapes:
-            raise UserError(f"{source} has no heads, which distill.loss=dino needs. Use distill.loss=features.")
-        log.info("Distilling %s through its heads.", source)
         tensors |= teacher.heads
-        config = with_values(config, {"distill.loss": "dino"})
-        config = _with_prototypes_of(shapes, config, cli_keys)
+        config = _with_prototypes_of(shapes, config, cli_keys, has_kept_heads)
 
     # The statistics of a teacher whose channels were adapted no longer apply. It sees the student's pixels as they are.
     own_statistics = len(teacher.preprocessing.mean) == channels
@@ -112,12 +117,21 @@ def _learn_from(
     return config, FrozenTeacher(teacher.arch, shapes, mean, std), frozen
 
 
-def _with_prototypes_of(shapes: Mapping[str, HeadShape], config: Config, cli_keys: frozenset[str]) -> Config:
+def _with_prototypes_of(
+    shapes: Mapping[str, HeadShape], config: Config, cli_keys: frozenset[str], has_kept_heads: bool
+) -> Config:
     """The student's heads are its own, but each must score as many prototypes as the teacher's."""
     source = config.distill.teacher
     needed = {key: value for key, value in _head_settings(shapes).items() if key.endswith(("prototypes", "head"))}
-    fixed_by_kept_heads = frozenset(needed if config.student.keep_heads else ())
-    return _following(source, needed, config, cli_keys | fixed_by_kept_heads)
+    if not config.ibot.loss_weight:
+        needed = {key: value for key, value in needed.items() if key.startswith("dino.")}
+    matching = _following(source, needed, config, cli_keys)
+    if has_kept_heads and matching.head_shapes != config.head_shapes:
+        raise UserError(
+            f"The heads of {config.student.pretrained_weights} score other prototypes than those of {source}, so they "
+            "cannot be kept. Add student.keep_heads=false, or distill.loss=features."
+        )
+    return matching
 
 
 def _head_settings(shapes: Mapping[str, HeadShape]) -> dict[str, Any]:

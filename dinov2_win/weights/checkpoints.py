@@ -122,6 +122,14 @@ def newest(parent: Path) -> Checkpoint | None:
     return None
 
 
+def newest_state(parent: Path) -> dict[str, Any] | None:
+    """Return the JSON part of the newest checkpoint, if it can be read. No tensor is read or checked."""
+    try:
+        return _read_manifest(saved_folders(parent)[-1])["state"]
+    except (IndexError, OSError, ValueError, KeyError, TypeError):
+        return None
+
+
 def saved_folders(parent: Path) -> list[Path]:
     """List the checkpoints in `parent`, oldest first. A complete one counts even if it could not be renamed."""
     renamed = [path for path in parent.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import logging
-import tempfile
+import secrets
+import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -50,14 +51,17 @@ def write_onnx(backbone: BackboneWeights, folder: Path) -> None:
     assert program is not None, "Without a file, the exporter returns its result."
 
     is_large = sum(tensor.nbytes for tensor in backbone.tensors.values()) > _ONE_FILE_BYTES
+    scratch = folder / f".{secrets.token_hex(4)}"  # On Windows, files from a temporary folder would stay private.
     try:
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
-            program.save(Path(scratch, ONNX_FILE), external_data=is_large)
-            _check(Path(scratch, ONNX_FILE), model, images)
-            for path in Path(scratch).iterdir():
-                files.retry(functools.partial(path.replace, folder / path.name))
+        scratch.mkdir()
+        program.save(scratch / ONNX_FILE, external_data=is_large)
+        _check(scratch / ONNX_FILE, model, images)
+        for path in scratch.iterdir():
+            files.retry(functools.partial(path.replace, folder / path.name))
     except OSError as error:
         raise UserError(f"Cannot write {folder / ONNX_FILE}: {files.describe(error)}") from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,8 @@ from dinov2_win import api
 
 def state():
     streams = (sys.stdout, sys.stdout.errors, sys.stderr)
-    return dict(os.environ), os.getcwd(), signal.getsignal(signal.SIGINT), streams, logging.getLogger("dinov2_win").handlers[:]
+    handlers = logging.getLogger("dinov2_win").handlers[:]
+    return dict(os.environ), os.getcwd(), signal.getsignal(signal.SIGINT), streams, handlers
 
 before = state()
 embeddings = api.embed(sys.argv[1], [sys.argv[2], sys.argv[3]], patches=True, exclude=["red", "blue"], device="cpu")

@@ -162,6 +162,6 @@ def test_the_readmes_four_commands_lead_from_images_to_predictions(photos, other
 
     assert "95% interval" in outputs[1]
     assert re.search(r"Against .* points .*: (within noise|a real)", outputs[2])
-    rows = list(csv.DictReader(Path("labels.csv").read_text("utf-8-sig").splitlines()))
+    rows = list(csv.DictReader(Path("predicted.csv").read_text("utf-8-sig").splitlines()))
     assert len(rows) == 12
     assert sum(row["file"].startswith(row["label"]) for row in rows) >= 10

@@ -78,3 +78,19 @@ def test_intervals_of_the_miou_cover_the_truth(monkeypatch):
         0.95, abs=0.035
     )
     assert coverage(good - poor, gain, 300) == pytest.approx(0.95, abs=0.035)
+
+
+@pytest.mark.parametrize("images_in_a_class", [1, 2, 5])
+def test_many_tiny_classes_are_covered_too(images_in_a_class):
+    classes = np.repeat(np.arange(100), images_in_a_class)
+    count = len(classes)
+    assert coverage(70, lambda rng: accuracy_interval(rng.random(count) < 0.7, classes), 500) >= 0.92
+    assert coverage(5, lambda rng: gain_interval(*paired_results(rng, count), classes), 500) >= 0.92
+
+
+@pytest.mark.parametrize("images", [1, 4, 8])
+def test_with_few_masks_noise_is_seldom_called_real(images, monkeypatch):
+    monkeypatch.setattr(intervals, "_RESAMPLES", 200)
+    assert (
+        coverage(0, lambda rng: Gain.of(*(segmentation(pixel_counts(rng, images)) for _ in "ab")).interval, 200) >= 0.92
+    )

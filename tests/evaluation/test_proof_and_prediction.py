@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from helpers import command_here, command_on_ranks, metrics, picture, train_here
+from PIL import Image
 
 from dinov2_win.system import hardware
 
@@ -82,6 +84,32 @@ def test_a_query_never_finds_its_own_copy(finished_run):
     results, output = evaluate(["knn"], finished_run, data, data, "--temperature", 1e-5)
     assert results["top1"] < 90
     assert "20 of the 20 validation images are in the k-NN bank too" in output
+    shutil.copytree("data/b", "renamed/x")
+    np.save("mapping.npy", [1])
+    assert (
+        "10 of the 10 validation images are in the k-NN"
+        in evaluate(["knn"], finished_run, data, "renamed", "--val-class-mapping-fpath", "mapping.npy")[1]
+    )
+
+
+def test_a_baseline_sees_deep_images_as_the_model_does(finished_run):
+    for number in range(16):  # The classes differ only in their absolute values.
+        Path("data", str(number % 2)).mkdir(parents=True, exist_ok=True)
+        values = np.random.default_rng(number).integers(0, 500, (16, 16)) + 3000 * (number % 2)
+        tifffile.imwrite(f"data/{number % 2}/{number}.tif", values.astype("u2"))
+    command_here(
+        "export", "--weights", finished_run, "--format", "hub", "--output-dir", "ranged", "data.value_range=[0,4095]"
+    )
+    results, _ = evaluate(["knn"], "ranged", "data", "data", "--baseline", finished_run)
+    assert (results["top1"], results["gain"]["top1"]) == (100, 0)
+
+
+def test_predict_cuts_the_tiles_that_the_evaluation_did(finished_run):
+    data = noise_classes("data", {"a": 3, "b": 3}, seed=0)
+    Image.new("RGB", (48, 40)).save("data/a/blank.png")
+    results, _ = evaluate(["knn"], finished_run, data, data, "data.tile_size=24", "data.min_tile_contrast=0")
+    command_here("predict", "--model", "out", "--data", data, "--output", "tiles.csv")
+    assert len(read_table("tiles.csv")) == results["images"] == 28
 
 
 def test_a_class_without_a_vote_is_not_among_the_top_five(finished_run):
@@ -131,6 +159,8 @@ def test_predict_refuses_what_is_no_model_and_loses_nothing(finished_run, photos
     Path("out/report.html").write_text("mine")
     evaluate(["knn"], finished_run, photos, photos)
     assert Path("out/report.html").read_text() == "mine"
+    Path("labels.csv").write_text("file,label\na.jpg,mine\n")
+    assert "did not write it" in command_here(*arguments, "out", status=2)
     Path("list.csv").write_text(f"file\n{photos / 'red' / '0.jpg'}\n")
     assert "the dataset itself" in command_here(
         "predict", "--model", "out", "--data", "list.csv", "--output", "list.csv", status=2

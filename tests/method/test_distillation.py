@@ -135,3 +135,13 @@ def test_a_student_with_adapters_and_other_channels_learns(photos, finished_run,
     micro_batches = next_micro_batches(train_step, photos)
     losses = [train_step(micro_batches)["total_loss"] for _ in range(8)]
     assert losses[-1] < losses[0]
+
+
+def test_a_student_from_rgb_weights_gets_a_gray_teachers_channels_and_range(photos, finished_run):
+    train_here(
+        photos, "gray", "--steps", 1, "student.in_chans=1", "data.value_range=[0,4000]", "evaluation.knn_every=0"
+    )
+    train_step = first_step("distill.teacher=gray", f"student.pretrained_weights={finished_run}")
+    assert (train_step.config.student.in_chans, train_step.frozen_teacher.arch.in_chans) == (1, 1)
+    assert train_step.config.data.value_range == [0, 4000]
+    assert train_step.config.data.mean == train_step.frozen_teacher.mean == read_weights("gray").preprocessing.mean

@@ -125,3 +125,16 @@ def test_a_finished_run_is_extended_by_one_command(finished_run, other_photos):
     earlier, later = (build_config(read_settings(Path(run, "config.yaml"))) for run in ("run", "run-extended"))
     assert (later.optim, later.crops, later.augment) == (earlier.optim, earlier.crops, earlier.augment)
     torch.testing.assert_close(saved_tensors("run"), before, rtol=0, atol=0)
+
+
+def test_an_extension_leaves_open_what_its_run_did(photos, finished_run):
+    train_here(photos, "run", "--teacher", finished_run, "--stop-at", 1, "ibot.loss_weight=0", "evaluation.knn_every=0")
+    extend = ("train", "--extend", "run", "--steps", 1, "--device", "cpu", "--no-resume")
+    output = command_here(*extend, "train.batch_size_per_gpu=8")
+    assert "paused at step 1 of 8" in output
+    assert "steps of 8 images" in output
+    assert "Distilling" not in command_here(*extend, "distill.teacher=")
+
+    train_here(photos, "other", "--steps", 1, "dino.head_n_prototypes=10", "evaluation.knn_every=0")
+    assert "student.keep_heads=false" in command_here(*extend, "--teacher", "other", status=2)
+    command_here(*extend, "--teacher", "other", "student.keep_heads=false")

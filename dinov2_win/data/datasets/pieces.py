@@ -19,6 +19,7 @@ from dinov2_win.system.progress import Ticker
 log = logging.getLogger(__name__)
 
 MAX_TILES = 20_000_000
+BLANK_TILES = "blank or no-data tiles"
 _CACHED_FROM_PIXELS = 1 << 20  # A smaller image is scanned about as quickly as a cached result is found.
 
 
@@ -118,7 +119,7 @@ def _with_tiles(images: Dataset, settings: Data, channels: int) -> Dataset:
     all_windows = np.zeros((len(indices), 4), np.int32)
     all_windows[np.isin(indices, list(windows))] = np.concatenate([np.zeros((0, 4)), *windows.values()])
     tiles = Tiles(images, indices, all_windows, ranges)
-    tiles.left_out["blank or no-data tiles"] += total - unreadable - sum(map(len, windows.values()))
+    tiles.left_out[BLANK_TILES] += total - unreadable - sum(map(len, windows.values()))
     return tiles
 
 

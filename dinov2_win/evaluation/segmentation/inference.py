@@ -23,7 +23,7 @@ from dinov2_win.evaluation import image_tables
 from dinov2_win.evaluation.features import FeatureExtractor
 from dinov2_win.evaluation.outcomes import Segmentation
 from dinov2_win.evaluation.segmentation.segmenters import Segmenter, upsample
-from dinov2_win.system import files
+from dinov2_win.system import files, waiting
 from dinov2_win.system.progress import Ticker
 
 T = TypeVar("T")
@@ -103,6 +103,7 @@ def save_mask(path: Path, content: bytes) -> None:
     with contextlib.suppress(OSError):  # Writing then says why.
         path.parent.mkdir(parents=True, exist_ok=True)
     files.write_atomically(path, content)
+    waiting.heartbeat()
 
 
 def _for_each_image(
