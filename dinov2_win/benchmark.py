@@ -7,10 +7,12 @@ from pathlib import Path
 from dinov2_win.cli import launching
 from dinov2_win.cli.parsing import Parser, command, positive, read_layers
 from dinov2_win.config import build_config
+from dinov2_win.config.loading import preset_name
 from dinov2_win.config.validation import check_image_settings
 from dinov2_win.diagnostics.machine import describe_machine
 from dinov2_win.diagnostics.measurement import format_table
 from dinov2_win.diagnostics.suite import DEFAULT_SECTIONS, SECTIONS, Suite, as_projections
+from dinov2_win.errors import UserError
 from dinov2_win.system import files, gpus
 
 JSON_VERSION = 1
@@ -37,6 +39,8 @@ def main(argv: list[str]) -> None:
     json_path = files.writable_file(args.json, (".json",))
     config = build_config(from_file, from_cli)
     check_image_settings(config)
+    if preset_name(args.config) == "distill" and not config.distill.teacher:
+        raise UserError("Distillation needs a model to learn from. Add one, such as distill.teacher=dinov2_vitb14.")
 
     ranks = max(2, launching.launch_options(args, config).ranks)
     device = args.device

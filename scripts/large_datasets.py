@@ -10,6 +10,7 @@ import os
 import sys
 import tempfile
 import time
+import zlib
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -45,10 +46,8 @@ def write_table(scratch: Path, rows: int) -> Path:
 
 def write_scene(scratch: Path, side: int) -> Path:
     """Return a tiled RGB TIFF. Its tiles are all alike and compress well, which is quick to write."""
-    import imagecodecs
-
     pattern = np.tile(np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8), (_TIFF_TILE // 16,) * 2 + (1,))
-    encoded = imagecodecs.zlib_encode(pattern)
+    encoded = zlib.compress(pattern.tobytes())
     tiles = (encoded for _ in range((-side // _TIFF_TILE) ** 2))
     path = scratch / f"{side}.tif"
     tifffile.imwrite(path, tiles, shape=(side, side, 3), dtype="u1", tile=pattern.shape[:2], compression="zlib")

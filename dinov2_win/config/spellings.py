@@ -14,7 +14,7 @@ def for_omegaconf(key: str, value: Any) -> Any:
     """Respell a value that OmegaConf would refuse or misread. Raise ValueError, with advice, if it is ambiguous."""
     declaration = DECLARATIONS[key]
     item_type, is_list = _item_type(key)
-    if value is None or value == "auto":
+    if value is None or value in ("auto", "null"):
         if "auto" in declaration.choices:
             return "auto"
         if declaration.default is None:

@@ -41,7 +41,11 @@ def read_frame(file: BinaryIO, frame: int, max_pixels: int) -> RawImage:
     if stored.ndim == 3:  # pydicom has converted it to RGB.
         return RawImage(stored)
 
-    values = pydicom.pixels.apply_modality_lut(stored, _of_frame(tags, frame, "PixelValueTransformationSequence"))
+    modality = _of_frame(tags, frame, "PixelValueTransformationSequence")
+    is_left_empty = any(
+        name in modality and modality.get(name) is None for name in ("RescaleSlope", "RescaleIntercept")
+    )
+    values = stored if is_left_empty else pydicom.pixels.apply_modality_lut(stored, modality)
     display = _of_frame(tags, frame, "FrameVOILUTSequence")
     window = _window(display)
     if window is None and display.get("VOILUTSequence"):

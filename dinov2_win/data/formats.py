@@ -120,18 +120,25 @@ def _decoders_without_guards() -> Iterator[None]:
 def _read_window(source: Source, channels: int, max_pixels: int) -> RawImage:
     window = source.window
     assert window is not None, "The source is a tile."
-    with opened(source) as file:
-        if source.size is None and _peek(file).startswith(tiff.MAGIC):
-            with tiff.open_tiff(file, channels) as image:
-                if image.has_windows:
-                    return image.read_window(window)
-
-        key = (source.path, source.offset, source.frame, channels, os.stat(source.path).st_mtime_ns)
-        whole = _whole_images.pop(key, None) or _read_file(file, source.frame, channels, max_pixels, full_detail)
+    key = (source.path, source.offset, source.size, source.frame, channels, _modified_at(source.path))
+    whole = _whole_images.pop(key, None)
+    if whole is None:
+        with opened(source) as file:
+            if source.size is None and _peek(file).startswith(tiff.MAGIC):
+                with tiff.open_tiff(file, channels) as image:
+                    if image.has_windows:
+                        return image.read_window(window)
+            whole = _read_file(file, source.frame, channels, max_pixels, full_detail)
     _whole_images[key] = whole
     while len(_whole_images) > 1 and sum(raw.values.nbytes for raw in _whole_images.values()) > WHOLE_IMAGES_KEPT_BYTES:
         _whole_images.popitem(last=False)
     return whole._replace(values=whole.values[window.top : window.bottom, window.left : window.right])
+
+
+def _modified_at(path: str) -> int | None:
+    with contextlib.suppress(OSError):  # Opening it then says why.
+        return os.stat(path).st_mtime_ns
+    return None
 
 
 def _read_file(file: BinaryIO, frame: int, channels: int, max_pixels: int, detail: Detail) -> RawImage:

@@ -33,7 +33,7 @@ def accuracy_interval(correct: np.ndarray, classes: np.ndarray | None = None) ->
     added = 2 / len(counts)  # right and wrong images, so that a perfect class still has a variance
     counts = counts + 2 * added
     shares = (hits + added) / counts
-    variance = max(np.sum(shares * (1 - shares) / counts), _unbiased_variance(correct.astype(float), classes))
+    variance = max(np.sum(shares * (1 - shares) / counts), _unbiased_variance(correct.astype(float), classes, counts))
     radius = _Z * math.sqrt(variance) / len(counts)
     return _in_percent(shares.mean(), radius, lowest=0)
 
@@ -58,7 +58,7 @@ def gain_interval(correct: np.ndarray, baseline_correct: np.ndarray, classes: np
     counts = counts + 4 * added
     gains = (won - lost) / counts
     variance = np.sum(((won + lost + 2 * added) / counts - gains**2) / counts)
-    variance = max(variance, _unbiased_variance(correct.astype(float) - baseline_correct, classes))
+    variance = max(variance, _unbiased_variance(correct.astype(float) - baseline_correct, classes, counts))
     return _in_percent(gains.mean(), _Z * math.sqrt(variance) / len(counts), lowest=-1)
 
 
@@ -86,14 +86,15 @@ def _student_quantile(freedom: int) -> float:
     return _Z + (_Z**3 + _Z) / (4 * freedom) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)
 
 
-def _unbiased_variance(values: np.ndarray, classes: np.ndarray) -> float:
-    """Return the variance of the sum of the classes' means. Added images are too few for it, if classes are tiny.
+def _unbiased_variance(values: np.ndarray, classes: np.ndarray, padded_counts: np.ndarray) -> float:
+    """Return the variance of the sum of the classes' means, each of which is taken over its `padded_counts`.
 
+    If classes are tiny, the formulas with added images fall short of it.
     A class with one image shows no variance of its own, and gets that of all images.
     """
     counts, (sums, squares) = _tally(classes, values, values**2)
     within = (squares - sums**2 / counts) / np.maximum(counts - 1, 1)
-    return float(np.sum(np.where(counts > 1, within, values.var()) / counts))
+    return float(np.sum(np.where(counts > 1, within, values.var()) * counts / padded_counts**2))
 
 
 def _tally(classes: np.ndarray, *events: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:

@@ -27,6 +27,9 @@ def pictures(names):
         ("set/seg_test/seg_test/a/1 set/seg_train/seg_train/b/1", "a test, b train"),
         ("train2017/1 val2017/1", "None train, None val"),
         ("train/a/images/1 unlabeled/1 valid/a/images/1", "a train, None none, a val"),
+        ("cat/test/1 cat/train/1 dog/train/1", "cat test, cat train, dog train"),
+        ("0 all/test/a/1 all/train/a/1", "None none, a test, a train"),
+        ("copy/test/a/1 test/a/1 train/a/1", "None test, a test, a train"),
         ("car/1 train/1", "car none, train none"),
         ("control/1 test/1", "control none, test none"),
     ],
@@ -65,6 +68,8 @@ def test_one_labeled_folder_is_split_by_class_whatever_its_form(tmp_path):
         ("images/train/7.jpg", "annotations/train/7_mask.png"),
         ("JPEGImages/7.jpg", "SegmentationClass/7.png"),
         ("train_images/7.tif", "train_labels/7.tif"),
+        ("images/7.jpg", "masks/7.jpg"),
+        ("good/crack/7.png", "ground_truth/crack/7_mask.png"),
         ("7.png", "7_mask.png"),
         ("7_sat.jpg", "7-GT.png"),
         ("7.jpg", "7.seg.png"),
@@ -98,6 +103,12 @@ def test_filters_match_files_and_folders(settings, expected, tmp_path):
         opened(tmp_path, include=["*.gif"])
 
 
+def test_filters_take_brackets_and_whole_paths_and_say_when_nothing_matches(tmp_path, printed):
+    write_images(tmp_path, ["old [2020]/1.png", "blurred/2.png", "3.png"])
+    assert list(opened(tmp_path, exclude=["old [2020]", str(tmp_path / "blurred"), "typo"]).names()) == ["3.png"]
+    assert printed().count("matches no file") == 1
+
+
 def test_sources_are_joined_and_their_classes_matched_by_name(tmp_path):
     first = write_images(tmp_path / "2023" / "photos", ["cat/1.png"])
     second = write_images(tmp_path / "2024" / "photos", ["cat/1.png", "dog/1.png"])
@@ -129,7 +140,7 @@ def test_archives_have_the_classes_that_folders_would(shards, expected, tmp_path
 
 def test_archives_may_be_the_splits(tmp_path):
     for split in ("train", "val"):
-        write_zip(tmp_path / "data" / f"{split}.zip", pictures([f"{split}/cat/0.png", f"{split}/dog/0.png"]))
+        write_zip(tmp_path / "data" / f"pets-{split}-000.zip", pictures([f"{split}/cat/0.png", f"{split}/dog/0.png"]))
     assert groups(tmp_path / "data") == [("cat", "train"), ("dog", "train"), ("cat", "val"), ("dog", "val")]
 
 

@@ -130,6 +130,15 @@ def test_blank_and_no_data_tiles_are_left_out_and_the_others_share_one_stretch(t
     assert len(opened(tmp_path, tile_size=32, min_tile_contrast=0)) == 6
 
 
+def test_each_band_has_its_own_contrast_and_a_border_of_zeros_takes_none(tmp_path):
+    values = (np.random.default_rng(0).integers(0, 100, (64, 96, 5)) + 9000 * np.arange(1, 6)).astype("u2")
+    values[:, :32] = 0
+    tifffile.imwrite(tmp_path / "bands.tif", values, photometric="minisblack", planarconfig="contig")
+    tifffile.imwrite(tmp_path / "gray.tif", values[..., 0])
+    assert len(opened(tmp_path / "bands.tif", tile_size=32)) == 4
+    assert all(np.ptp(pixels) > 240 for pixels in all_tiles(opened(tmp_path / "gray.tif", tile_size=32)).values())
+
+
 def test_too_many_tiles_and_none_at_all_are_refused(tmp_path):
     tifffile.imwrite(tmp_path / "blank.tif", np.zeros((64, 64), "u1"))
     with pytest.raises(UserError, match="only 4 blank"):

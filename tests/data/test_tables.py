@@ -58,6 +58,31 @@ def test_columns_are_found_by_content_or_by_the_users_names(table):
     assert contents(unusual, file_column="bild", label_column="Art") == expected
     assert opened(unusual).classes == []
     assert opened(table(PLAIN), label_column="none").classes == []
+    for text in (
+        ",photo,grade\n0,a.png,x\n1,d.jpg,y\n",
+        "a.png x\nd.jpg y\n",
+        "image,dataset,dx\na,vienna,x\nd,rome,y\n",
+    ):
+        assert contents(table(text)) == expected
+    assert contents(table("a.png,x,val\n")) == [("a.png", "x", "val")]
+    assert contents(table("file,label\nC:\\Users\\other\\a.png,x\n/home/other/d.jpg,y\n")) == expected
+    for text in ("image,mask\na.png,d.jpg\n", "filename,width\na.png,640\n"):
+        assert contents(table(text)) == [("a.png", None, "none")]
+
+
+def test_a_row_number_is_not_taken_for_a_file(table, tmp_path):
+    write_images(tmp_path, ["1.png", "2.png", "cafe\u0301.png"])
+    expected = [("1.png", "y", "none"), ("2.png", "x", "none"), ("cafe\u0301.png", "x", "none")]
+    assert contents(table("id,photo,label\n1,2.png,x\n2,1.png,y\n3,caf\xe9.png,x\n")) == expected
+
+
+def test_without_a_column_the_folders_give_the_splits(table, tmp_path):
+    write_images(tmp_path, ["train/1.png", "test/2.png"])
+    assert contents(table("path,label\ntrain/1.png,x\ntest/2.png,y\n")) == [
+        ("test/2.png", "y", "test"),
+        ("train/1.png", "x", "train"),
+    ]
+    assert list(opened(table("id,label\n1,x\n2,y\n", name="train.csv")).names()) == ["train/1.png"]
 
 
 @pytest.mark.windows

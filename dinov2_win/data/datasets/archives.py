@@ -17,7 +17,7 @@ from dinov2_win.data.source import Source, ZipEntry
 
 log = logging.getLogger(__name__)
 
-_NUMBERED_SHARD = re.compile(r"(.*[-_. ])?\d{4,}|(shard|part|chunk|batch|images|data)[-_. ]?\d*", re.IGNORECASE)
+_NUMBERED_SHARD = re.compile(r"(.*[-_. ])?\d{3,}|(shard|part|chunk|batch|images|data)[-_. ]?\d*", re.IGNORECASE)
 _NOT_ZIPPED = ZipEntry(method=-1, size=0, crc=0)
 
 
@@ -28,6 +28,7 @@ class Archives(Listing):
         self.root = root
         self.unread_share = 0.0  # of all the shards' bytes, behind damaged headers
         self._shards = sorted(shards)
+        self._as_first_release = as_first_release
         self._first_index_of_shard: list[int] = []
         self._places = array("q")  # for each image: its offset and its size, and then its `ZipEntry`
         self._labels: dict[int, str] = {}  # of the images that have a `.cls` file
@@ -56,6 +57,10 @@ class Archives(Listing):
         The class is the text of the `.cls` member beside the image, as in WebDataset. Otherwise the folders give it, as
         on disk, and if they name no classes, the shards do.
         """
+        if self._as_first_release and not class_per_shard:  # It took the innermost folder for the class.
+            parents = (folder_of(Listing.file_name(self, index)).rpartition("/")[2] for index in range(len(self)))
+            yield from (Group(self._labels.get(index, parent or None)) for index, parent in enumerate(parents))
+            return
         folders = [self._folder(index, finds_splits) for index in range(len(self))]
         counted_folders = {folder for folder, counts in zip(folders, is_counted) if counts}
         layout = read_layout(counted_folders, is_archive=True, finds_splits=finds_splits)
@@ -113,21 +118,25 @@ class Archives(Listing):
 
 
 def _split_of(shard: str) -> Split | None:
-    split = split_named(PurePosixPath(shard).stem)
-    return None if split is Split.NONE else split
+    """Return the split that any word names, as in `imagenet-val-000003.tar`."""
+    splits = map(split_named, re.split(r"[-_. ]", PurePosixPath(shard).stem))
+    return next((split for split in splits if split is not Split.NONE), None)
 
 
 def _one_for_each_sample(images: list[Member], labels: dict[str, str]) -> list[Member]:
     """Leave out a WebDataset sample's other images, such as `7.seg.png` beside `7.jpg`.
 
-    Files such as `scan.001.png` and `scan.002.png` share a key too, but have neither a label nor a plain `scan.png`.
+    Files such as `scan.001.png` and `scan.002.png` share a key too, but are images in their own right.
     """
     main_images: dict[str, Member] = {}
     for image in sorted(images, key=lambda image: (image.name.count("."), image.kind == "png")):
         key = _sample_key(image.name)
         if key in labels or image.name.rpartition(".")[0] == key:
             main_images.setdefault(key, image)
-    return [image for image in images if main_images.get(_sample_key(image.name), image) is image]
+    is_numbered = re.compile(r"\.\d+\.\w+$").search
+    return [
+        image for image in images if main_images.get(_sample_key(image.name), image) is image or is_numbered(image.name)
+    ]
 
 
 def _sample_key(name: str) -> str:

@@ -3,12 +3,17 @@
 import functools
 import os
 import posixpath
+import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
 from dinov2_win.data.datasets.file_types import extension, image_extensions, is_junk, kind_of
 from dinov2_win.data.datasets.folders import is_folder, open_entry
+from dinov2_win.data.datasets.layout import Split, split_named
 from dinov2_win.system import files, waiting
+
+_ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
 
 class AmbiguousName(Exception):
@@ -32,12 +37,18 @@ class FileFinder:
         folder += slash
         if found := self._find_in(folder, name):
             return self._from_root(found) if os.path.isabs(path) else found
+        if _ABSOLUTE.match(path):  # It may be from another machine, and end as a path from the root does.
+            tails = (path[slash.end() :] for slash in re.finditer("/+", path))
+            return next(filter(None, (self._find_in(tail.removesuffix(name), name) for tail in tails)), None)
         subfolders = self._folder("").subfolders
         for likely in likely_folders:
-            if likely.casefold() in subfolders and (found := self._find_in(f"{likely}/{folder}", name)):
+            if _key(likely) in subfolders and (found := self._find_in(f"{likely}/{folder}", name)):
                 return found
 
-        holders = self._subfolders_by_entry.get(path.partition("/")[0].casefold(), [])
+        holders = self._subfolders_by_entry.get(_key(path.partition("/")[0]), [])
+        if any(split_named(likely) is not Split.NONE for likely in likely_folders):  # Other splits reuse names.
+            own_splits = {split_named(likely) for likely in likely_folders} | {Split.NONE}
+            holders = [holder for holder in holders if split_named(holder) in own_splits]
         matches = [found for holder in holders if (found := self._find_in(f"{holder}/{folder}", name))]
         if len(matches) > 1:
             raise AmbiguousName(f"{cell} could be {matches[0]} or {matches[1]}. Say where with --image-folder")
@@ -45,7 +56,7 @@ class FileFinder:
 
     def _find_in(self, folder_path: str, name: str) -> str | None:
         folder = self._folder(folder_path)
-        matches = folder.images.get(name.casefold(), ())
+        matches = folder.images.get(_key(name), ())
         if name in matches:
             return folder.path + name
         if len(matches) > 1:
@@ -59,7 +70,7 @@ class FileFinder:
             true_path = path
             if name not in ("", "..") and not os.path.isabs(path):
                 parent = self._folder(parent_path + slash)
-                spellings = parent.subfolders.get(name.casefold(), [name])
+                spellings = parent.subfolders.get(_key(name), [name])
                 true_path = f"{parent.path}{name if name in spellings else spellings[0]}/"
             self._folders[path] = _Folder(true_path, files.full_path(os.path.join(files.plain(self._root), true_path)))
         return self._folders[path]
@@ -100,9 +111,14 @@ class _Folder:
         name = entry.name
         if is_junk(name):
             return
-        key = name.casefold()
+        key = _key(name)
         if is_folder(entry):
             self.subfolders.setdefault(key, []).append(name)
         elif kind_of(name, functools.partial(open_entry, entry)) in image_extensions():
             for spelling in (key, key.rpartition(".")[0]) if extension(name) else (key,):
                 self.images[spelling] = (*self.images.get(spelling, ()), name)
+
+
+def _key(name: str) -> str:
+    """macOS stores an accent apart from its letter."""
+    return unicodedata.normalize("NFC", name).casefold()

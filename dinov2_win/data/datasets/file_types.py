@@ -15,7 +15,7 @@ from dinov2_win.data.formats import pillow_formats
 log = logging.getLogger(__name__)
 
 FIRST_RELEASE_EXTENSIONS = {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "gif", "ppm", "pgm"}
-DICOM_EXTENSIONS = {"dcm", "dicom", "ima"}
+DICOM_EXTENSIONS = {"dcm", "dic", "dicom", "ima"}
 ARCHIVE_EXTENSIONS = {"tar", "zip"}
 _OTHER_NAMES = {"mpo", "svs", "ndpi", "scn", "btf", "tf8", "gtif", "gtiff", "qptiff"}  # for JPEG and for TIFF
 _JUNK = {"__macosx", "$recycle.bin", "system volume information", "@eadir", "thumbs.db", "desktop.ini", "dicomdir"}

@@ -63,15 +63,31 @@ def read_layout(folders: Collection[str], is_archive: bool = False, finds_splits
     share may lie above the splits. In an archive they may lie above the classes too, as people pack whole folders.
     """
     paths = {folder: tuple(folder.split("/")) if folder else () for folder in folders}
-    shared_levels = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths.values()))))
+    subfolders = [parts for parts in paths.values() if parts]  # A preview at the top changes nothing.
+    shared_levels = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, zip(*subfolders))))
     for level in range(shared_levels + 1 if finds_splits else 0):
-        if _has_splits(paths.values(), level):
+        if _has_splits(subfolders, level):
             return {folder: _group_below_split(parts[level:]) for folder, parts in paths.items()}
 
     level = 0
     if is_archive:
-        level = shared_levels if len(paths) > 1 else max(shared_levels - 1, 0)
-    return {folder: Group(parts[level] if level < len(parts) else None) for folder, parts in paths.items()}
+        level = shared_levels if len(subfolders) > 1 else max(shared_levels - 1, 0)
+    has_inner_splits = finds_splits and _are_splits({_split_within(parts[level + 1 :]) for parts in subfolders})
+    return {
+        folder: Group(
+            parts[level] if level < len(parts) else None,
+            _split_within(parts[level + 1 :]) if has_inner_splits else Split.NONE,  # as in `cat/train`
+        )
+        for folder, parts in paths.items()
+    }
+
+
+def _split_within(parts: _Parts) -> Split:
+    return next((split for split in map(split_named, parts) if split is not Split.NONE), Split.NONE)
+
+
+def _are_splits(splits: set[Split]) -> bool:
+    return Split.TRAIN in splits and bool(splits & {Split.VAL, Split.TEST})
 
 
 def _has_splits(paths: Collection[_Parts], level: int) -> bool:
@@ -80,12 +96,12 @@ def _has_splits(paths: Collection[_Parts], level: int) -> bool:
     splits = {split_named(name) for name in names}
     if splits == {Split.TRAIN}:
         return all(len(parts) > level + 1 for parts in paths)
-    return Split.TRAIN in splits and bool(splits & {Split.VAL, Split.TEST})
+    return _are_splits(splits)
 
 
 def _group_below_split(parts: _Parts) -> Group:
     split = split_named(parts[0]) if parts else Split.NONE
-    if split is Split.NONE:  # such as a folder of unlabeled images beside the splits
-        return Group()
+    if split is Split.NONE:  # such as a folder of unlabeled images beside the splits, or a second copy of them
+        return Group(None, _split_within(parts))
     names = (name for name in parts[1:] if split_named(name) is not split or name == parts[-1])
     return Group(next((name for name in names if name.lower() not in IMAGE_FOLDERS), None), split)

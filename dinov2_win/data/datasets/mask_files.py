@@ -29,16 +29,30 @@ def find_masks(names: Sequence[str]) -> list[int]:
 
     Both are needed, since `with_mask` and `without_mask` may as well be classes of faces.
     """
-    mask_folders = {folder for folder in set(map(folder_of, names)) if any(map(is_mask_folder, folder.split("/")))}
-    candidates = {
-        index
-        for index, name in enumerate(names)
-        if name.lower().endswith(_LOSSLESS) and (folder_of(name) in mask_folders or _MASK_SUFFIX.search(_stem(name)))
+    roles = {
+        folder: [_MASK_FOLDER.fullmatch(part) for part in folder.split("/")] for folder in set(map(folder_of, names))
     }
+    mask_folders = {folder for folder, matches in roles.items() if any(matches)}
+    # A JPEG file in `face_mask` is a photo, but in plain `masks` it is a mask that was saved badly.
+    plain_mask_folders = {folder for folder in mask_folders if any(match and not match[1] for match in roles[folder])}
+
+    def is_candidate(name: str) -> bool:
+        if not name.lower().endswith(_LOSSLESS):
+            return bool(plain_mask_folders) and folder_of(name) in plain_mask_folders
+        return folder_of(name) in mask_folders or _MASK_SUFFIX.search(_stem(name)) is not None
+
+    candidates = {index for index, name in enumerate(names) if is_candidate(name)}
     if not candidates:
         return []
     images = {pairing_key(name) for index, name in enumerate(names) if index not in candidates}
-    return sorted(index for index in candidates if pairing_key(names[index]) in images)
+    stems = {key.rpartition("/")[2] for key in images}
+
+    def has_image(name: str) -> bool:
+        key = pairing_key(name)
+        is_named_so_twice = folder_of(name) in mask_folders and _MASK_SUFFIX.search(_stem(name)) is not None
+        return key in images or (is_named_so_twice and key.rpartition("/")[2] in stems)
+
+    return sorted(index for index in candidates if has_image(names[index]))
 
 
 def pairing_key(name: str) -> str:

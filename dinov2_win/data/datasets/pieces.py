@@ -120,6 +120,10 @@ def _with_tiles(images: Dataset, settings: Data, channels: int) -> Dataset:
     all_windows[np.isin(indices, list(windows))] = np.concatenate([np.zeros((0, 4)), *windows.values()])
     tiles = Tiles(images, indices, all_windows, ranges)
     tiles.left_out[BLANK_TILES] += total - unreadable - sum(map(len, windows.values()))
+    if len(tiles) and tiles.left_out[BLANK_TILES] > total / 2:
+        log.warning(
+            "Most tiles of %s are left out as blank or no-data. See data.min_tile_contrast.", images.description
+        )
     return tiles
 
 

@@ -1,5 +1,6 @@
 """From a table's text to its rows and their roles, whatever separates the cells and whatever stands above them."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from dinov2_win.config.schema import Data
 from dinov2_win.data.datasets.file_types import extension, image_extensions
+from dinov2_win.data.datasets.layout import Split, split_named
 from dinov2_win.errors import UserError
 
 NO_COLUMN = "none"  # what a user sets to have a column ignored
@@ -18,11 +20,12 @@ _DELIMITERS = "\t,;|"  # A list has one cell a line, and a tab is the least like
 _LINES_TO_THE_HEADER = 100
 # The usual names of each role, the likeliest first, without spaces or punctuation.
 _USUAL_NAMES = {
-    "file": "file filename filepath path imagepath imgpath imagefile imagefilename imagename imgname image img files "
-    "filenames images imageid imgid imageindex idcode id name",
+    "file": "file filename filepath fname path imagepath imgpath imagefile imagefilename imagename imgname image img "
+    "files filenames images imageid imgid imageindex idcode id name",
     "label": "classname labelname label class category labels classes target species diagnosis dx breed classid y",
     "split": "split set subset partition usage dataset datasplit phase",
 }
+_NOT_LABELS = {"id", "index", "nr", "no", "width", "height", "size", "bytes", "date", "url", "md5", "mask", "maskpath"}
 
 
 class Row(NamedTuple):
@@ -51,6 +54,15 @@ class Columns(NamedTuple):
     label: int | None
     split: int | None
 
+    def __str__(self) -> str:
+        roles = {"files": self.file, "labels": self.label, "splits": self.split}
+        names = {
+            role: (self.header and self.header.cell(column)) or column + 1
+            for role, column in roles.items()
+            if column is not None
+        }
+        return ", ".join(f"{role} from the column {name}" for role, name in names.items())
+
 
 def read_rows(text: str, delimiter: str, path: Path) -> Iterator[Row]:
     """Yield the rows that are not empty."""
@@ -71,20 +83,28 @@ def read_rows(text: str, delimiter: str, path: Path) -> Iterator[Row]:
 def find_columns(text: str, path: Path, settings: Data, is_file: Callable[[str], bool]) -> Columns:
     """Find the header by the usual names or by the user's. Without one, go by the first cell that `is_file`."""
     given = {"file": settings.file_column, "label": settings.label_column, "split": settings.split_column}
-    tops = {
-        delimiter: list(itertools.islice(read_rows(text, delimiter, path), _LINES_TO_THE_HEADER))
-        for delimiter in _DELIMITERS
-    }
+    tops = {}
+    for delimiter in _DELIMITERS:
+        with contextlib.suppress(UserError):  # A wrong delimiter may take a quote for open.
+            tops[delimiter] = list(itertools.islice(read_rows(text, delimiter, path), _LINES_TO_THE_HEADER))
+    tops = tops or {",": list(read_rows(text, ",", path))}  # which raises, with the line
     by_names = [
         found for delimiter, rows in tops.items() for row in rows if (found := _by_names(delimiter, row, given))
     ]
     by_content = [found for delimiter, rows in tops.items() if (found := _by_content(delimiter, rows, given, is_file))]
+    if not by_names and not by_content:  # Lists such as Caffe's have a space before the label.
+        tops[" "] = list(itertools.islice(read_rows(text, " ", path), _LINES_TO_THE_HEADER))
+        by_content = list(filter(None, [_by_content(" ", tops[" "], given, is_file)]))
 
-    def merit(columns: Columns) -> tuple[bool, int, int, int]:
-        below = [row for row in tops[columns.delimiter] if row.line >= columns.first_line]
-        names_files = any(is_file(row.cell(columns.file)) for row in below)
+    def cells_below(columns: Columns, column: int | None) -> list[str]:
+        return [row.cell(column) for row in tops[columns.delimiter] if row.line >= columns.first_line]
+
+    def merit(columns: Columns) -> tuple[bool, bool, bool, int, int]:
+        """Whole names beat those without an extension, which may be row numbers that happen to name files."""
+        found = [cell for cell in cells_below(columns, columns.file) if is_file(cell)]
+        has_whole_names = not given["file"] and any(map(_has_image_extension, found))
         roles = sum(column is not None for column in (columns.label, columns.split))
-        return names_files, columns in by_names, roles, columns.header.width if columns.header else 0
+        return bool(found), has_whole_names, columns in by_names, roles, columns.header.width if columns.header else 0
 
     # Of two headers that are as good, the later is the real one, and the earlier a title.
     columns = max([*reversed(by_names), *by_content], key=merit, default=None)
@@ -95,6 +115,12 @@ def find_columns(text: str, path: Path, settings: Data, is_file: Callable[[str],
             names = ", ".join(filter(None, columns.header.cells)) if columns.header else "no names"
             line = columns.header.line if columns.header else columns.first_line
             raise UserError(f"{path}, line {line}: there is no column {name}. The columns have: {names}.")
+
+    # A column such as `dataset` may as well say where an image is from, and one other column may hold anything.
+    if not given["split"] and all(split_named(cell) is Split.NONE for cell in cells_below(columns, columns.split)):
+        columns = columns._replace(split=None)
+    if not given["label"] and any(map(_has_image_extension, cells_below(columns, columns.label))):
+        columns = columns._replace(label=None)
     return columns
 
 
@@ -106,25 +132,33 @@ def _by_names(delimiter: str, header: Row, given: dict[str, str]) -> Columns | N
 def _by_content(
     delimiter: str, rows: list[Row], given: dict[str, str], is_file: Callable[[str], bool]
 ) -> Columns | None:
-    def has_image_extension(cell: str) -> bool:
-        return extension(cell) in image_extensions()
-
     for above, row in zip([None, *rows], rows):
-        for file, cell in enumerate(row.cells):
-            if has_image_extension(cell) or (cell and is_file(cell)):
-                header = above if above and above.width == row.width > 1 else None
-                return _with_other_roles(delimiter, header, row, file, given)
+        header = above if above and above.width == row.width > 1 else None
+        candidates = [column for column in range(row.width) if not (header and "mask" in header.cell(column).lower())]
+        whole_names = [column for column in candidates if _has_image_extension(row.cell(column))]
+        for file in whole_names or [column for column in candidates if is_file(row.cell(column))]:
+            return _with_other_roles(delimiter, header, row, file, given)
     return None
 
 
+def _has_image_extension(cell: str) -> bool:
+    return extension(cell) in image_extensions()
+
+
 def _with_other_roles(delimiter: str, header: Row | None, first: Row, file: int, given: dict[str, str]) -> Columns:
-    """`first` is the header, or else the first row of files. If it has one other cell, that is the label."""
+    """`first` is the header, or else the first row of files. If only one other column is left, that is the label."""
     label = _column(header, "label", given)
     split = _column(header, "split", given)
-    others = [column for column, cell in enumerate(first.cells) if cell and column not in (file, split)]
-    if label is None and not given["label"] and len(others) == 1 and _column(header, "file", given) != others[0]:
-        is_an_id = header is not None and _simplified(header.cell(others[0])) in ("id", "index")
-        label = None if is_an_id else others[0]
+    others = [column for column, cell in enumerate((header or first).cells) if cell and column not in (file, split)]
+    if header is None and len(others) == 2 and not given["split"]:
+        split = next((column for column in others if split_named(first.cell(column)) is not Split.NONE), None)
+    others = [
+        column
+        for column in others
+        if column != split and not (header and _simplified(header.cell(column)) in _NOT_LABELS)
+    ]
+    if label is None and not given["label"] and len(others) == 1:
+        label = others[0]
     return Columns(delimiter, header, header.line + 1 if header else first.line, file, label, split)
 
 

@@ -31,16 +31,17 @@ class Table(Listing):
         names = sorted(reader.groups, key=folder_order)
         super().__init__(str(path), names)
         self.left_out["missing files"] = len(reader.missing)
-        if reader.columns.label is not None or settings.label_column == NO_COLUMN:
-            self.assign(reader.groups[name] for name in names)
-            return
+        log.info("Reading %s: %s.", path, reader.columns)
 
-        # Without labels, the folders say what they would on disk.
+        # Where a column is lacking, the folders say what they would on disk.
+        has_labels = reader.columns.label is not None or settings.label_column == NO_COLUMN
+        has_splits = reader.columns.split is not None or settings.split_column == NO_COLUMN
         layout = read_layout(set(map(folder_of, names)), is_archive=True)
-        groups = (layout[folder_of(name)] for name in names)
-        if reader.columns.split is not None:
-            groups = (group._replace(split=reader.groups[name].split) for group, name in zip(groups, names))
-        self.assign(groups)
+        pairs = ((reader.groups[name], layout[folder_of(name)]) for name in names)
+        self.assign(
+            Group((of_row if has_labels else of_folder).class_name, (of_row if has_splits else of_folder).split)
+            for of_row, of_folder in pairs
+        )
 
     def source(self, index: int) -> Source:
         """Return an image's file."""
@@ -125,7 +126,7 @@ class _TableReader:
         if not self.groups:
             raise UserError(
                 f"None of the {len(self.missing)} files that {self._path} names is in or just below {self._root}: "
-                f"{examples}. Give their folder with --image-folder, or their column with --file-column."
+                f"{examples}. Give their folder, unpacked, with --image-folder, or their column with --file-column."
             )
         if self.missing:
             log.warning("%d of the files that %s names are missing: %s.", len(self.missing), self._path, examples)

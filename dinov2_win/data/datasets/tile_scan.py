@@ -23,27 +23,31 @@ def scan_tiles(
 ) -> tuple[list[int], list[float]]:
     """Return the numbers of the tiles to keep, counted row by row, and the values that are black and white.
 
-    A tile is left out if most of it is no-data or transparent, or if its values span too little of that range.
+    A tile is left out if most of it is no-data or transparent, or if each band spans too little of its own range.
     """
     size = settings.tile_size
     grid = (math.ceil(header.height / size), math.ceil(header.width / size))
-    spans = np.zeros(grid)
+    spans = np.zeros((*grid, max(header.bands, 3)), np.float32)
     data_shares = np.zeros(grid)
     step = max(1, max(header.width, header.height) // _SAMPLED_SIDE)
     samples = []
     for block in _blocks(header, size):
         raw = read_image(source._replace(window=block), channels, settings.max_pixels)
-        samples.append(_with_gaps(raw, raw.values[::step, ::step]).flatten())
+        sample = _with_gaps(raw, raw.values[::step, ::step])
+        samples.append(sample[sample.any(axis=2)])  # A border of zeros is a gap, even where no tag says so.
         for top in range(0, block.height, size):
             band = _with_gaps(raw, raw.values[top : top + size : max(1, size // _ROWS_OF_A_TILE)])
             starts = np.arange(0, block.width, size)
             tiles = ((block.top + top) // size, (block.left + starts) // size)
-            spans[tiles], data_shares[tiles] = _measure(band, starts)
+            spans[(*tiles, slice(band.shape[2]))], data_shares[tiles] = _measure(band, starts)
             ticker.advance(len(starts))
 
-    low, high = raw.value_range or ((0, 255) if raw.values.dtype == np.uint8 else value_limits(np.concatenate(samples)))
-    is_kept = (data_shares >= _MIN_DATA_SHARE) & (spans >= settings.min_tile_contrast * (high - low))
-    return np.flatnonzero(is_kept).tolist(), [low, high]
+    values = np.concatenate(samples)  # [pixels, C]
+    stated = raw.value_range or ((0, 255) if raw.values.dtype == np.uint8 else None)
+    low, high = stated or value_limits(values)
+    band_spans = np.array([np.ptp(stated or value_limits(band)) for band in values.T])
+    has_contrast = (spans[..., : len(band_spans)] >= settings.min_tile_contrast * band_spans).any(axis=2)
+    return np.flatnonzero(has_contrast & (data_shares >= _MIN_DATA_SHARE)).tolist(), [low, high]
 
 
 def _blocks(header: Header, size: int) -> list[Window]:
@@ -69,11 +73,11 @@ def _with_gaps(raw: RawImage, values: np.ndarray) -> np.ndarray:
 
 
 def _measure(band: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return, for the tiles of a `band` [rows, W, C], the widest span of any channel and the share that has data."""
+    """Return, for the tiles of a `band` [rows, W, C], the span of each channel and the share that has data."""
     highest = np.fmax.reduceat(np.fmax.reduce(band), starts).astype(float)  # [tiles, C]; fmax passes over NaN.
     lowest = np.fmin.reduceat(np.fmin.reduce(band), starts)
     with np.errstate(invalid="ignore"):
-        spans = np.nan_to_num(highest - lowest).max(axis=1)
+        spans = np.nan_to_num(highest - lowest)
     if band.dtype.kind != "f":
         return spans, np.ones(len(starts))
     has_data = np.isfinite(band).any(axis=2).mean(axis=0)  # [W]
