@@ -25,6 +25,7 @@ class History:
     # The first release recorded none of the rest.
     latest_step: int | None = None
     frozen_teacher_top1: float | None = None  # in distillation
+    frozen_teacher_description: str = ""  # that score, with its interval
     first_outcomes: dict[str, str] = field(default_factory=dict)  # packed, by the name of the score
     latest_outcomes: dict[str, str] = field(default_factory=dict)
 
@@ -74,7 +75,7 @@ class History:
                     f"{latest.interval()}{before}. {describe_balance(latest, first)}".strip()
                 )
         if self.frozen_teacher_top1 is not None:
-            details.append(f"The frozen teacher has {self.frozen_teacher_top1:.2f}%.")
+            details.append(f"The frozen teacher has {self.frozen_teacher_description}.")
         if self.best_step >= 0:
             score = f"{self.best_top1:.2f}%{' mIoU' if best_by == 'miou' else ''}"
             details.append(f"The best saved teacher has {score}, at step {self.best_step}: {self.best_file}.")

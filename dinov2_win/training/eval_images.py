@@ -35,7 +35,7 @@ class EvalImages:
     knn: KnnTask | None = None  # there is none without labels
 
 
-def choose_eval_images(data: RunData, max_images: int) -> EvalImages:
+def choose_eval_images(data: RunData, max_images: int, as_first_release: bool) -> EvalImages:
     """Use the training images as the bank if they have the classes, and otherwise half of the validation images."""
     train = data.val_bank or data.train
     val = data.val
@@ -45,6 +45,8 @@ def choose_eval_images(data: RunData, max_images: int) -> EvalImages:
         return EvalImages(train, _sample(np.arange(len(train)), min(max_images, _UNLABELED_IMAGES), rng))
 
     has_the_classes = len(train.classes) > 1 and set() < set(val.classes) <= set(train.classes)
+    if as_first_release:  # It wanted the same classes in both, and a run's later scores must compare with its first.
+        has_the_classes = has_the_classes and train.classes == val.classes
     if has_the_classes and train.fingerprint != val.fingerprint:
         bank = LabeledDataset.of(train)
         queries = LabeledDataset.of(val, bank.classes)

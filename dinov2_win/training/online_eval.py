@@ -23,6 +23,7 @@ from dinov2_win.system import files
 from dinov2_win.training.best_teacher import BestTeacher, find_best, write_best
 from dinov2_win.training.eval_history import History
 from dinov2_win.training.eval_images import choose_eval_images, choose_masked_images
+from dinov2_win.training.resume import UNDERSTANDS_LAYOUTS
 from dinov2_win.training.run_setup import RunSetup
 from dinov2_win.training.train_state import TeacherWeights
 from dinov2_win.visualization.report import Report
@@ -54,7 +55,8 @@ class OnlineEvaluator:
         self._report = report
         self._distills = setup.frozen_teacher is not None
         self._corrupt_images = {setup.data.train.description: corrupt_images}  # by dataset, so each is reported once
-        self._images = choose_eval_images(setup.data, settings.max_images)
+        as_first_release = UNDERSTANDS_LAYOUTS not in setup.settings_record
+        self._images = choose_eval_images(setup.data, settings.max_images, as_first_release)
         self._masked = choose_masked_images(setup.data, settings.max_images)
         self._legend = (
             read_legend([mask for part in self._masked for mask in part.all_masks()], config.data)
@@ -97,7 +99,9 @@ class OnlineEvaluator:
         """Measure the model that is being distilled, so that its score can stand beside the student's."""
         with _carrying_on("the frozen teacher"):
             extractor = self._build_extractor(backbone, workers)
-            self._history.frozen_teacher_top1 = self._classify(extractor, self._bank_features(extractor))[0].score
+            outcome, _, _ = self._classify(extractor, self._bank_features(extractor))
+            self._history.frozen_teacher_top1 = outcome.score
+            self._history.frozen_teacher_description = describe(outcome, extractor.preprocessing.image_size)
 
     def run(self, teacher: TeacherWeights, step: int, workers: int) -> dict[str, float]:
         """Measure `teacher`, and return its scores. A measurement that fails returns none, and the run goes on."""
@@ -199,7 +203,7 @@ class OnlineEvaluator:
         words = {"knn_top1": "k-NN", "miou": "mIoU"}
         parts = [f"{words[name]} {describe(outcome, self._image_size)}" for name, outcome in outcomes.items()]
         if "teacher_knn_top1" in scores:
-            parts.insert(1, f"the frozen teacher's {scores['teacher_knn_top1']:.2f}%")
+            parts.insert(1, f"the frozen teacher's {self._history.frozen_teacher_description}")
         parts.append(f"effective rank {scores['effective_rank']:.1f}")
         log.info(
             "Step %d: %s.%s",

@@ -7,17 +7,20 @@ resolved. Either is accepted, so both the original command and the run's own con
 import logging
 from typing import Any
 
-from dinov2_win.config import OnResume, ResolvedConfig, defaults, flatten, keys_with, resolve, with_values
+from dinov2_win.config import Config, OnResume, ResolvedConfig, defaults, flatten, keys_with, resolve, with_values
 from dinov2_win.config.first_presets import FIRST_PRESETS
 from dinov2_win.config.validation import check_image_settings
 from dinov2_win.errors import UserError
 from dinov2_win.training.request import TrainRequest
+from dinov2_win.training.run_data import validates_on_its_data
 
 log = logging.getLogger(__name__)
 
 Values = dict[str, Any]  # by dotted key
 
-UNDERSTANDS_LAYOUTS = "understands_layouts"  # The record of a run that the first release began lacks this entry.
+# The record of a run that the first release began lacks these entries.
+UNDERSTANDS_LAYOUTS = "understands_layouts"
+HOLDS_OUT = "holds_out"
 
 _MICRO_BATCH = "train.batch_size_per_gpu"
 _GLOBAL_BATCH = "train.global_batch_size"
@@ -31,10 +34,17 @@ def record_of_first_start(request: TrainRequest) -> dict[str, Any]:
         "preset": request.preset,
         "typed": sorted(request.cli_keys),
         UNDERSTANDS_LAYOUTS: True,
+        HOLDS_OUT: validates_on_its_data(request.config) and not request.config.evaluation.masks_path,
     }
 
 
-def resolve_resumed_run(request: TrainRequest, record: dict[str, Any]) -> ResolvedConfig:
+def with_fixed_settings(config: Config, record: dict[str, Any]) -> Config:
+    """Return `config` with the run's own values of all that a resume cannot change."""
+    settled = _with_current_keys(record["settled"])
+    return with_values(config, {key: settled[key] for key in keys_with(OnResume.FIXED)})
+
+
+def resolve_resumed_run(request: TrainRequest, record: dict[str, Any], data_changes: list[str]) -> ResolvedConfig:
     """Return the saved run's config, with this start's choices of speed and reporting. Refuse any other change."""
     asked = _with_current_keys(record["asked"])
     settled = _with_current_keys(record["settled"])
@@ -46,11 +56,13 @@ def resolve_resumed_run(request: TrainRequest, record: dict[str, Any]) -> Resolv
     now |= from_old_preset
 
     setting_changes = _forbidden_changes(now, asked, settled)
-    if setting_changes:
-        raise _refusal(request, setting_changes)
+    if setting_changes or (data_changes and not request.accept_changed_data):
+        raise _refusal(request, setting_changes, data_changes)
     if from_old_preset:
         kept = ", ".join(f"{key}={value}" for key, value in from_old_preset.items())
         log.info("The preset %s has changed since this run began. The run keeps its own %s.", request.preset, kept)
+    if data_changes:
+        log.warning("Going on with the changed data: %s.", "; ".join(data_changes))
     if now[_MICRO_BATCH] != settled[_MICRO_BATCH]:
         log.warning(
             "Micro-batches were %d images and are now %d. The global batch, the rates and the order of the images "
@@ -60,19 +72,10 @@ def resolve_resumed_run(request: TrainRequest, record: dict[str, Any]) -> Resolv
             now[_MICRO_BATCH],
         )
 
-    fixed = {key: settled[key] for key in keys_with(OnResume.FIXED)}
-    config = with_values(request.config, from_old_preset | fixed | {_MICRO_BATCH: now[_MICRO_BATCH]})
+    config = with_fixed_settings(with_values(request.config, from_old_preset), record)
+    config = with_values(config, {_MICRO_BATCH: now[_MICRO_BATCH]})
     check_image_settings(config)
     return resolve(config)
-
-
-def accept_data_changes(request: TrainRequest, changes: list[str]) -> None:
-    """Refuse to resume on other images, unless the user has said so."""
-    if changes and not request.accept_changed_data:
-        advice = " To go on with the images as they are now, pass --accept-changed-data."
-        raise _refusal(request, [f"the data: {change}" for change in changes], advice)
-    if changes:
-        log.warning("Going on with the changed data: %s.", "; ".join(changes))
 
 
 def _with_current_keys(stored: Values) -> Values:
@@ -101,9 +104,12 @@ def _forbidden_changes(now: Values, asked: Values, settled: Values) -> list[str]
     return [f"{key}: was {asked[key]!r}, now {now[key]!r}" for key in sorted(changed)]
 
 
-def _refusal(request: TrainRequest, differences: list[str], more_advice: str = "") -> UserError:
+def _refusal(request: TrainRequest, setting_changes: list[str], data_changes: list[str]) -> UserError:
+    differences = [*setting_changes, *(f"the data: {change}" for change in data_changes)]
     listing = "".join(f"\n  {difference}" for difference in differences)
-    advice = f"Restore these to resume it.{more_advice}"
+    advice = "Restore these to resume it."
+    if data_changes:
+        advice += " To go on with the images as they are now, pass --accept-changed-data."
     return UserError(
         f"{request.config.train.output_dir} holds a run that differs from this one:{listing}\n{advice} For a new run, "
         "choose another --output-dir or pass --no-resume. To train this one's weights further, use --extend."

@@ -25,14 +25,17 @@ class RunData:
     masked: tuple[MaskedDataset, ...] = ()  # with `--val-masks`: the images of the patch k-NN's bank, and its queries
 
     @classmethod
-    def open(cls, config: Config, as_first_release: bool = False) -> "RunData":
-        """Follow the data's own splits. If `--data` is also `--val-data` and has none, make them."""
+    def open(cls, config: Config, holds_out: bool = False, as_first_release: bool = False) -> "RunData":
+        """Follow the data's own splits. A run that `holds_out` validation images makes them, if there are none.
+
+        That is decided when a run begins, since a later `--val-data` must not change what it trains on.
+        """
         settings = config.data
         text = config.train.dataset_path
         val_text = config.evaluation.dataset_path
         files = open_files(text, settings, as_first_release)
         train = splits.training_part(files)
-        is_one_dataset = bool(val_text) and is_same_dataset(text, val_text) and not as_first_release
+        is_one_dataset = validates_on_its_data(config) and not as_first_release
         val_settings = settings if is_one_dataset else dataclasses.replace(settings, include=[])
 
         if config.evaluation.masks_path:
@@ -41,8 +44,10 @@ class RunData:
             if is_one_dataset:
                 train = splits.without(train, queries)
             return cls(train, queries, bank, (masked.with_images(bank), masked.with_images(queries)))
-        if is_one_dataset:
-            return cls(*splits.split_in_two(files, settings.val_fraction))
+        if holds_out:
+            train, held_out = splits.split_in_two(files, settings.val_fraction)
+            if is_one_dataset or not val_text:
+                return cls(train, held_out)
         if not val_text:
             val = splits.validation_part(files) if train is not files else None
             return cls(train, val if val and len(val.classes) > 1 else None)
@@ -67,3 +72,9 @@ class RunData:
         """Return lines on what each dataset holds, by its role."""
         datasets = {"Training data": self.train, "Validation data": self.val}
         return {role: summary.describe(dataset, channels) for role, dataset in datasets.items() if dataset}
+
+
+def validates_on_its_data(config: Config) -> bool:
+    """Return whether `--val-data` names the same dataset as `--data`."""
+    val_text = config.evaluation.dataset_path
+    return bool(val_text) and is_same_dataset(config.train.dataset_path, val_text)

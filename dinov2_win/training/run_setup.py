@@ -55,7 +55,8 @@ def set_up_run(dist_ctx: DistContext, request: TrainRequest) -> RunSetup:
     checkpoint = checkpoints.newest(folder / run_folder.CHECKPOINTS) if dist_ctx.is_main else None
     saved_values = dist_ctx.broadcast_object(checkpoint.state if checkpoint else None)
     record = saved_values["settings"] if saved_values else resume.record_of_first_start(request)
-    data_files = RunData.open(asked, as_first_release=not record.get(resume.UNDERSTANDS_LAYOUTS))
+    as_first_release = resume.UNDERSTANDS_LAYOUTS not in record
+    data_files = RunData.open(asked, record.get(resume.HOLDS_OUT, False), as_first_release)
     _check_machines_agree(dist_ctx, request, data_files.train, data_files.val)
 
     tensors: Mapping[str, Tensor]
@@ -65,10 +66,9 @@ def set_up_run(dist_ctx: DistContext, request: TrainRequest) -> RunSetup:
             record["frozen_teacher"] = dataclasses.asdict(frozen_teacher)
         data_is_new = True
     else:
-        config = resume.resolve_resumed_run(request, record)
-        data = data_files.cut(config)
+        data = data_files.cut(resume.with_fixed_settings(asked, record))
         data_changes = _data_changes(dist_ctx, record, folder, data.train)
-        resume.accept_data_changes(request, data_changes)
+        config = resume.resolve_resumed_run(request, record, data_changes)
         tensors = checkpoint.load_tensors() if checkpoint else {}
         data_is_new = bool(data_changes)
         frozen_teacher = FrozenTeacher.from_record(record["frozen_teacher"]) if "frozen_teacher" in record else None
@@ -103,10 +103,8 @@ def _check_machines_agree(
     dist_ctx: DistContext, request: TrainRequest, dataset: Dataset, val_dataset: Dataset | None
 ) -> None:
     """Refuse a job whose machines were given different settings or images."""
-    may_differ = keys_with(OnResume.LOCAL) | {
-        "student.pretrained_weights",
-        "distill.teacher",
-    }  # which the main rank reads
+    read_by_main_rank = {"student.pretrained_weights", "distill.teacher"}
+    may_differ = keys_with(OnResume.LOCAL) | read_by_main_rank
     inputs = {key: value for key, value in flatten(request.config).items() if key not in may_differ}
     inputs["--val-masks"] = bool(request.config.evaluation.masks_path)
     inputs["--stop-at"] = request.stop_at

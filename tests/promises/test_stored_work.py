@@ -112,7 +112,7 @@ def test_a_paused_probe_resumes_twice_and_ends_as_recorded(monkeypatch):
     path = Path("scores/linear_classifiers.safetensors")
     path.parent.mkdir()
     shutil.copy("probe/paused.safetensors", path)
-    paused_at = read_classifiers(path).state["step"]
+    paused_at = read_classifiers(path, advice="").state["step"]
     save = Classifiers.save
 
     def save_and_stop(*arguments):

@@ -68,7 +68,7 @@ def test_torch_does_not_hide_a_full_disk(tmp_path):
 
 @needs_size_limits
 def test_logging_recovers_from_a_full_disk(tmp_path, printed):
-    logger = MetricsLogger(build_sinks(tiny_config(), tmp_path, steps_done=0))
+    logger = MetricsLogger(build_sinks(tiny_config(), tmp_path, steps_done=0, run_id="a"))
     for iteration in range(5):
         disk = disk_full_at(150) if iteration in (1, 2) else contextlib.nullcontext()
         with disk:

@@ -98,12 +98,12 @@ def test_a_failed_evaluation_does_not_end_a_run(photos, other_photos, finished_r
     after_step(5, lambda: val.rename("renamed"))
     output = train_here(photos, "run", SAME_BATCH, "--val-data", val, "evaluation.knn_every=4", "data.wait_seconds=0")
     assert "Could not measure the teacher at step 8" in output
-    assert "% at step 4. The best" in output
+    assert "% at step 4. That is" in output
     assert_identical(finished_run, "run")
 
 
 def test_a_measurement_that_runs_out_of_host_memory_does_not_end_a_run(photos, other_photos, after_step, monkeypatch):
-    after_step(8, lambda: monkeypatch.setattr(features, "_class_tokens", lambda *_: torch.empty(1 << 50)))
+    after_step(8, lambda: monkeypatch.setattr(features, "_features_of", lambda *_: torch.empty(1 << 50)))
     assert "Could not measure the teacher at step 8" in train_here(photos, "run", "--val-data", other_photos)
     assert names_in("run/checkpoints") == ["step_0000008"]
 
@@ -120,7 +120,7 @@ def test_measurements_recover_when_missing_images_return(photos, after_step):
 def fail_on_the_last_rank(dist_ctx, request):
     """Train. On the last rank, the measurement of step 2 overflows the card, and the workers die after step 4."""
     update = TrainStep.update
-    extractor_encode = features.FeatureExtractor._encode
+    extractor_encode = features.FeatureExtractor.encode
     steps_done = 0
 
     def update_then_kill(train_step, *arguments):
@@ -138,7 +138,7 @@ def fail_on_the_last_rank(dist_ctx, request):
 
     if dist_ctx.rank == dist_ctx.size - 1:
         TrainStep.update = update_then_kill
-        features.FeatureExtractor._encode = encode_or_overflow
+        features.FeatureExtractor.encode = encode_or_overflow
     trainer.train(dist_ctx, request)
 
 

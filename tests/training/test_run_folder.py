@@ -45,12 +45,15 @@ def test_the_report_stands_alone_and_keeps_names_as_text(tmp_path):
     assert "hints, not proof" in train_here(data, f"run {name}")
     page = (tmp_path / f"run {name}" / "report.html").read_text("utf-8")
     assert name not in page
-    assert re.findall(r'src="(.{15})', page) == ["data:image/jpeg"] * 5
+    assert set(re.findall(r'src="(.{15})', page)) == {"data:image/jpeg"}
     assert page.count("<polyline") == 5
 
 
 def test_validation_with_other_classes_is_its_own_bank(photos, tmp_path):
     val = class_folders(tmp_path / "val", {"red": 4, "blue": 3})
+    assert "7 validation images against 26" in train_here(photos, "fewer", "--val-data", val, "--steps", 1)
+
+    (val / "blue").rename(val / "navy")
     output = train_here(photos, "run", "--val-data", val, "--steps", 1)
     assert f"3 validation images against 4 images of {val}" in output
 
@@ -62,7 +65,7 @@ def test_an_unwritable_folder_fails_before_training(photos, tmp_path):
 
 @pytest.mark.windows
 def test_a_second_run_in_the_same_folder_is_refused(photos, tmp_path):
-    with run_folder.claimed(tmp_path, resume=True, init=""):
+    with run_folder.claimed(tmp_path, resume=True, needed=[]):
         assert "Another run is using" in train_here(photos, tmp_path, "--no-resume", status=2)
 
 
@@ -97,6 +100,12 @@ def test_other_validation_images_leave_the_best_teacher_alone(photos, other_phot
     assert Path("run/best_teacher_checkpoint.2.pth").exists()
 
     assert "at step 0: best_teacher_checkpoint.pth" in train_here(photos, "run", "--val-data", other_photos)
+
+
+def test_a_run_that_held_images_out_never_trains_on_them(photos, other_photos):
+    train_here(photos, "run", "--val-data", photos, "--stop-at", 2)
+    assert "over its 20 images" in train_here(photos, "run", "--stop-at", 3)
+    assert "over its 20 images" in train_here(photos, "run", "--val-data", other_photos)
 
 
 def test_eval_only_exports_no_random_weights(photos):

@@ -84,8 +84,7 @@ def _held_out(files: Dataset, labels: np.ndarray, fraction: float) -> np.ndarray
     is_held_out = np.zeros(len(files), bool)
     for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
         if labels[members[0]] != UNLABELED:
-            count = min(
-                max(round(fraction * len(members)), 1), len(members) - 1
-            )  # Both sides get one, if there are two.
+            # Both sides get an image, if there are two.
+            count = min(max(round(fraction * len(members)), 1), len(members) - 1)
             is_held_out[members[:count]] = True
     return is_held_out
