@@ -1,11 +1,24 @@
-"""The gradients of a low-rank adapter, without the gradient of the whole weight that autograd would take first."""
+"""An adapted layer in training: its weight is merged in one pass, and gets no gradient as a whole."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dinov2_win.model.adapters import LowRankAdapter
+from dinov2_win.model.adapters import AdaptedQKV, LowRankAdapter
+
+
+@torch.no_grad()
+def merged_weight(qkv: AdaptedQKV, dtype: torch.dtype) -> Tensor:
+    """Return `qkv.merged_weight()` in `dtype`. It is rounded after the sum, or small offsets would be lost."""
+    queries, keys, values = qkv.weight.chunk(3)
+    query_offset, value_offset = qkv.adapter()
+    merged = torch.empty_like(qkv.weight, dtype=dtype)
+    merged_queries, merged_keys, merged_values = merged.chunk(3)
+    torch.add(queries, query_offset, out=merged_queries)
+    merged_keys.copy_(keys)
+    torch.add(values, value_offset, out=merged_values)
+    return merged
 
 
 def with_adapter_gradients(qkv: Tensor, x: Tensor, adapter: LowRankAdapter) -> Tensor:

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dinov2_win.fast_paths.attention import AttentionKernel, sdpa
 from dinov2_win.fast_paths.casting import WeightCaster
-from dinov2_win.fast_paths.low_rank import with_adapter_gradients
+from dinov2_win.fast_paths.low_rank import merged_weight, with_adapter_gradients
 from dinov2_win.fast_paths.packing import (
     DropPathRows,
     PackedLayout,
@@ -181,10 +181,7 @@ class PackedBlock(Block):
     ) -> BranchWeights:
         assert isinstance(first, nn.Linear) and isinstance(last, nn.Linear)
         gamma = layer_scale.gamma if isinstance(layer_scale, LayerScale) else None
-        first_weight: Tensor = first.weight
-        if isinstance(first, AdaptedQKV):
-            with torch.no_grad():  # It is merged before the cast, which would round a small offset away.
-                first_weight = first.merged_weight().to(dtype)
+        first_weight = merged_weight(first, dtype) if isinstance(first, AdaptedQKV) else first.weight
         stored = BranchWeights(norm.weight, norm.bias, first_weight, last.weight, first.bias, last.bias, gamma)
         present = {name: weight for name, weight in zip(BranchWeights._fields, stored) if weight is not None}
         # A block is recomputed because memory is short, so it keeps no copies either.
