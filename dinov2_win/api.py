@@ -137,9 +137,8 @@ def embed(
         raise UserError(f"The output {output} must be a file whose name ends in .npz.")
     with files.scratch_folder() as scratch:
         path = Path(output or Path(scratch, "features.npz"))
-        run_command(
-            "embed", [], {"weights": weights, "data": data, "output": path, "patches": patches} | flags, overrides
-        )
+        named = {"weights": weights, "data": data, "output": path, "patches": patches}
+        run_command("embed", [], named | flags, overrides)
         with np.load(files.full_path(path)) as arrays:
             positions = {key: arrays[key] for key in _POSITION_KEYS if key in arrays}
             return Embeddings(arrays["files"].tolist(), arrays["features"], arrays.get("patches"), positions)

@@ -22,9 +22,8 @@ if TYPE_CHECKING:
 def main(argv: list[str]) -> None:
     """Run the command line `argv`."""
     args = build_parser().parse_intermixed_args(argv)
-    config, arch_overrides = config_and_arch_overrides(
-        args, {"evaluation.image_size": args.image_size} | data_settings(args)
-    )
+    flags = {"evaluation.image_size": args.image_size} | data_settings(args)
+    config, arch_overrides = config_and_arch_overrides(args, flags)
     options = EmbedOptions(
         weights=args.weights,
         data=args.data,

@@ -43,9 +43,8 @@ def run_command(
         if status == 0:
             sys.stderr.write(errors)
             return Path(json.loads(announced.read_bytes())) if announced.exists() else None
-    message = (
-        errors.rpartition("\nError: ")[2].removeprefix("Error: ").strip() or f"{name} ended with the code {status}."
-    )
+    last_error = errors.rpartition("\nError: ")[2].removeprefix("Error: ").strip()
+    message = last_error or f"{name} ended with the code {status}."
     raise UserError(message) if status == UserError.exit_code else RunError(message)
 
 

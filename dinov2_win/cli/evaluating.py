@@ -63,9 +63,8 @@ def evaluate(dist_ctx: DistContext, options: EvaluateOptions, folder: Path) -> N
         return
     verdict = _verdict(options, findings, baseline)
     title = f"{protocol.title} on {Path(files.plain(options.weights)).name}"
-    page = evaluation_report.build_page(
-        title, [*verdict, *filter(None, [overlap])], facts, task.images.val, findings, baseline
-    )
+    sentences = [*verdict, overlap] if overlap else verdict
+    page = evaluation_report.build_page(title, sentences, facts, task.images.val, findings, baseline)
     _write(options, folder, task, findings, baseline, page)
 
     per_class = findings.outcome.as_results()["per_class"]

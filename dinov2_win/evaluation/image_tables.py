@@ -64,6 +64,5 @@ def write_predictions(
         truth = [] if true_labels is None else [names[true_labels[row]]]
         return [names[labels[row]], f"{probabilities[row]:.6f}", *truth]
 
-    write_csv(
-        path, dataset, indices, ["label", "probability", *([] if true_labels is None else ["true_label"])], cells_of
-    )
+    header = ["label", "probability"] if true_labels is None else ["label", "probability", "true_label"]
+    write_csv(path, dataset, indices, header, cells_of)

@@ -135,9 +135,8 @@ class Probe:
         return [_outcome_of(predictor, labeled) for predictor in self.classifiers.predictors()]
 
     def _load(self, path: Path, check_identity: bool) -> None:
-        saved = read_classifiers(
-            path, "Pass --no-resume to start again." if check_identity else "Leave out --classifier-fpath."
-        )
+        advice = "Pass --no-resume to start again." if check_identity else "Leave out --classifier-fpath."
+        saved = read_classifiers(path, advice)
         saved_identity = self._identity | saved.state["identity"]  # An entry that an older file lacks counts as equal.
         differences = [key for key, value in self._identity.items() if saved_identity[key] != value]
         if check_identity and differences:

@@ -249,8 +249,6 @@ def describe_balance(outcome: Outcome, baseline: Outcome | None = None) -> str:
         return ""
     sentence = f"The classes are uneven, and the balanced accuracy is {balanced.score:.2f}% ({balanced.interval()})"
     earlier = baseline.balanced() if isinstance(baseline, Classification) else None
-    return (
-        f"{sentence}, against {earlier.score:.2f}%. That is {Gain.of(balanced, earlier)}."
-        if earlier
-        else f"{sentence}."
-    )
+    if earlier is None:
+        return f"{sentence}."
+    return f"{sentence}, against {earlier.score:.2f}%. That is {Gain.of(balanced, earlier)}."

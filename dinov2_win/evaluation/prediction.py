@@ -28,9 +28,8 @@ def write_predictions(dist_ctx: DistContext, options: PredictOptions, model_path
     model = StoredModel.load(model_path)
     given = flatten(options.config)
     usual = defaults()
-    config = with_values(
-        options.config, {key: value for key, value in model.settings.items() if given[key] == usual[key]}
-    )
+    inherited = {key: value for key, value in model.settings.items() if given[key] == usual[key]}
+    config = with_values(options.config, inherited)
     backbone = with_image_settings(model.backbone, config)
     dataset = open_dataset(options.data, config.data, backbone.arch.in_chans)
     if blank := dataset.left_out[BLANK_TILES]:

@@ -25,9 +25,8 @@ class Ranking(NamedTuple):
     def of(cls, probabilities: Tensor, classes: Tensor | None = None) -> "Ranking":
         """Rank `probabilities` [images, n] of `classes` [images, n], or of all in order. NaN rules one out."""
         best, columns = probabilities.nan_to_num(-torch.inf).topk(min(_GUESSES, probabilities.shape[1]))
-        ranked = (columns if classes is None else classes.gather(1, columns)).masked_fill(
-            best == -torch.inf, NO_PREDICTION
-        )
+        ranked = columns if classes is None else classes.gather(1, columns)
+        ranked = ranked.masked_fill(best == -torch.inf, NO_PREDICTION)
         return cls(F.pad(ranked, (0, _GUESSES - ranked.shape[1]), value=NO_PREDICTION), best[:, 0].clamp(min=0).float())
 
     @classmethod

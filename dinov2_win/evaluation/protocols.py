@@ -66,9 +66,8 @@ class ClassificationTask(Task):
         if options.is_one_dataset:
             self.files = splits.split_in_two(files, settings.val_fraction)
         else:
-            self.files = splits.Splits(
-                splits.training_part(files), open_files_to_score(options.val_data.spec, settings)
-            )
+            val_files = open_files_to_score(options.val_data.spec, settings)
+            self.files = splits.Splits(splits.training_part(files), val_files)
         self.train = LabeledDataset.of(cut_into_pieces(self.files.train, settings, channels))
         self.val = self._labeled(options.val_data, self.files.val)
         self.images = splits.Splits(self.train.dataset, self.val.dataset)

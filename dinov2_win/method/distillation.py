@@ -99,9 +99,8 @@ class BackboneWithProjectors(Encoder):
         super().__init__(arch)
 
         def projector() -> nn.Module:
-            return nn.Sequential(
-                OrderedDict(norm=LayerNorm(arch.embed_dim), linear=Linear(arch.embed_dim, teacher_dim))
-            )
+            layers = OrderedDict(norm=LayerNorm(arch.embed_dim), linear=Linear(arch.embed_dim, teacher_dim))
+            return nn.Sequential(layers)
 
         self.cls_projector = projector()
         self.token_projector = projector()

@@ -87,10 +87,10 @@ class History:
             return []
         warnings = []
         for name, (latest, first) in self.outcomes().items():
-            # Without the start's outcome, the fall must exceed the whole interval of the latest score.
-            has_fallen = (
-                Gain.of(latest, first).interval.high < 0 if first else latest.interval().high < self.first[name]
-            )
+            if first:
+                has_fallen = Gain.of(latest, first).interval.high < 0
+            else:  # Without the start's outcome, the fall must exceed the whole interval of the latest score.
+                has_fallen = latest.interval().high < self.first[name]
             if has_fallen:
                 warnings.append(
                     f"{_SCORES[name][0]} is below its start ({self.first[name]:.2f}%), by more than noise. If it stays "

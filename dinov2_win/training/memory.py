@@ -69,17 +69,17 @@ class MemoryModel:
         reductions = self._reductions(strategy)
         first_block = self._block_backward(candidate.recomputed_blocks > work.first_backward_block, images)
         last_block = self._block_backward(candidate.recomputed_blocks == self._arch.depth, images)
-        chunk_bytes = logits_format(
-            self._config, self._device_type, self._dtype, candidate.recomputed_blocks
-        ).chunk_bytes
+        logits = logits_format(self._config, self._device_type, self._dtype, candidate.recomputed_blocks)
+        chunk_bytes = logits.chunk_bytes
         teachers_weights = 0 if work.frozen_teacher_parameters else gathered + casts
         teacher = teachers_weights + self._teacher_block(images)
         heads_share = (work.parameters - work.backbone_parameters) / work.trained_parameters
         heads_gradients = 0 if earlier_gradients else gradients * heads_share
         saved_during_sinkhorn = saved * min(1, SINKHORN_BLOCKS / self._arch.depth)
-        loss = (
-            self._regression(images) if work.regresses_features else self._heads_and_loss(strategy, images, chunk_bytes)
-        )
+        if work.regresses_features:
+            loss = self._regression(images)
+        else:
+            loss = self._heads_and_loss(strategy, images, chunk_bytes)
         phases = {
             "teacher": teacher + _FP32 * work.prototype_parameters,
             "Sinkhorn-Knopp": saved_during_sinkhorn + self._sinkhorn(chunk_bytes),
@@ -126,9 +126,8 @@ class MemoryModel:
         if self._dtype == torch.float32:
             return 0
         unsharded_blocks = self._arch.depth if candidate.strategy == "ddp" else self._work.frozen_blocks
-        return (
-            self._dtype.itemsize * max(unsharded_blocks - candidate.recomputed_blocks, 0) * self._work.block_parameters
-        )
+        blocks_with_copies = max(unsharded_blocks - candidate.recomputed_blocks, 0)
+        return self._dtype.itemsize * blocks_with_copies * self._work.block_parameters
 
     def _saved_by_backbone(self, recomputed_blocks: int, images: int) -> float:
         """Return the size of what the student's backbone saves for backward."""

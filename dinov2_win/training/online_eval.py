@@ -58,11 +58,8 @@ class OnlineEvaluator:
         as_first_release = UNDERSTANDS_LAYOUTS not in setup.settings_record
         self._images = choose_eval_images(setup.data, settings.max_images, as_first_release)
         self._masked = choose_masked_images(setup.data, settings.max_images)
-        self._legend = (
-            read_legend([mask for part in self._masked for mask in part.all_masks()], config.data)
-            if self._masked
-            else None
-        )
+        masks = [mask for part in self._masked for mask in part.all_masks()]
+        self._legend = read_legend(masks, config.data) if masks else None
         prefers_miou = settings.best_by == "miou" or (settings.best_by == "auto" and self._images.knn is None)
         self._best_by = "miou" if self._masked and prefers_miou else "knn_top1"
         self._image_size = Preprocessing.from_config(config).image_size

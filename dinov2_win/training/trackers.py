@@ -43,19 +43,17 @@ class MlflowSink:
         import mlflow
 
         self._client = client = mlflow.MlflowClient()
-        experiment = client.get_experiment_by_name(config.train.mlflow_experiment)
-        experiment_id = (
-            experiment.experiment_id if experiment else client.create_experiment(config.train.mlflow_experiment)
-        )
+        name = config.train.mlflow_experiment
+        experiment = client.get_experiment_by_name(name)
+        experiment_id = experiment.experiment_id if experiment else client.create_experiment(name)
         earlier = client.search_runs([experiment_id], f"tags.dinov2_win_run = '{run_id}'")
         if earlier:
             self._id = earlier[0].info.run_id
             client.update_run(self._id, status="RUNNING")
             return
         self._id = client.create_run(experiment_id, run_name=folder.name, tags={"dinov2_win_run": run_id}).info.run_id
-        client.log_batch(
-            self._id, params=[mlflow.entities.Param(key, str(value)) for key, value in flatten(config).items()]
-        )
+        settings = [mlflow.entities.Param(key, str(value)) for key, value in flatten(config).items()]
+        client.log_batch(self._id, params=settings)
 
     def __str__(self) -> str:
         return "MLflow"

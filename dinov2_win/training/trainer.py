@@ -65,9 +65,8 @@ class Trainer:
         self.evaluator.find_best_teacher()
 
         self.checkpointer = Checkpointer(dist_ctx, self.folder / run_folder.CHECKPOINTS, config, self.step)
-        self.metrics = MetricsLogger(
-            build_sinks(config, self.folder, self.run_id, self.step) if dist_ctx.is_main else []
-        )
+        sinks = build_sinks(config, self.folder, self.run_id, self.step) if dist_ctx.is_main else []
+        self.metrics = MetricsLogger(sinks)
         if dist_ctx.is_main:
             record_start(setup)
 

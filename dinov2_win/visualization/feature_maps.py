@@ -55,9 +55,8 @@ def pca_picture(
     """
     size = min(2 * extractor.preprocessing.image_size, _MAX_PCA_SIZE)
     decoding = extractor.preprocessing.decoding(extractor.limits.max_pixels)
-    decoded = samples.decode_readable(
-        dataset, indices[samples.evenly_spaced(len(indices), samples.EXAMPLES)], decoding, size
-    )
+    examples = indices[samples.evenly_spaced(len(indices), samples.EXAMPLES)]
+    decoded = samples.decode_readable(dataset, examples, decoding, size)
     patch_size = extractor.model.arch.patch_size
     images = [fit_to_patches(pixels, size, patch_size) for pixels in decoded]
     if not images:

@@ -1,6 +1,7 @@
 """A report: one HTML file that needs no scripts, no other files and no network. Its layout is in report.html.jinja."""
 
 import platform
+from collections import Counter
 from dataclasses import dataclass, field
 
 import jinja2
@@ -45,7 +46,5 @@ class Page:
 def describe_hardware(dist_ctx: DistContext) -> list[str]:
     """Return lines on the devices and the software. Every rank must call this."""
     names = dist_ctx.all_gather_object(hardware.device_name(dist_ctx.device))
-    devices = ", ".join(
-        f"{names.count(name)} x {name}" if names.count(name) > 1 else name for name in dict.fromkeys(names)
-    )
+    devices = ", ".join(f"{count} x {name}" if count > 1 else name for name, count in Counter(names).items())
     return [devices, f"{platform.system()}, torch {torch.__version__}, dinov2_win {__version__}"]

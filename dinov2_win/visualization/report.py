@@ -115,10 +115,14 @@ class Report:
 
 
 def _series(rows: list[dict[str, float]], metric: str) -> list[Sequence[float]]:
-    """A row belongs after its step. The first line's scores were taken before, and later releases say so."""
+    """Return (step, value) for each row, with the ends of the interval if all rows have them."""
     bounds = [f"{metric}_low", f"{metric}_high"]
     columns = [metric, *bounds] if all(bound in row for row in rows for bound in bounds) else [metric]
-    return [
-        [row.get("scored_step", row["iteration"] and row["iteration"] + 1), *(row[name] for name in columns)]
-        for row in rows
-    ]
+    return [[_step_of(row), *(row[name] for name in columns)] for row in rows]
+
+
+def _step_of(row: dict[str, float]) -> float:
+    """A row belongs after its step. The first release did not say that the first row's scores were taken before it."""
+    if "scored_step" in row:
+        return row["scored_step"]
+    return row["iteration"] + 1 if row["iteration"] else 0

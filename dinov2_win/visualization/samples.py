@@ -80,22 +80,13 @@ def neighbor_rows(bank: Shown, queries: Shown, decoding: Decoding) -> list[Neigh
     chosen = evenly_spaced(len(queries.features.indices), EXAMPLES)
     own = queries.features.select(np.array(chosen))
     all_rows = Bank(bank.features.values.nan_to_num(), bank.features.digests)
-    similarities, nearest = neighbors(
-        all_rows, Bank(own.values.nan_to_num(), own.digests), _NEIGHBORS, torch.device("cpu")
-    )
+    own_rows = Bank(own.values.nan_to_num(), own.digests)
+    similarities, nearest = neighbors(all_rows, own_rows, _NEIGHBORS, torch.device("cpu"))
 
     def thumbnails(shown: Shown, row: int, query_label: str | None) -> Iterator[Thumbnail]:
         index = int(shown.features.indices[row])
         label = shown.labels[row] if shown.labels else ""
-        relation = (
-            "query"
-            if query_label is None
-            else "unlabeled"
-            if not label
-            else "same"
-            if label == query_label
-            else "other"
-        )
+        relation = "query" if query_label is None else _relation(label, query_label)
         for pixels in decode_readable(shown.dataset, [index], decoding, THUMBNAIL_SIZE):
             picture = ImageOps.fit(to_image(pixels), (THUMBNAIL_SIZE, THUMBNAIL_SIZE))
             yield Thumbnail(as_text(picture), shown.dataset.name(index), label, relation)
@@ -152,3 +143,9 @@ def _to_picture(crop: Tensor) -> Image.Image:
     """Make a picture of one crop [C, S, S] with values from 0 to 1."""
     pixels = (crop.permute(1, 2, 0) * 255).round().clamp(0, 255).byte()
     return to_image(pixels.numpy())
+
+
+def _relation(label: str, query_label: str) -> str:
+    if not label:
+        return "unlabeled"
+    return "same" if label == query_label else "other"

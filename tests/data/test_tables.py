@@ -141,3 +141,14 @@ def test_tables_past_the_limits_are_refused_unread(table):
         opened(file.name)
     with pytest.raises(UserError, match="Save it as CSV"):
         opened(table("", name="labels.xlsx"))
+
+
+@pytest.mark.parametrize(("yes", "no"), [("True", "False"), ("1", "0"), ("WAHR", "FALSCH")])
+def test_a_column_of_truth_values_marks_the_validation_images(table, yes, no):
+    text = f"path,label,is_valid\na.png,x,{no}\nd.jpg,y,{yes}\n"
+    assert contents(table(text)) == [("a.png", "x", "train"), ("d.jpg", "y", "val")]
+
+
+def test_labels_that_differ_only_in_case_are_pointed_out(table, printed):
+    assert opened(table("file,label\na.png,Cat\nd.jpg,cat\n")).classes == ["Cat", "cat"]
+    assert "two classes: Cat and cat" in printed()

@@ -95,9 +95,8 @@ def _list_tar(path: Path) -> Contents:
             open_member = functools.partial(_open_tarred, archive, entry)
             kind = kind_of(name, open_member)
             label = _read_label(open_member()) if kind == "cls" else ""
-            members.append(
-                Member(name, kind, entry.offset_data, min(entry.size, file_size - entry.offset_data), None, label)
-            )
+            size = min(entry.size, file_size - entry.offset_data)  # The file may be cut short.
+            members.append(Member(name, kind, entry.offset_data, size, None, label))
 
     with path.open("rb") as file:
         file.seek(archive.offset)

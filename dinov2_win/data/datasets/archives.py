@@ -133,10 +133,12 @@ def _one_for_each_sample(images: list[Member], labels: dict[str, str]) -> list[M
         key = _sample_key(image.name)
         if key in labels or image.name.rpartition(".")[0] == key:
             main_images.setdefault(key, image)
-    is_numbered = re.compile(r"\.\d+\.\w+$").search
-    return [
-        image for image in images if main_images.get(_sample_key(image.name), image) is image or is_numbered(image.name)
-    ]
+
+    def is_an_image_itself(image: Member) -> bool:
+        is_numbered = bool(re.search(r"\.\d+\.\w+$", image.name))
+        return is_numbered or main_images.get(_sample_key(image.name), image) is image
+
+    return list(filter(is_an_image_itself, images))
 
 
 def _sample_key(name: str) -> str:

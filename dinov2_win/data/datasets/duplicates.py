@@ -46,13 +46,9 @@ def find_duplicates(datasets: Sequence[Dataset]) -> Duplicates:
                 alike[key_of(datasets[copy.dataset].source(copy.position))].append(copy)
         return [copies for copies in alike.values() if len(copies) > 1]
 
-    sets = [
-        [
-            Copy(number, position)
-            for number, files in enumerate(datasets)
-            for position in range(min(len(files), MAX_FILES))
-        ]
-    ]
+    counts = [min(len(files), MAX_FILES) for files in datasets]
+    all_files = [Copy(number, position) for number, count in enumerate(counts) for position in range(count)]
+    sets = [all_files]
     for key_of in (_size, _digest_of_samples, _digest):  # each costs more than the one before
         sets = [copies for candidates in sets for copies in refine(candidates, key_of)]
     return Duplicates(sets, is_complete=time.perf_counter() <= deadline and max(map(len, datasets)) <= MAX_FILES)

@@ -72,9 +72,9 @@ class Tiles(Selection):
         return super().position(index) | {"x": left, "y": top}
 
     def _identity(self) -> bytes:
-        return (
-            bytes(self.base._identity()) + self.indices.astype("<i8").tobytes() + self._windows.astype("<i4").tobytes()
-        )
+        indices = self.indices.astype("<i8").tobytes()
+        windows = self._windows.astype("<i4").tobytes()
+        return bytes(self.base._identity()) + indices + windows
 
 
 def _with_frames(files: Dataset) -> Dataset:

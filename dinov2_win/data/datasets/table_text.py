@@ -23,8 +23,11 @@ _USUAL_NAMES = {
     "file": "file filename filepath fname path imagepath imgpath imagefile imagefilename imagename imgname image img "
     "files filenames images imageid imgid imageindex idcode id name",
     "label": "classname labelname label class category labels classes target species diagnosis dx breed classid y",
-    "split": "split set subset partition usage dataset datasplit phase",
+    "split": "split set subset partition usage dataset datasplit phase isvalid isval",
 }
+# A column such as fastai's `is_valid` holds truth values, which Excel writes in its own language.
+_SPLITS_BY_TRUTH = dict.fromkeys(["1", "true", "yes", "wahr", "vrai", "verdadero", "vero", "waar"], "val")
+_SPLITS_BY_TRUTH |= dict.fromkeys(["0", "false", "no", "falsch", "faux", "falso", "onwaar"], "train")
 _NOT_LABELS = {"id", "index", "nr", "no", "width", "height", "size", "bytes", "date", "url", "md5", "mask", "maskpath"}
 
 
@@ -53,6 +56,12 @@ class Columns(NamedTuple):
     file: int
     label: int | None
     split: int | None
+
+    def split_name(self, row: Row) -> str:
+        """Return what a row calls its split."""
+        cell = row.cell(self.split)
+        holds_truths = self.header is not None and _simplified(self.header.cell(self.split)).startswith("isval")
+        return _SPLITS_BY_TRUTH.get(cell.casefold(), cell) if holds_truths else cell
 
     def __str__(self) -> str:
         roles = {"files": self.file, "labels": self.label, "splits": self.split}
@@ -96,12 +105,12 @@ def find_columns(text: str, path: Path, settings: Data, is_file: Callable[[str],
         tops[" "] = list(itertools.islice(read_rows(text, " ", path), _LINES_TO_THE_HEADER))
         by_content = list(filter(None, [_by_content(" ", tops[" "], given, is_file)]))
 
-    def cells_below(columns: Columns, column: int | None) -> list[str]:
-        return [row.cell(column) for row in tops[columns.delimiter] if row.line >= columns.first_line]
+    def body(columns: Columns) -> list[Row]:
+        return [row for row in tops[columns.delimiter] if row.line >= columns.first_line]
 
     def merit(columns: Columns) -> tuple[bool, bool, bool, int, int]:
         """Whole names beat those without an extension, which may be row numbers that happen to name files."""
-        found = [cell for cell in cells_below(columns, columns.file) if is_file(cell)]
+        found = list(filter(is_file, (row.cell(columns.file) for row in body(columns))))
         has_whole_names = not given["file"] and any(map(_has_image_extension, found))
         roles = sum(column is not None for column in (columns.label, columns.split))
         return bool(found), has_whole_names, columns in by_names, roles, columns.header.width if columns.header else 0
@@ -110,18 +119,22 @@ def find_columns(text: str, path: Path, settings: Data, is_file: Callable[[str],
     columns = max([*reversed(by_names), *by_content], key=merit, default=None)
     if columns is None:
         raise UserError(_no_file_column(path, tops, settings))
+    _check_given_columns(columns, given, path)
+
+    # A column such as `dataset` may as well say where an image is from, and one other column may hold anything.
+    if not given["split"] and all(split_named(columns.split_name(row)) is Split.NONE for row in body(columns)):
+        columns = columns._replace(split=None)
+    if not given["label"] and any(_has_image_extension(row.cell(columns.label)) for row in body(columns)):
+        columns = columns._replace(label=None)
+    return columns
+
+
+def _check_given_columns(columns: Columns, given: dict[str, str], path: Path) -> None:
     for role, name in given.items():
         if name not in ("", NO_COLUMN) and _column(columns.header, role, given) is None:
             names = ", ".join(filter(None, columns.header.cells)) if columns.header else "no names"
             line = columns.header.line if columns.header else columns.first_line
             raise UserError(f"{path}, line {line}: there is no column {name}. The columns have: {names}.")
-
-    # A column such as `dataset` may as well say where an image is from, and one other column may hold anything.
-    if not given["split"] and all(split_named(cell) is Split.NONE for cell in cells_below(columns, columns.split)):
-        columns = columns._replace(split=None)
-    if not given["label"] and any(map(_has_image_extension, cells_below(columns, columns.label))):
-        columns = columns._replace(label=None)
-    return columns
 
 
 def _by_names(delimiter: str, header: Row, given: dict[str, str]) -> Columns | None:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import defaultdict
 from pathlib import Path
 
 from dinov2_win.config.schema import Data
@@ -73,6 +74,7 @@ class _TableReader:
             if row.line >= self.columns.first_line:
                 self._add(row, self.columns)
         self._report_missing()
+        self._report_twin_labels()
 
     def _is_file(self, cell: str) -> bool:
         try:
@@ -90,7 +92,9 @@ class _TableReader:
                 f"it has {row.width} cells, and the header {len(header.cells)}. "
                 f"Put quotes around a cell with {columns.delimiter!r} in it",
             )
-        cell, label, split_name = (row.cell(column) for column in (columns.file, columns.label, columns.split))
+        cell = row.cell(columns.file)
+        label = row.cell(columns.label)
+        split_name = columns.split_name(row)
         if any("\n" in text for text in (cell, label, split_name)):
             raise self._error(row, "a cell goes on over several lines. Is a quote left open?")
         if not cell:
@@ -131,6 +135,15 @@ class _TableReader:
         if self.missing:
             log.warning("%d of the files that %s names are missing: %s.", len(self.missing), self._path, examples)
             log.debug("All missing files: %s.", ", ".join(self.missing))
+
+    def _report_twin_labels(self) -> None:
+        spellings = defaultdict(set)
+        for group in self._shared_groups:
+            if group.class_name:
+                spellings[group.class_name.casefold()].add(group.class_name)
+        if twins := [" and ".join(sorted(names)) for names in spellings.values() if len(names) > 1]:
+            examples = "; ".join(twins[:_EXAMPLES])
+            log.warning("Some labels in %s differ only in case, and count as two classes: %s.", self._path, examples)
 
     def _error(self, row: Row, problem: str) -> UserError:
         return UserError(f"{self._path}, line {row.line}: {problem}{'' if problem.endswith('?') else '.'}")

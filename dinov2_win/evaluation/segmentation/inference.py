@@ -43,9 +43,8 @@ def score(
         predicted = _likeliest(segmenter.class_scores(extractor, pixels), labels.shape)
         is_labeled = labels != IGNORED
         pairs = labels[is_labeled].astype(np.int32) * count + predicted[is_labeled]
-        return np.bincount(pairs, minlength=count**2).reshape(count, count), legend.encode(
-            predicted
-        ) if keeps_masks else b""
+        confusion = np.bincount(pairs, minlength=count**2).reshape(count, count)
+        return confusion, legend.encode(predicted) if keeps_masks else b""
 
     indices = []
     counts = []
@@ -80,9 +79,8 @@ def write_masks(
             save_mask(paths[index], mask)
     if extractor.dist_ctx.is_main:
         names = [f"./{paths[index].relative_to(folder).as_posix()}" for index in indices]
-        image_tables.write_csv(
-            folder / "predictions.csv", images, np.array(indices), ["mask"], lambda row: [names[row]]
-        )
+        table = folder / "predictions.csv"
+        image_tables.write_csv(table, images, np.array(indices), ["mask"], lambda row: [names[row]])
     return len(indices)
 
 

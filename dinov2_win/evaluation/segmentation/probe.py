@@ -82,9 +82,8 @@ def fit(extractor: FeatureExtractor, train: MaskedDataset, legend: Legend, setti
 
     ticker = Ticker("Training the probe", "steps", settings.steps)
     for step, (tokens, labels) in enumerate(_batches(extractor, train, legend, settings)):
-        optimizer.param_groups[0]["lr"] = (
-            _LEARNING_RATE * min((step + 1) / warmup_steps, 1) * (1 - step / settings.steps)
-        )
+        warmup = min((step + 1) / warmup_steps, 1)
+        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * warmup * (1 - step / settings.steps)
         logits = upsample(as_maps(head(tokens.to(device))), (labels.shape[1], labels.shape[2]))
         total = F.cross_entropy(logits, labels.to(device).long(), ignore_index=IGNORED, reduction="sum")
         optimizer.zero_grad()

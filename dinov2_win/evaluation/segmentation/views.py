@@ -52,18 +52,16 @@ def encode_views(
         return MaskedViewJob(images, masks, legend, preprocessing, extractor.limits.max_pixels, seeds)
 
     requests, ahead = itertools.tee(requests)
-    with contextlib.closing(
-        WorkerPool(extractor.resources.workers, batch_size * side**2 * (len(preprocessing.mean) + 1))
-    ) as pool:
+    bytes_per_view = side**2 * (len(preprocessing.mean) + 1)  # its channels and its labels
+    with contextlib.closing(WorkerPool(extractor.resources.workers, batch_size * bytes_per_view)) as pool:
         results = map_patiently(pool, make_masked_views, map(job_for, ahead), extractor.limits.wait_seconds)
         for request in requests:
             count = len(request.indices)
             with failing_together(dist_ctx):
                 job, (extents, skipped), buffer = next(results)
                 tokens = torch.zeros(count, extractor.grid**2, extractor.model.arch.embed_dim)
-                views = Views(
-                    tokens, torch.zeros(count, side, side, dtype=torch.uint8), torch.zeros(count, dtype=torch.int64)
-                )
+                no_labels = torch.zeros(count, side, side, dtype=torch.uint8)
+                views = Views(tokens, no_labels, torch.zeros(count, dtype=torch.int64))
                 if job.images:
                     pixels, labels = job.arrays(buffer)
                     images = _as_input(extractor, pixels, extents, job.seeds)
