@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import torch
 
+    from dinov2_win.model.vit import VisionTransformer
+
 __version__ = "0.1.0"
 __all__ = ["init_distributed", "load_backbone"]
 
@@ -31,7 +33,7 @@ def init_distributed(
     return init_default_group(rank, world_size, url, backend)
 
 
-def load_backbone(weights: str | os.PathLike[str]) -> torch.nn.Module:
+def load_backbone(weights: str | os.PathLike[str]) -> VisionTransformer:
     """Load a run folder, checkpoint, weights file or model name as a ViT on the CPU, in evaluation mode.
 
     `model(images)` maps normalized images [B, C, H, W] to class tokens [B, D];
@@ -43,5 +45,5 @@ def load_backbone(weights: str | os.PathLike[str]) -> torch.nn.Module:
 
     backbone = read_weights(os.fspath(weights))
     model = backbone.build()
-    model.preprocess = Preprocessor(backbone.preprocessing)  # type: ignore[assignment]
+    model.preprocess = Preprocessor(backbone.preprocessing)
     return model

@@ -3,7 +3,7 @@
 An image becomes a sequence of tokens: the class token, then any registers, then one token for each patch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import numpy as np
@@ -18,6 +18,8 @@ from dinov2_win.model.layers import Block, LayerNorm, PatchEmbed
 
 class VisionTransformer(nn.Module):
     """The backbone. It takes normalized images [B, C, H, W] whose sides are multiples of the patch size."""
+
+    preprocess: Callable[..., Tensor]  # `load_backbone` sets it, from what the weights say of their images.
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
