@@ -38,6 +38,8 @@ def look_at(browser, path, width):
     page.goto(Path(path).resolve().as_uri())
     assert [url for url in requests if not url.startswith("data:")] == [page.url]
     assert page.evaluate("document.documentElement.scrollWidth") <= width
+    for table in page.locator("table.classes").all():
+        assert table.evaluate("table => table.offsetWidth <= table.parentElement.clientWidth"), "A column is cut off."
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     assert page.locator("#verdict").bounding_box()["y"] < 200
     return page
