@@ -58,11 +58,29 @@ def test_options_for_another_job_than_would_run_are_refused(words, message):
 
 @pytest.mark.parametrize(
     "words",
-    ["--ngpus 2", "--mem 20G", "--timeout 20", "--partition gpu", "--use-volta32", "--comment x", "--exclude n"],
+    ["--ngpus 2", "--mem 20G", "--timeout 20", "--partition gpu", "--use-volta32", "--comment x"],
 )
 def test_slurm_options_without_slurm_get_a_warning(words, printed):
     assert launch_options(words).nodes == 1
     assert f"{words.split()[0]} has no effect without --slurm" in printed()
+
+
+def test_exclude_filters_files_without_slurm_and_so_gets_no_warning(printed):
+    args = train.build_parser().parse_args(["--device", "cpu", "--exclude", "blurred"])
+    launching.launch_options(args, build_config())
+    assert args.exclude == ["blurred"]
+    assert "no effect" not in printed()
+
+
+@pytest.mark.parametrize(
+    ("excluded", "machines"), [([], None), (["*.png", "scans/old"], None), (["n1", "*.png", "n[2-4]"], "n1,n[2-4]")]
+)
+def test_slurm_avoids_the_excluded_names_that_can_be_machines(excluded, machines, monkeypatch, tmp_path):
+    requests = []
+    monkeypatch.setattr(launching.slurm, "submit", lambda name, words, request, folder: requests.append(request))
+    words = ["--slurm", *(f"--exclude={value}" for value in excluded)]
+    launching.submit("train", words, train.build_parser().parse_args(words), tmp_path)
+    assert [request.exclude for request in requests] == [machines]
 
 
 def test_submitting_refuses_them_too(tmp_path):
