@@ -85,7 +85,7 @@ def test_output_under_cp1252_never_raises():
 def test_every_command_in_the_manual_parses():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     text = "\n".join(page.read_text("utf-8") for page in pages)
-    lines = re.findall(r"(?m)^dinov2-win (\w+)(.*)", text)
+    lines = re.findall(r"(?m)^dinov2-win (\w+)(.*)", text.replace(" \\\n", " "))
     assert len(lines) > 15
     for name, rest in lines:
         words = shlex.split(rest.replace("\\", "/"), comments=True)
