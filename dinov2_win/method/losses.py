@@ -11,6 +11,8 @@ from dinov2_win.method.targets import TeacherProbs
 from dinov2_win.model.head import FactoredLogits
 
 STUDENT_TEMPERATURE = 0.1
+# Copies of an image that take separate passes differ by fp32's rounding, which is a few times 1e-7 at unit length.
+_DUPLICATE_DISTANCE = 1e-6
 
 
 class DINOLoss(NamedTuple):
@@ -72,7 +74,8 @@ def koleo_loss(features: Tensor) -> Tensor:
         cosines.diagonal(dim1=1, dim2=2).fill_(-2)  # below any cosine, so that no image is its own neighbor
         nearest = cosines.argmax(2, keepdim=True)
     gaps = unit - unit.gather(1, nearest.expand_as(unit))
-    # Exact duplicates have no direction to part in. Their gradient would be about 1e7, which overflows fp16.
-    gaps = torch.where(gaps.any(2, keepdim=True), gaps, 0)
+    # Duplicates have no direction to part in. Their gradient would be about 1e7, and drown that of every other image.
+    are_distinct = gaps.detach().norm(dim=2, keepdim=True) > _DUPLICATE_DISTANCE
+    gaps = torch.where(are_distinct, gaps, 0)
     distances = (gaps + 1e-8).norm(dim=2)
     return -(distances + 1e-8).log().mean()

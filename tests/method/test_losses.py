@@ -90,6 +90,30 @@ def test_koleo_loss_is_minus_the_mean_log_distance_to_the_nearest_neighbor():
     assert_same_value_and_gradients(koleo_loss(features), expected, inputs=features)
 
 
+def test_koleo_treats_duplicates_that_rounding_parted_as_exact_ones():
+    exact = torch.randn(1, 5, D)
+    exact[0, 1] = exact[0, 0]
+    rounded = exact.clone()
+    rounded[0, 1] *= 1 + 2e-7 * torch.randn(D)
+    assert not rounded.equal(exact)
+
+    (expected,) = torch.autograd.grad(koleo_loss(exact.requires_grad_()), exact)
+    (gradient,) = torch.autograd.grad(koleo_loss(rounded.requires_grad_()), rounded)
+
+    torch.testing.assert_close(koleo_loss(rounded), koleo_loss(exact))
+    # A third image may take either copy for its neighbor, so only the sum of their gradients is determined.
+    torch.testing.assert_close(gradient[0, :2].sum(0), expected[0, :2].sum(0))
+    assert gradient.norm() < 1
+
+
+def test_koleo_parts_images_as_close_as_those_of_a_fresh_network():
+    features = torch.tensor([[[1.0, 0.0], [1.0, 3e-6]]], requires_grad=True)
+
+    (gradient,) = torch.autograd.grad(koleo_loss(features), features)
+
+    assert gradient[0, :, 1].tolist() == pytest.approx([1 / 3e-6, -1 / 3e-6], rel=0.01)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("spread", [0.05, 1.0], ids=["collapsed features", "spread features"])
 def test_fp16_logits_follow_fp32_with_the_papers_number_of_prototypes(spread):
