@@ -3,6 +3,7 @@
 import argparse
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -10,7 +11,7 @@ from dinov2_win.cli.startup import INTERRUPTED  # first, to guard the imports be
 from dinov2_win.config import Config, build_config, find_config, parse_overrides, read_settings
 from dinov2_win.config.loading import Setting, Settings
 from dinov2_win.errors import RunError, UserError
-from dinov2_win.system import console, files, interrupts, logs, processes
+from dinov2_win.system import console, explanations, files, interrupts, logs, processes
 from dinov2_win.weights.locate import ARCH_OVERRIDE_KEYS
 
 
@@ -61,6 +62,12 @@ def command(function: Callable[[list[str]], int | None]) -> Callable[..., int]:
         except KeyboardInterrupt:
             print("Stopped.", file=sys.stderr)
             return INTERRUPTED
+        except Exception as error:
+            text = traceback.format_exc()
+            if not explanations.is_failed_torch_import(text):
+                raise
+            print(f"Error: {error}\n{explanations.explain_error(text)}", file=sys.stderr)
+            return RunError.exit_code
 
     return main
 

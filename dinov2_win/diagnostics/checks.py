@@ -16,13 +16,11 @@ from dinov2_win.distributed.placement import Connection
 from dinov2_win.errors import RunError
 from dinov2_win.launch.launcher import Launch, launch
 from dinov2_win.system import explanations, files, gpus, host_memory, processes
-from dinov2_win.system.versions import TESTED_TORCH
 
 if TYPE_CHECKING:
     from dinov2_win.distributed.context import DistContext
 
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_TORCH_PACKAGES = f'"{TESTED_TORCH}" torchvision'  # without the quotes, a shell takes < and > for redirections
 _KERNEL_PROBE = """
 import sys, torch
 torch.cuda.set_device(int(sys.argv[1]))
@@ -45,6 +43,8 @@ def run_checks(device: str) -> Iterator[Finding]:
     """Yield the findings as they are made, up to the first stage that would make the later ones fail too."""
     yield from _check_resources()
     yield from _check_variables()
+    if device != "cpu" and (trouble := gpus.visibility_trouble()):
+        yield Finding("Some cards are hidden by mistake.", trouble)
     for findings in _stages(device):
         yield from findings
         if any(finding.fix and not finding.only_slows for finding in findings):
@@ -91,21 +91,19 @@ def _check_variables() -> Iterator[Finding]:
 def _check_torch(device: str) -> Finding:
     child = _run_python("-c", "import torch; print(torch.__version__, torch.cuda.device_count())")
     if child.failed:
-        reinstall = gpus.pip_install(f"--force-reinstall {_TORCH_PACKAGES}")
-        fix = explanations.explain_error(child.output) or f"Run: {reinstall}"
+        fix = explanations.explain_error(child.output) or gpus.torch_advice()
         return Finding(f"torch does not import: {child.last_line}", fix)
 
     version, gpu_count = child.output.split()[-2:]
     major, minor = re.findall(r"\d+", version)[:2]
     if (int(major), int(minor)) < (2, 11):
-        upgrade = gpus.pip_install(f"--upgrade {_TORCH_PACKAGES}")
         return Finding(
             f"torch {version} is too old. On Windows its Gloo is broken (unsupported gloo device).",
-            f"Install torch 2.11 or newer: {upgrade}",
+            f"Install torch 2.11 or newer. {gpus.torch_advice()}",
         )
-    if device != "cpu" and gpu_count == "0" and gpus.visible_gpu_count():
-        cards = gpus.find_gpus()
-        return Finding(f"torch {version} cannot use the {cards[0].name}: it may be CPU-only.", gpus.torch_advice(cards))
+    cards = list(gpus.visible_gpus().values())
+    if device != "cpu" and gpu_count == "0" and cards:
+        return Finding(f"torch {version} cannot use the {cards[0].name}: it may be CPU-only.", gpus.torch_advice())
     return Finding(f"torch {version} imports, and sees {gpu_count} cards.")
 
 
@@ -116,7 +114,10 @@ def _check_kernel(index: int) -> Finding:
     if not child.failed:
         return Finding(f"Card {index} ({child.last_line}) runs a kernel.")
     if "no kernel image is available" in child.output:
-        return Finding(f"This torch build has no kernels for card {index}.", gpus.torch_advice(gpus.find_gpus()))
+        cards = list(gpus.visible_gpus().values())
+        if cards[index] in gpus.left_out_by_build(cards):
+            return Finding(f"Card {index} ({cards[index].name}) is left out: no torch build serves it and the others.")
+        return Finding(f"This torch build has no kernels for card {index}.", gpus.torch_advice())
     # torch follows a CUDA error with several lines of general hints.
     errors = re.findall(r"(?m)^[\w.]+Error: .*", child.output) or [child.last_line]
     return Finding(

@@ -3,13 +3,12 @@
 import logging
 import os
 import sys
-from pathlib import Path
 
 import psutil
 import torch
 
 from dinov2_win.errors import UserError
-from dinov2_win.system import gpus, host_memory, processes, windows
+from dinov2_win.system import gpus, host_memory, processes
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +17,10 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32} 
 KERNEL_BYTES = GIB // 2  # video memory for the kernels that CUDA loads as they are first used
 
 _MAX_WORKERS = 8  # for each rank, unless the user asks for more
-_WORKER_BYTES = GIB * (2 if windows.WINDOWS else 1)  # on Windows, importing a CUDA build commits much memory
+_WORKER_RAM = GIB // 2  # A worker holds about 280 MiB, and more while it decodes a large image.
+_WORKER_COMMIT = 2 * GIB  # Windows also counts what a worker's libraries allocate and never touch.
+_CARD_SHARE_OF_COMMIT = 0.75  # The most that a card gets of its rank's commit memory. The rest is for the workers.
+_CPU = torch.device("cpu")
 
 
 def choose_device(wanted: str, local_rank: int) -> torch.device:
@@ -26,18 +28,21 @@ def choose_device(wanted: str, local_rank: int) -> torch.device:
     if wanted == "cpu":
         return torch.device("cpu")
     if torch.cuda.is_available():
+        if local_rank == 0 and (trouble := gpus.visibility_trouble()):
+            log.warning("%s", trouble)
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
         return device
-    if gpus.visible_gpu_count():
-        cards = gpus.find_gpus()
+    if cards := list(gpus.visible_gpus().values()):
         raise UserError(
             f"This machine has an {cards[0].name}, but torch {torch.__version__} cannot use it. "
-            f"{gpus.torch_advice(cards)}\nTo use the processor anyway, pass --device cpu."
+            f"{gpus.torch_advice()}\nTo use the processor anyway, pass --device cpu."
         )
-    trouble = gpus.driver_trouble()
+    trouble = gpus.driver_trouble() or gpus.visibility_trouble()
     if trouble:
         raise UserError(f"{trouble}\nTo use the processor anyway, pass --device cpu.")
+    if wanted == "cuda" and gpus.find_gpus():
+        raise UserError("--device cuda was given, but the variable CUDA_VISIBLE_DEVICES hides every card. Remove it.")
     if wanted == "cuda":
         raise UserError("--device cuda was given, but no NVIDIA card is visible. Run `dinov2-win doctor`.")
     return torch.device("cpu")
@@ -84,50 +89,67 @@ def allow_tf32(device: torch.device, dtype: torch.dtype) -> None:
 
 
 def worker_count(device: torch.device, ranks: int) -> int:
-    """Return the loader workers for each of a machine's `ranks`, from its cores and half its free memory."""
+    """Return the loader workers for each of a machine's `ranks`, from its cores, half its free RAM, and its commit."""
     if device.type == "cpu":
         return 0  # they would only take cores from the model
     by_cores = max(1, processes.usable_cores() // ranks - 1)  # The rank itself needs a core.
-    by_memory = free_host_memory() // (2 * ranks * _WORKER_BYTES)
-    return max(0, min(_MAX_WORKERS, by_cores, by_memory))
+    by_ram = host_memory.free_ram() // (2 * ranks * _WORKER_RAM)
+    limits = [_MAX_WORKERS, by_cores, by_ram]
+    commit = _commit_for_workers(device, ranks)
+    if commit is not None:
+        limits.append(commit // _WORKER_COMMIT)
+    return min(limits)
 
 
-def worker_memory_warning(workers: int, ranks: int) -> str | None:
+def worker_memory_warning(workers: int, ranks: int, device: torch.device = _CPU) -> str | None:
     """Return a message if this machine lacks the memory for `workers` loader workers on each of its `ranks`."""
-    needed = workers * ranks * _WORKER_BYTES
-    free = free_host_memory()
-    if needed <= free:
+    total = workers * ranks
+    commit = _commit_for_workers(device, ranks)
+    if commit is not None and workers * _WORKER_COMMIT > commit:
+        return (
+            f"This machine's {total} loader workers may need {total * _WORKER_COMMIT / GIB:.0f} GiB of Windows' commit "
+            f"memory, and {ranks * commit / GIB:.1f} GiB are left for them. If they fail, enlarge the page file, lower "
+            "train.num_workers, or leave it at auto."
+        )
+    ram = host_memory.free_ram()
+    if total * _WORKER_RAM > ram:
+        return (
+            f"This machine's {total} loader workers may need {total * _WORKER_RAM / GIB:.1f} GiB of RAM, and "
+            f"{ram / GIB:.1f} GiB are free. If they fail, lower train.num_workers, or leave it at auto."
+        )
+    return None
+
+
+def _commit_for_workers(device: torch.device, ranks: int) -> int | None:
+    """Return what remains of a rank's share of commit memory once its card is full, or None if there is no limit."""
+    commit = host_memory.commit_memory()
+    if commit is None:
         return None
-    return (
-        f"This machine's {workers * ranks} loader workers may need {needed / GIB:.0f} GiB of memory, and "
-        f"{free / GIB:.1f} GiB are free. If they fail, lower train.num_workers, or leave it at auto."
-        f"{commit_advice(free)}"
-    )
+    share = commit.free // ranks
+    if device.type == "cpu":
+        return share
+    still_to_fill = free_memory(device, 1, ranks) - torch.cuda.memory_reserved(device)
+    return max(0, share - max(0, still_to_fill))
 
 
 def free_host_memory() -> int:
-    """Return the bytes that can still be allocated, given RAM, Windows' commit limit and a container's limit."""
-    limits = [psutil.virtual_memory().available]
+    """Return the bytes that can still be allocated and used, given RAM and Windows' commit limit."""
+    ram = host_memory.free_ram()
     commit = host_memory.commit_memory()
-    if commit:
-        limits.append(commit.free)
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists():
-        container_limit = container.read_text().strip()
-        if container_limit.isdigit():  # or "max"
-            limits.append(int(container_limit))
-    return min(limits)
+    return min(ram, commit.free) if commit else ram
 
 
 def free_memory(device: torch.device, device_ranks: int, machine_ranks: int) -> int:
     """Return the bytes that one rank may use, if `device_ranks` share its device and `machine_ranks` its machine."""
     if device.type == "cpu":
         return free_host_memory() // device_ranks
-    free = max(0, _free_video_memory(device) + torch.cuda.memory_reserved(device) - KERNEL_BYTES)
+    held = torch.cuda.memory_reserved(device)
+    by_card = max(0, _free_video_memory(device) + held - KERNEL_BYTES) // device_ranks
     commit = host_memory.commit_memory()  # Windows backs the video memory of all cards with it
-    if commit:
-        return min(free // device_ranks, commit.free // machine_ranks)
-    return free // device_ranks
+    if commit is None:
+        return by_card
+    by_commit = held + int(_CARD_SHARE_OF_COMMIT * commit.free / machine_ranks)
+    return min(by_card, by_commit)
 
 
 def _free_video_memory(device: torch.device) -> int:
@@ -140,7 +162,7 @@ def _free_video_memory(device: torch.device) -> int:
 def commit_advice(budget: int) -> str:
     """Return a sentence to append if it is Windows' commit limit that holds a machine's ranks to `budget` bytes."""
     commit = host_memory.commit_memory()
-    if commit and commit.free < budget + GIB:
+    if commit and _CARD_SHARE_OF_COMMIT * commit.free < budget + GIB:
         return " Windows' commit memory is the limit: enlarge the page file."
     return ""
 

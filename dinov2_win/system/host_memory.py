@@ -1,11 +1,14 @@
-"""The computer's own memory: how much Windows will commit, and how glibc reuses it."""
+"""The computer's own memory: how much is free, how much Windows will commit, and how glibc reuses it."""
 
 import ctypes
 import os
 import shutil
 import struct
 import sys
+from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 from dinov2_win.system.windows import system_setting
 
@@ -19,6 +22,14 @@ class Commit(NamedTuple):
 
     limit: int  # RAM plus today's page file
     free: int  # with what a page file that Windows manages can still grow by
+
+
+def free_ram() -> int:
+    """Return the bytes of RAM that are free, within a container's limit."""
+    free = psutil.virtual_memory().available
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else "max"
+    return min(free, int(limit)) if limit.isdigit() else free
 
 
 def commit_memory() -> Commit | None:

@@ -9,9 +9,7 @@ import sys
 from importlib import metadata
 
 from dinov2_win.system import console, gpus
-
-# Not every build of torch names its Triton. For those that do not, this is what PyPI's build of that release names.
-TRITON_OF_TORCH = {"2.11": "3.6", "2.12": "3.7", "2.13": "3.7", "2.14": "3.8", "2.15": "3.9", "2.16": "3.9"}
+from dinov2_win.system.versions import TRITON_OF_TORCH, series
 
 
 def triton_series() -> str | None:
@@ -20,36 +18,35 @@ def triton_series() -> str | None:
     for requirement in torch.requires or []:
         if named := re.match(r"triton\s*[=~]=\s*(\d+\.\d+)", requirement):
             return named[1]
-    release = ".".join(torch.version.split(".")[:2])
-    return TRITON_OF_TORCH.get(release)
+    return TRITON_OF_TORCH.get(series(torch.version))
 
 
 def advice() -> str:
     """Return how to install the matching triton-windows, or why there is none."""
-    series = triton_series()
-    if series is None:
+    triton = triton_series()
+    if triton is None:
         return f"No triton-windows is known to match torch {metadata.version('torch')}."
-    return f"Run: {gpus.pip_install(' '.join(_pip_arguments(series)))}"
+    return f"Run: {gpus.pip_install(' '.join(_pip_arguments(triton)))}"
 
 
 def install() -> None:
     """Install the matching triton-windows. If that fails, say so in one line: training does not need it."""
-    series = triton_series()
-    if series is None:
+    triton = triton_series()
+    if triton is None:
         print(f"Going without torch.compile, which is optional. {advice()}")
         return
     print("Installing triton-windows, for torch.compile.", flush=True)
-    command = [sys.executable, "-m", "pip", "install", *_pip_arguments(series)]
+    command = [sys.executable, "-m", "pip", "install", *_pip_arguments(triton)]
     if subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode:
         print(
-            f"Going without torch.compile, which is optional: pip could not install triton-windows {series}, which "
+            f"Going without torch.compile, which is optional: pip could not install triton-windows {triton}, which "
             f"torch {metadata.version('torch')} needs. You can try again later. {advice()}"
         )
 
 
-def _pip_arguments(series: str) -> list[str]:
+def _pip_arguments(triton: str) -> list[str]:
     # Without dependencies, pip cannot replace torch. Without source archives, it needs no compiler.
-    return ["--no-deps", "--only-binary=:all:", f"triton-windows=={series}.*"]
+    return ["--no-deps", "--only-binary=:all:", f"triton-windows=={triton}.*"]
 
 
 if __name__ == "__main__":

@@ -8,9 +8,10 @@ from helpers import ROOT, command, command_here, command_line, run
 
 from dinov2_win.diagnostics import checks
 from dinov2_win.system import gpus
-from dinov2_win.system.versions import TESTED_TORCH
+from dinov2_win.system.versions import torch_requirement
 
 SIMULATOR = ROOT / "tests" / "cardsim" / "cardsim"
+REINSTALL = f'--force-reinstall "{torch_requirement()}" torchvision --index-url https://download.pytorch.org/whl/cu130'
 
 
 def test_doctor_runs_real_checks_and_names_fixes():
@@ -26,12 +27,13 @@ def test_doctor_runs_real_checks_and_names_fixes():
     ("source", "fix"),
     [
         ("raise OSError('[WinError 126] The specified module could not be found')", "Visual C++"),
-        ("raise ImportError('half installed')", f'--force-reinstall "{TESTED_TORCH}" torchvision'),
+        ("raise OSError('[WinError 4551] An Application Control policy has blocked this file')", "Smart App Control"),
+        ("raise ImportError('half installed')", REINSTALL),
         ("__version__ = '2.10.0+cpu'\nclass cuda: device_count = int", "2.11 or newer"),
-        ("__version__ = '2.10.0+cpu'\nclass cuda: device_count = int", f'--upgrade "{TESTED_TORCH}" torchvision'),
+        ("__version__ = '2.10.0+cpu'\nclass cuda: device_count = int", REINSTALL),
         ("__version__ = '2.14.1+cpu'\nclass cuda: device_count = int", "cu130"),
     ],
-    ids=["no runtime", "broken", "old", "old, command", "CPU-only"],
+    ids=["no runtime", "blocked", "broken", "old", "old, command", "CPU-only"],
 )
 def test_doctor_explains_an_unusable_torch(source, fix, monkeypatch):
     Path("torch.py").write_text(source)  # the child process finds this first
@@ -51,6 +53,18 @@ def test_unpinned_memory_is_a_problem_that_does_not_end_the_checks(monkeypatch):
     output = command_here("doctor", "--device", "cpu", status=1)
     assert f"PROBLEM  Two ranks add up a tensor, over {backend}.\n         Fix: " in output
     assert "ok       Training was checked." in output
+
+
+def test_a_card_that_no_build_serves_with_the_others_is_no_problem(monkeypatch):
+    Path("torch.py").write_text("raise RuntimeError('CUDA error: no kernel image is available')")
+    cards = (gpus.GPU("RTX 5090", 32607, "581.1", 12.0), gpus.GPU("GT 1030", 2048, "581.1", 6.1))
+    monkeypatch.setattr(gpus, "find_gpus", lambda: cards)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    assert "cu130" in checks._check_kernel(0).fix
+    small_card = checks._check_kernel(1)
+    assert "GT 1030) is left out" in small_card.text
+    assert not small_card.fix
 
 
 @pytest.mark.simulator
