@@ -41,7 +41,8 @@ def run_command(
         errors = (folder / "stderr").read_text("utf-8", errors="replace")
         announced = folder / "output"
         if status == 0:
-            sys.stderr.write(errors)
+            if sys.stderr:  # Under pythonw there is none.
+                sys.stderr.write(errors)
             return Path(json.loads(announced.read_bytes())) if announced.exists() else None
     last_error = errors.rpartition("\nError: ")[2].removeprefix("Error: ").strip()
     message = last_error or f"{name} ended with the code {status}."

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dinov2_win.errors import RunError
-from dinov2_win.system import console, explanations, interrupts, waiting
+from dinov2_win.system import console, explanations, interrupts, processes, waiting
 from dinov2_win.system.segment import Segment
 
 Job = TypeVar("Job")
@@ -88,7 +88,8 @@ class _Worker:
         self._results, child_results = context.Pipe(duplex=False)
         arguments = (child_jobs, child_results, self._segment.address, slots, buffer_bytes)
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
-        interrupts.start_child(self._process)
+        with processes.single_threaded_children():
+            interrupts.start_child(self._process)
         # With the child's ends closed here, its death breaks the pipes instead of leaving us waiting.
         child_jobs.close()
         child_results.close()
@@ -134,8 +135,7 @@ def _serve(jobs: Connection, results: Connection, address: str, slots: int, buff
     """Run jobs in a worker process until the parent goes away. An error goes back in place of the result."""
     interrupts.become_child()
     console.tolerate_lost_output()
-    os.environ["OMP_NUM_THREADS"] = "1"
-    os.environ["MKL_NUM_THREADS"] = "1"
+    processes.run_at_full_speed()
     buffers = Segment(slots * buffer_bytes, address).bytes.reshape(slots, -1)
 
     # A thread empties the pipe while a job runs, so that the parent never blocks on a full one.

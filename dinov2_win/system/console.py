@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import io
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -49,16 +50,31 @@ class _LossyOutput(io.FileIO):
 
 
 def tolerate_lost_output() -> None:
-    """Go on when the reader of our output has left, as `head` does, and as `tee` does on Ctrl+C.
+    """Go on when the reader of our output has left, as `head` does, or when there is no output, as under pythonw.
 
     This is done below the streams, since multiprocessing and Python's own exit flush them too.
     """
+    _fill_closed_descriptors()
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
-        is_original = stream is not None and stream is getattr(sys, f"__{name}__")
-        if is_original and not stream.isatty():
+        if stream is None:
+            setattr(sys, name, open(os.devnull, "w", encoding="utf-8", errors="backslashreplace"))  # noqa: SIM115
+        elif stream is getattr(sys, f"__{name}__") and not stream.isatty():
             buffer = io.BufferedWriter(_LossyOutput(stream.fileno(), "w", closefd=False))
             setattr(sys, name, io.TextIOWrapper(buffer, stream.encoding, stream.errors, line_buffering=True))
+
+
+def _fill_closed_descriptors() -> None:
+    """Keep the next files and pipes from getting the standard numbers, to which libraries and children would print."""
+    for descriptor in range(3):
+        try:
+            os.fstat(descriptor)
+        except OSError:
+            null = os.open(os.devnull, os.O_RDWR)
+            if null != descriptor:
+                os.dup2(null, descriptor)
+                os.close(null)
+            os.set_inheritable(descriptor, True)
 
 
 def command_line() -> list[str]:

@@ -16,6 +16,10 @@ _JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE = 0x2000
 _JOB_LIMITS = struct.Struct("16xI124x")  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, of which we set only LimitFlags
 _ES_CONTINUOUS = 0x80000000
 _ES_SYSTEM_REQUIRED = 0x1
+_PROCESS_POWER_THROTTLING = 4
+# PROCESS_POWER_THROTTLING_STATE: its version, that we decide on the execution speed, and that it is not throttled.
+_NOT_THROTTLED = struct.pack("III", 1, 0x1, 0)
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 @functools.cache
@@ -41,8 +45,34 @@ def keep_awake() -> Iterator[None]:
         yield
 
 
+def run_at_full_speed() -> None:
+    """Keep Windows from slowing this process, and moving it to efficiency cores, while its console is minimized."""
+    if sys.platform == "win32":
+        kernel = ctypes.WinDLL("kernel32")
+        if hasattr(kernel, "SetProcessInformation"):  # Wine 8 lacks it.
+            process = ctypes.c_void_p(_CURRENT_PROCESS)
+            kernel.SetProcessInformation(process, _PROCESS_POWER_THROTTLING, _NOT_THROTTLED, len(_NOT_THROTTLED))
+
+
+@contextlib.contextmanager
+def single_threaded_children() -> Iterator[None]:
+    """Limit the processes that start during the block to one thread for arithmetic.
+
+    A child cannot do so itself: by then it has imported NumPy, whose OpenBLAS starts a thread for each core.
+    """
+    earlier = {name: os.environ[name] for name in _THREAD_LIMITS if name in os.environ}
+    os.environ.update(dict.fromkeys(_THREAD_LIMITS, "1"))
+    try:
+        yield
+    finally:
+        for name in _THREAD_LIMITS:
+            del os.environ[name]
+        os.environ.update(earlier)
+
+
 def prepare_for_torch() -> None:
-    """Set the environment variables that torch reads as it is imported, unless the user has."""
+    """Ask for full speed, and set the environment variables that torch reads as it is imported, unless the user has."""
+    run_at_full_speed()
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # number the cards as nvidia-smi does
     if WINDOWS:
         # Kernel caches overrun 260 characters from their usual place under the user's temporary folder.
