@@ -1,9 +1,7 @@
-"""Riding out a network or USB drive that goes away for a moment."""
+"""Telling images whose drive has gone away from damaged ones, and waiting for them."""
 
 import collections
-import logging
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
@@ -11,9 +9,7 @@ import numpy as np
 
 from dinov2_win.data.worker_pool import WorkerPool
 from dinov2_win.errors import RunError
-from dinov2_win.system import waiting
-
-log = logging.getLogger(__name__)
+from dinov2_win.system import drives
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -59,17 +55,8 @@ def map_patiently(
 
 def _wait_for(container: str, seconds: float) -> None:
     """Return once `container` is back. Raise if the time runs out first, or if the user stops the run."""
-    if _is_reachable(container):
-        return
-    log.warning("%s is gone. Waiting up to %g s for it (data.wait_seconds).", container, seconds)
-    deadline = waiting.Deadline(seconds)
-    while not _is_reachable(container):
-        if deadline.passed() or waiting.stop_requested.is_set():
-            break
-        waiting.heartbeat()
-        time.sleep(0.1)
-    check_reachable(container)
-    log.info("%s is back.", container)
+    if not drives.wait_until_back(container, lambda: _is_reachable(container), seconds, yields_to_stop=True):
+        check_reachable(container)
 
 
 def _is_reachable(container: str) -> bool:

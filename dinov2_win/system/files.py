@@ -1,4 +1,4 @@
-"""Files that survive long paths, virus scanners, full disks and power cuts."""
+"""Files that survive long paths, virus scanners, full disks, lost drives and power cuts."""
 
 import contextlib
 import errno
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from dinov2_win.errors import RunError, UserError
+from dinov2_win.system import drives
 from dinov2_win.system.windows import WINDOWS
 
 log = logging.getLogger(__name__)
@@ -79,9 +80,12 @@ def write_atomically(path: Path, content: str | bytes | Callable[[BinaryIO], obj
             file.flush()
             os.fsync(file.fileno())
 
-    try:
+    def write_and_rename() -> None:
         retry(write, seconds)
         retry(lambda: partial.replace(path), seconds)
+
+    try:
+        drives.patiently(path, write_and_rename)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {describe(error)}") from error
     finally:
@@ -91,6 +95,10 @@ def write_atomically(path: Path, content: str | bytes | Callable[[BinaryIO], obj
 
 def append_whole(path: Path, record: bytes) -> None:
     """Add all of `record` to the file or none of it, since a torn record would spoil the ones after it."""
+    drives.patiently(path, lambda: _append_or_truncate(path, record))
+
+
+def _append_or_truncate(path: Path, record: bytes) -> None:
     with retry(lambda: path.open("ab", buffering=0), BRIEFLY) as file:
         length = file.seek(0, os.SEEK_END)
         try:
@@ -145,8 +153,15 @@ def best_effort(what: str) -> Iterator[None]:
     """Log a failure to do `what` and carry on, for writes and cleanup that are no reason to stop a run."""
     try:
         yield
+    except drives.OutputUnreachable:
+        raise
     except (OSError, RunError) as error:
         log.warning("Could not %s, carrying on: %s", what, error)
+
+
+def make_folder(folder: Path) -> None:
+    """Create a folder and its parents if need be, but not in the place of a run's folder whose drive is away."""
+    drives.patiently(folder, lambda: folder.mkdir(parents=True, exist_ok=True))
 
 
 def writable_folder(path: str | os.PathLike[str]) -> Path:
@@ -154,9 +169,11 @@ def writable_folder(path: str | os.PathLike[str]) -> Path:
     folder = full_path(path)
     probe = folder / f".probe-{os.getpid()}"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        probe.write_bytes(b"probe")
+        make_folder(folder)
+        drives.patiently(probe, lambda: probe.write_bytes(b"probe"))
     except OSError as error:
+        if link := next(filter(drives.is_broken_link, (folder, *folder.parents)), None):
+            raise UserError(f"{link} is a link to a place that is gone. Connect its drive.") from error
         raise UserError(f"Cannot write to the folder {folder}: {describe(error)} Choose another.") from error
     finally:
         with contextlib.suppress(OSError):

@@ -1,11 +1,13 @@
 """Messages go to the console and, once there is an output folder, to one file for each rank."""
 
+import collections
+import contextlib
 import logging
+import os
 import sys
 from pathlib import Path
 
-from dinov2_win.system import console
-from dinov2_win.system.files import plain
+from dinov2_win.system import console, drives, files
 
 _logger = logging.getLogger("dinov2_win")
 
@@ -17,9 +19,29 @@ class _Console(logging.Handler):
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         try:
             # Looked up each time: a progress bar replaces sys.stdout, to keep itself below the messages.
-            print(prefix + plain(record.getMessage()), file=sys.stdout, flush=True)
+            print(prefix + files.plain(record.getMessage()), file=sys.stdout, flush=True)
         except OSError:
             self.handleError(record)
+
+
+class _LogFile(logging.Handler):
+    """Opens its file for each message, since one that stays open is dead once its drive has been away."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self._path = path
+        self._unwritten: collections.deque[bytes] = collections.deque(maxlen=1000)
+        files.append_whole(path, b"")  # so that a file which cannot be written is reported
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = f"{self.format(record)}\n".replace("\n", os.linesep)
+        self._unwritten.append(line.encode(errors="backslashreplace"))
+        if drives.is_away(self._path):
+            return
+        with contextlib.suppress(OSError, drives.OutputUnreachable):  # The next message tries again.
+            files.append_whole(self._path, b"".join(self._unwritten))
+            self._unwritten.clear()
 
 
 def start_logging(to_console: bool = True) -> None:
@@ -36,11 +58,9 @@ def start_logging(to_console: bool = True) -> None:
 
 def log_to_folder(folder: Path, rank: int) -> None:
     """Also write every message, debug messages included, to this rank's file in `folder`/logs."""
-    (folder / "logs").mkdir(parents=True, exist_ok=True)
+    files.make_folder(folder / "logs")
     name = f"log.txt.rank{rank}" if rank else "log.txt"
-    handler = logging.FileHandler(folder / "logs" / name, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    _logger.addHandler(handler)
+    _logger.addHandler(_LogFile(folder / "logs" / name))
 
 
 def duration(seconds: float) -> str:

@@ -1,4 +1,4 @@
-"""A run's numbers, as JSON lines and TensorBoard events. Failing to write them never stops a run."""
+"""A run's numbers, as JSON lines and TensorBoard events. A failed write does not stop a run."""
 
 import io
 import json
@@ -15,7 +15,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from dinov2_win.config import Config
-from dinov2_win.system import files
+from dinov2_win.system import drives, files
 from dinov2_win.training.run_folder import METRICS, TENSORBOARD
 from dinov2_win.training.trackers import MlflowSink, WandbSink
 
@@ -63,6 +63,8 @@ class MetricsLogger:
         for position, sink in enumerate(self._sinks):
             try:
                 sink.log(iteration, values)
+            except drives.OutputUnreachable:
+                raise
             except Exception as error:
                 if position not in self._failing:
                     reason = files.describe(error) if isinstance(error, OSError) else error
@@ -86,7 +88,7 @@ class JsonLinesSink:
     def __init__(self, path: Path, steps_done: int) -> None:
         self._path = path
         with files.best_effort(f"tidy {path}"):
-            self._drop_steps_from(steps_done)
+            drives.patiently(path, lambda: self._drop_steps_from(steps_done))
 
     def __str__(self) -> str:
         return str(self._path)
@@ -131,7 +133,7 @@ class TensorBoardSink:
         records = io.BytesIO()
         for event in (*self._header, Event(wall_time=time.time(), step=iteration, summary=summary)):
             RecordWriter(records).write(event.SerializeToString())
-        self._path.parent.mkdir(exist_ok=True)
+        files.make_folder(self._path.parent)
         files.append_whole(self._path, records.getvalue())
         self._header = []
 

@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import safe_open
 
 from dinov2_win.errors import UserError, check_format_version
-from dinov2_win.system import files, waiting
+from dinov2_win.system import drives, files, waiting
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -150,20 +150,23 @@ def write(parent: Path, step: int, state: dict[str, Any], tensors: Iterable[tupl
         raise _discard(partial, error) from error
 
     try:
-        Checkpoint.open(partial)
+        drives.patiently(partial, lambda: Checkpoint.open(partial))
     except DamagedCheckpoint as error:
         raise _discard(partial, error) from error
     except UserError as error:
         log.warning("Could not check the new checkpoint, so all earlier ones are kept. (%s)", error)
         return partial
 
-    try:
+    def give_final_name() -> None:
         _set_aside_from(step, parent, spare=partial)
         files.retry(lambda: partial.rename(final), files.A_MINUTE)
+
+    try:
+        drives.patiently(partial, give_final_name)
     except OSError as error:
         log.warning("Another program holds %s, so it keeps that name. It resumes all the same. (%s)", partial, error)
         final = partial
-    _delete_old(parent, step, keep)
+    drives.patiently(parent, lambda: _delete_old(parent, step, keep))
     return final
 
 
@@ -171,8 +174,9 @@ def _write_files(folder: Path, state: dict[str, Any], tensors: Iterable[tuple[st
     """Write the tensor files and then the manifest, which thus marks the folder as complete."""
     from safetensors.torch import save
 
-    shutil.rmtree(folder, ignore_errors=True)  # A killed run may have left an earlier attempt.
-    files.retry(lambda: folder.mkdir(parents=True, exist_ok=True))
+    # A killed run may have left an earlier attempt.
+    drives.patiently(folder, lambda: shutil.rmtree(folder, ignore_errors=True))
+    files.retry(lambda: files.make_folder(folder))
 
     checksums = {}
     for number, (part, group) in enumerate(_group_into_files(tensors)):
