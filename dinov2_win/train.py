@@ -16,10 +16,11 @@ from dinov2_win.config.loading import Settings, preset_name
 from dinov2_win.config.validation import check_image_settings, check_normalization_scale
 from dinov2_win.data.datasets.specs import locate, parse_spec
 from dinov2_win.errors import UserError
+from dinov2_win.launch import slurm
 from dinov2_win.launch.launcher import Launch, launch
 from dinov2_win.system import extras, files
 from dinov2_win.training.request import TrainRequest
-from dinov2_win.training.run_folder import CHECKPOINTS, claimed, written_config
+from dinov2_win.training.run_folder import CHECKPOINTS, START_AFRESH, claimed, has_config, written_config
 from dinov2_win.weights.checkpoints import newest_state, saved_folders
 from dinov2_win.weights.locate import locate_weights
 
@@ -67,24 +68,31 @@ def main(argv: list[str]) -> int:
     args = build_parser().parse_intermixed_args(argv)
     if args.extend:
         _expand_extend(args)
-    args.config = args.config or _default_preset(args)
+    else:
+        args.config = args.config or _default_preset(args)
     request = _build_request(args)
     config = request.config
     options = launching.launch_options(args, config, _most_ranks(config, args.nnodes))
 
-    if not parse_spec(config.train.dataset_path).has_images:
+    if not (parse_spec(config.train.dataset_path).has_images or request.inherits_config):
         if args.data is not None or args.slurm:
             raise UserError("The dataset names no folder. Give --data FOLDER.")
         trial(request, options)
         return 0
 
-    _check_inputs(config)
+    if not request.inherits_config:
+        _check_inputs(config)
     folder = files.writable_folder(config.train.output_dir or _default_folder(args.config, config))
     announce(folder)
     if args.slurm:
+        _check_start(request, folder, resume=not args.no_resume)
+        if args.no_resume:
+            files.write_atomically(folder / START_AFRESH, "")
         launching.submit("train", argv, args, folder)
         return 0
-    was_not_interrupted = train(request, folder, options, resume=not args.no_resume)
+    # Slurm repeats the command line of a job that it requeues, and --no-resume is meant to act only once.
+    has_started_afresh = slurm.was_requeued() and not (folder / START_AFRESH).exists()
+    was_not_interrupted = train(request, folder, options, resume=not args.no_resume or has_started_afresh)
     return 0 if was_not_interrupted else INTERRUPTED
 
 
@@ -95,13 +103,9 @@ def train(request: TrainRequest, folder: Path, options: Launch, resume: bool = T
     if not options.leads:  # the run's files are on another machine, or belong to another process
         return all(launch(_train_on_rank, request, options=options, saves_on_interrupt=True))
 
-    init = config.student.pretrained_weights
-    is_new_run = not resume or not saved_folders(folder / CHECKPOINTS)
-    if is_new_run and request.eval_only and not init:
-        raise UserError(f"--eval-only needs a checkpoint to export, or --init, and {folder} offers none.")
-    if is_new_run:
-        _check_initial_weights(request)
-    with claimed(folder, resume, needed=[init, config.distill.teacher]):
+    _check_start(request, folder, resume)
+    with claimed(folder, resume, needed=[config.student.pretrained_weights, config.distill.teacher]) as marker:
+        request = dataclasses.replace(request, marker=marker)
         return all(launch(_train_on_rank, request, options=options, saves_on_interrupt=True))
 
 
@@ -123,6 +127,15 @@ def _check_inputs(config: Config) -> None:
         extras.require("train.wandb_project", "wandb")
     if config.train.mlflow_experiment:
         extras.require("train.mlflow_experiment", "mlflow")
+
+
+def _check_start(request: TrainRequest, folder: Path, resume: bool) -> None:
+    """Refuse a run that has neither a checkpoint to resume from nor what a new run needs."""
+    if resume and saved_folders(folder / CHECKPOINTS):
+        return
+    if request.eval_only and not request.config.student.pretrained_weights:
+        raise UserError(f"--eval-only needs a checkpoint to export, or --init, and {folder} offers none.")
+    _check_initial_weights(request)
 
 
 def _check_initial_weights(request: TrainRequest) -> None:
@@ -157,7 +170,8 @@ def _expand_extend(args: argparse.Namespace) -> None:
     if args.init or args.config:
         raise UserError("--extend takes the config and the weights from its run. Leave out --config and --init.")
     run = files.full_path(args.extend)
-    args.config = str(written_config(run))
+    if launching.leads(args) or has_config(run):  # Any other machine gets the settings from the first.
+        args.config = str(written_config(run))
     args.init = files.plain(run)
     args.overrides = [*_settings_to_extend(run), *args.overrides]
     args.output_dir = args.output_dir or files.plain(run.with_name(f"{run.name}-extended"))
@@ -211,6 +225,7 @@ def _build_request(args: argparse.Namespace) -> TrainRequest:
         stop_at=args.stop_at,
         eval_only=args.eval_only,
         accept_changed_data=args.accept_changed_data,
+        inherits_config=bool(args.extend and not args.config),
     )
 
 

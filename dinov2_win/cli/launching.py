@@ -9,7 +9,7 @@ from typing import Any
 
 from dinov2_win.cli.parsing import Parser, positive, up_to, whole
 from dinov2_win.config import Config
-from dinov2_win.distributed.placement import Connection, inherited_placement, parse_address
+from dinov2_win.distributed.placement import Connection, Placement, inherited_placement, parse_address
 from dinov2_win.errors import UserError
 from dinov2_win.launch import slurm
 from dinov2_win.launch.launcher import Launch
@@ -86,6 +86,8 @@ def launch_options(args: argparse.Namespace, config: Config, most_ranks: int | N
     `most_ranks` limits the default number of ranks, but not a number that the user asked for.
     """
     _check_cluster_options(args)
+    if args.slurm:  # This machine's cards say nothing about those of the job, which makes its own choice.
+        return Launch()
     if args.gpus is not None:
         _choose_gpus(args.gpus)
     connection = Connection(
@@ -106,9 +108,13 @@ def launch_options(args: argparse.Namespace, config: Config, most_ranks: int | N
         options.nodes = args.nnodes
         options.node = args.node_rank
         options.address = parse_address(args.dist_url)
-    elif args.dist_url in (None, "env://"):
-        options.inherited = inherited_placement(trust_variables=args.dist_url == "env://")
+    options.inherited = _inherited_placement(args)
     return options
+
+
+def leads(args: argparse.Namespace) -> bool:
+    """Return what `Launch.leads` will, for a command that must know before it has a config."""
+    return Launch(node=args.node_rank or 0, inherited=_inherited_placement(args)).leads
 
 
 def submit(name: str, argv: list[str], args: argparse.Namespace, folder: Path) -> None:
@@ -123,11 +129,19 @@ def submit(name: str, argv: list[str], args: argparse.Namespace, folder: Path) -
     slurm.submit(name, job_arguments, request, folder)
 
 
+def _inherited_placement(args: argparse.Namespace) -> Placement | None:
+    if args.nnodes > 1 or args.dist_url not in (None, "env://"):
+        return None
+    return inherited_placement(trust_variables=args.dist_url == "env://")
+
+
 def _check_cluster_options(args: argparse.Namespace) -> None:
     """Refuse options that ask for another job than the one that would run."""
     if args.slurm:
         if args.nnodes > 1 or args.node_rank:
             raise UserError("With --slurm, Slurm sets --nnodes and --node-rank. Give the number of nodes as --nodes.")
+        if args.gpus is not None and not _gpu_numbers(args.gpus):
+            raise UserError(f"--gpus {args.gpus} does not name distinct cards by their numbers, such as 0,2.")
         return
     _check_slurm_options_unused(args)
     if not args.nnodes_given and (args.node_rank or args.dist_url not in (None, "env://")):
@@ -166,14 +180,19 @@ def _memory_size(text: str) -> str:
     return text
 
 
+def _gpu_numbers(text: str) -> list[int]:
+    """Return the numbers in the value of `--gpus`, or none unless it is a list of distinct numbers."""
+    entries = text.replace(" ", "").split(",")
+    numbers = [int(entry) for entry in entries if entry.isdecimal()]
+    return numbers if len(set(numbers)) == len(entries) else []
+
+
 def _choose_gpus(text: str) -> None:
     """Hide from the ranks all GPUs but those that `--gpus` names."""
     count = len(gpus.find_gpus())
-    chosen = text.replace(" ", "").split(",")
-    all_exist = all(entry.isdecimal() and int(entry) < count for entry in chosen)
-    all_distinct = len(set(chosen)) == len(chosen)
-    if not (all_exist and all_distinct):
+    chosen = _gpu_numbers(text)
+    if not chosen or max(chosen) >= count:
         raise UserError(
             f"--gpus {text} does not name distinct cards of this machine, which has {count}, counted from 0."
         )
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(chosen)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, chosen))

@@ -2,7 +2,9 @@
 
 import importlib
 import logging
+import os
 import signal
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,6 +64,11 @@ def submit(command: str, arguments: list[str], request: JobRequest, folder: Path
     log.info("Submitted job %s. Its output goes to %s.", job.job_id, job.paths.stdout)
 
 
+def was_requeued() -> bool:
+    """Return whether this process is part of a Slurm job that has been started before."""
+    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+
+
 @dataclass
 class _Task:
     """What each node of a job runs. Queued jobs hold a pickle of it, so its name and its fields must stay."""
@@ -81,6 +88,8 @@ class _Task:
         if status and warning in launcher.signals_received:
             # The launcher took Slurm's warning, to save first. Now submitit may have it, and requeue the job.
             signal.raise_signal(warning)
+        elif status and signal.SIGTERM in launcher.signals_received:
+            sys.exit(status)  # Slurm has cancelled or preempted the job, and knows whether to requeue it.
         elif status:
             raise RunError(f"{self.command} ended with exit code {status}")
 

@@ -1,6 +1,7 @@
 """What the `train` command hands to its ranks. This module does not import torch."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from dinov2_win.config import Config
 
@@ -15,3 +16,5 @@ class TrainRequest:
     stop_at: int | None = None
     eval_only: bool = False
     accept_changed_data: bool = False
+    inherits_config: bool = False  # from the main rank, since only its machine has the run that is being extended
+    marker: Path | None = None  # the file by which the run's folder is known, on the machine that holds it

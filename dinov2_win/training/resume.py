@@ -27,6 +27,10 @@ _GLOBAL_BATCH = "train.global_batch_size"
 _MAY_BE_LEFT_OUT = ("student.pretrained_weights", "distill.teacher", _GLOBAL_BATCH)
 
 
+class CompleteOnOtherData(Exception):
+    """Changed data was accepted for a run that has no step left to take on it. The message says what to do instead."""
+
+
 def record_of_first_start(request: TrainRequest) -> dict[str, Any]:
     """Return what was asked, as all of the run's checkpoints will keep it."""
     return {
@@ -44,7 +48,9 @@ def with_fixed_settings(config: Config, record: dict[str, Any]) -> Config:
     return with_values(config, {key: settled[key] for key in keys_with(OnResume.FIXED)})
 
 
-def resolve_resumed_run(request: TrainRequest, record: dict[str, Any], data_changes: list[str]) -> ResolvedConfig:
+def resolve_resumed_run(
+    request: TrainRequest, record: dict[str, Any], steps_done: int, data_changes: list[str]
+) -> ResolvedConfig:
     """Return the saved run's config, with this start's choices of speed and reporting. Refuse any other change."""
     asked = _with_current_keys(record["asked"])
     settled = _with_current_keys(record["settled"])
@@ -55,9 +61,16 @@ def resolve_resumed_run(request: TrainRequest, record: dict[str, Any], data_chan
     from_old_preset = {key: asked[key] for key in sorted(preset_keys) if now[key] != asked[key]}
     now |= from_old_preset
 
+    is_complete = steps_done >= resolve(with_fixed_settings(request.config, record)).total_steps
     setting_changes = _forbidden_changes(now, asked, settled)
     if setting_changes or (data_changes and not request.accept_changed_data):
-        raise _refusal(request, setting_changes, data_changes)
+        raise _refusal(request, setting_changes, data_changes, is_complete)
+    if data_changes and is_complete and not request.eval_only:
+        folder = request.config.train.output_dir
+        raise CompleteOnOtherData(
+            f"The run is complete, so it is left as it is, although the data has changed: {'; '.join(data_changes)}. "
+            f'To train its weights further on the images as they are now, use --extend "{folder}".'
+        )
     if from_old_preset:
         kept = ", ".join(f"{key}={value}" for key, value in from_old_preset.items())
         log.info("The preset %s has changed since this run began. The run keeps its own %s.", request.preset, kept)
@@ -104,11 +117,14 @@ def _forbidden_changes(now: Values, asked: Values, settled: Values) -> list[str]
     return [f"{key}: was {asked[key]!r}, now {now[key]!r}" for key in sorted(changed)]
 
 
-def _refusal(request: TrainRequest, setting_changes: list[str], data_changes: list[str]) -> UserError:
+def _refusal(
+    request: TrainRequest, setting_changes: list[str], data_changes: list[str], is_complete: bool
+) -> UserError:
     differences = [*setting_changes, *(f"the data: {change}" for change in data_changes)]
     listing = "".join(f"\n  {difference}" for difference in differences)
-    advice = "Restore these to resume it."
-    if data_changes:
+    has_work_left = request.eval_only or not is_complete
+    advice = "Restore these to resume it." if has_work_left else "That run is complete."
+    if data_changes and has_work_left:
         advice += " To go on with the images as they are now, pass --accept-changed-data."
     return UserError(
         f"{request.config.train.output_dir} holds a run that differs from this one:{listing}\n{advice} For a new run, "

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import secrets
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -23,7 +24,9 @@ BEST_TEACHER = "best_teacher_checkpoint.pth"
 REPORT = "report.html"
 PICTURES = ".pictures"  # hidden, so that a dataset which contains the run does not take them in
 IMAGE_NAMES = ".image_names"
+START_AFRESH = ".start_afresh"  # there from the submission of a job with --no-resume until that has taken effect
 
+_MARKER_PREFIX = ".in-use-"
 _CONFIG_FILES = ("config.yaml", "config.resolved.yaml")
 _CONFIG_HEADER = "# The settings of this run, written by dinov2_win at every start.\n"
 # By pattern, since the user may have an `eval` or `logs` of their own there.
@@ -42,25 +45,32 @@ _WORK = (
 
 
 @contextlib.contextmanager
-def claimed(folder: Path, resume: bool, needed: Sequence[str]) -> Iterator[None]:
+def claimed(folder: Path, resume: bool, needed: Sequence[str]) -> Iterator[Path]:
     """Hold the folder for one run, after moving aside any earlier work that this run would overwrite.
 
     The system releases the lock when this process ends, however it does. `needed` names the weights that it reads.
+    The block gets a marker: a file that tells this folder from whatever is at its path while its drive is away.
     """
     lock = filelock.FileLock(folder / ".lock")
     try:
         lock.acquire(timeout=2)  # a run that was just killed needs a moment to let go
     except filelock.Timeout:
         raise UserError(f"Another run is using {folder}. Stop it, or choose another --output-dir.") from None
+    marker = folder / f"{_MARKER_PREFIX}{secrets.token_hex(4)}"
     try:
         # Weights without a checkpoint cannot be resumed, and a fresh start would overwrite them.
         has_checkpoint = bool(checkpoints.saved_folders(folder / CHECKPOINTS))
         if not resume or (not has_checkpoint and _matching(folder, _TEACHERS)):
             _set_aside(folder, needed)
-        _remove_torn_files(folder)
-        yield
+        (folder / START_AFRESH).unlink(missing_ok=True)
+        _remove_leftovers(folder)
+        files.write_atomically(marker, "")
+        yield marker
     finally:
-        lock.release()
+        with contextlib.suppress(OSError):  # The drive may be gone.
+            marker.unlink()
+        with contextlib.suppress(OSError):
+            lock.release()
 
 
 def write_config(folder: Path, config: Config) -> None:
@@ -71,21 +81,27 @@ def write_config(folder: Path, config: Config) -> None:
         files.write_atomically(path, _CONFIG_HEADER + dump_config(config))
 
 
+def has_config(folder: Path) -> bool:
+    """Return whether `written_config` would find a file."""
+    return any(_is_written_by_us(folder / name) for name in _CONFIG_FILES)
+
+
 def written_config(folder: Path) -> Path:
     """Return the file that `write_config` has written in a run's folder."""
     for path in (folder / name for name in _CONFIG_FILES):
-        if path.is_file() and _is_written_by_us(path):
+        if _is_written_by_us(path):
             return path
     raise UserError(f"{folder} is not the folder of a run: it has no config.yaml that `train` wrote.")
 
 
 def _is_written_by_us(config_file: Path) -> bool:
-    return config_file.read_bytes().startswith(_CONFIG_HEADER.encode())
+    return config_file.is_file() and config_file.read_bytes().startswith(_CONFIG_HEADER.encode())
 
 
-def _remove_torn_files(folder: Path) -> None:
-    """Remove the teachers that a kill left half written. They are large, and nothing else would replace them."""
-    for path in _matching(folder, tuple(f"{pattern}.*.partial" for pattern in _TEACHERS)):
+def _remove_leftovers(folder: Path) -> None:
+    """Remove what a kill has left and nothing else would replace: its marker, and half-written teachers."""
+    torn_teachers = (f"{pattern}.*.partial" for pattern in _TEACHERS)
+    for path in _matching(folder, (f"{_MARKER_PREFIX}*", *torn_teachers)):
         with files.best_effort(f"remove {path}"):
             path.unlink()
 

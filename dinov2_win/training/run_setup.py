@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dinov2_win.config import OnResume, ResolvedConfig, flatten, keys_with
+from dinov2_win.config import OnResume, ResolvedConfig, flatten, keys_with, with_values
 from dinov2_win.data.datasets import summary
 from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.distributed.context import DistContext
@@ -48,6 +48,7 @@ class RunSetup:
 
 def set_up_run(dist_ctx: DistContext, request: TrainRequest) -> RunSetup:
     """Resume from the newest intact checkpoint in the output folder, or else begin a new run."""
+    request = _with_inherited_config(dist_ctx, request)
     asked = request.config
     folder = files.writable_folder(asked.train.output_dir)
     with files.best_effort("open the log file"):
@@ -68,9 +69,9 @@ def set_up_run(dist_ctx: DistContext, request: TrainRequest) -> RunSetup:
     else:
         data = data_files.cut(resume.with_fixed_settings(asked, record))
         data_changes = _data_changes(dist_ctx, record, folder, data.train)
-        config = resume.resolve_resumed_run(request, record, data_changes)
+        config = resume.resolve_resumed_run(request, record, saved_values["step"], data_changes)
         tensors = checkpoint.load_tensors() if checkpoint else {}
-        data_is_new = bool(data_changes)
+        data_is_new = bool(data_changes) and not request.eval_only  # An export leaves the run's record alone.
         frozen_teacher = FrozenTeacher.from_record(record["frozen_teacher"]) if "frozen_teacher" in record else None
 
     data_facts = data.describe(config.student.in_chans) if dist_ctx.is_main else {}
@@ -90,6 +91,16 @@ def record_start(setup: RunSetup) -> None:
     names_file = setup.folder / run_folder.IMAGE_NAMES
     if setup.data_is_new or not names_file.exists():
         data_record.write_names(names_file, setup.data.train)
+
+
+def _with_inherited_config(dist_ctx: DistContext, request: TrainRequest) -> TrainRequest:
+    """Give a machine that lacks the config file the main rank's values, except for what either command line sets."""
+    untyped = {key: value for key, value in flatten(request.config).items() if key not in request.cli_keys}
+    from_main = dist_ctx.broadcast_object(untyped)
+    if not request.inherits_config:
+        return request
+    inherited = {key: value for key, value in from_main.items() if key not in request.cli_keys}
+    return dataclasses.replace(request, config=with_values(request.config, inherited))
 
 
 def _data_changes(dist_ctx: DistContext, record: dict[str, Any], folder: Path, dataset: Dataset) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from dinov2_win.data.corrupt_images import CorruptImageReport
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.system import files, hardware, waiting
+from dinov2_win.system import drives, files, hardware, waiting
 from dinov2_win.training import run_folder, train_state
 from dinov2_win.training.checkpointer import Checkpointer
 from dinov2_win.training.metrics import MetricsLogger, build_sinks, read_rows
@@ -15,6 +15,7 @@ from dinov2_win.training.online_eval import OnlineEvaluator
 from dinov2_win.training.planner import Planner
 from dinov2_win.training.progress import Progress
 from dinov2_win.training.request import TrainRequest
+from dinov2_win.training.resume import CompleteOnOtherData
 from dinov2_win.training.run_setup import RunSetup, record_start, set_up_run
 from dinov2_win.training.step_runner import StepRunner, StoppedBetweenSteps
 from dinov2_win.training.train_step import TrainStep
@@ -28,8 +29,16 @@ log = logging.getLogger(__name__)
 
 def train(dist_ctx: DistContext, request: TrainRequest) -> bool:
     """Do one rank's part of the `train` command. Return False if the run was interrupted before its end."""
-    trainer = Trainer(dist_ctx, set_up_run(dist_ctx, request))
-    with contextlib.closing(trainer.metrics):
+    with contextlib.ExitStack() as stack:
+        if request.marker:
+            stack.enter_context(drives.guarding(request.marker, request.config.data.wait_seconds))
+        try:
+            setup = set_up_run(dist_ctx, request)
+        except CompleteOnOtherData as notice:
+            log.warning("%s", notice)
+            return True
+        trainer = Trainer(dist_ctx, setup)
+        stack.callback(trainer.metrics.close)
         if request.eval_only:
             trainer.export_teacher(trainer.folder / "eval" / f"manual_{trainer.step}" / TEACHER_FILE)
             return True
@@ -63,6 +72,10 @@ class Trainer:
         else:
             train_state.initialize(self.train_step, setup.tensors)
         self.evaluator.find_best_teacher()
+        # Other validation images have no scores until a step is taken, so a new report would lack the verdict.
+        saved_histories = setup.saved_values["histories"] if setup.saved_values else {}
+        self._has_new_history = bool(self.evaluator.state_dict().keys() - saved_histories.keys())
+        self._first_step = self.step
 
         self.checkpointer = Checkpointer(dist_ctx, self.folder / run_folder.CHECKPOINTS, config, self.step)
         sinks = build_sinks(config, self.folder, self.run_id, self.step) if dist_ctx.is_main else []
@@ -168,9 +181,11 @@ class Trainer:
         self.metrics.log(self.step - 1, metrics | batch_size | scores)
 
     def _update_report(self) -> None:
-        if self.dist_ctx.is_main:
+        would_lose_verdict = self._has_new_history and self.step == self._first_step
+        if self.dist_ctx.is_main and not (would_lose_verdict and (self.folder / run_folder.REPORT).exists()):
             with files.best_effort("update the report"):
-                rows = read_rows(self.folder / run_folder.METRICS)
+                metrics_file = self.folder / run_folder.METRICS
+                rows = drives.patiently(metrics_file, lambda: read_rows(metrics_file))
                 self.report.write(self.step, self.evaluator.verdict(), self.evaluator.class_tables(), rows)
 
     def _save_before_failing(self) -> None:

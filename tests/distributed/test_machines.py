@@ -56,6 +56,18 @@ def test_nodes_that_differ_are_refused(photos, other_photos, tmp_path):
         assert "optim.base_lr: 0.02 on rank 0, 0.5 on rank 1" in said
 
 
+@pytest.mark.slow
+def test_only_the_first_node_needs_the_run_that_is_extended(finished_run):
+    shutil.copytree(finished_run, "first/run")
+    Path("second").mkdir()
+    where = ("--nnodes", 2, "--dist-url", f"127.0.0.1:{free_port()}", "--node-rank")
+    extend = command_line("train", "--extend", "run", "--steps", 1, "--device", "cpu", "evaluation.knn_every=0", *where)
+    with background([*extend, "0"], "output", cwd="first") as first:
+        assert "1 steps of 12 images" in run([*extend, "1"], cwd="second")
+        assert first.wait(120) == 0
+    assert len(metrics("first/run-extended")) == 1
+
+
 def test_a_node_alone_gives_up_with_advice(photos):
     output = run(node(1, f"127.0.0.1:{free_port()}", photos, "parallel.timeout=3"), status=1)
     assert "Waiting for node 0" in output
@@ -74,6 +86,20 @@ def test_inside_a_process_group_that_exists(photos, finished_run, tmp_path):
     url = (tmp_path / "meeting").as_uri()
     torch.multiprocessing.start_processes(inside_a_group, (url, arguments), nprocs=2, start_method=start_method())
     np.testing.assert_allclose(losses("run"), losses(finished_run), atol=2e-5)
+
+
+def inside_a_group_in_its_own_folder(rank, url, arguments):
+    os.chdir(f"node{rank}")
+    inside_a_group(rank, url, arguments)
+
+
+def test_a_rank_without_the_extended_run_gets_its_settings_from_the_first(finished_run, tmp_path):
+    shutil.copytree(finished_run, "node0/run")
+    Path("node1").mkdir()
+    arguments = ["--extend", "run", "--steps", "1", "--device", "cpu", "evaluation.knn_every=0"]
+    job = ((tmp_path / "meeting").as_uri(), arguments)
+    torch.multiprocessing.start_processes(inside_a_group_in_its_own_folder, job, nprocs=2, start_method=start_method())
+    assert "1 steps of 12 images" in text("node1/run-extended/logs/log.txt.rank1")
 
 
 class Hosts:

@@ -21,13 +21,13 @@ from helpers import (
     train_here,
     wait_until,
 )
-from run_files import SAME_BATCH, names_in
+from run_files import SAME_BATCH, contents, names_in
 
 from dinov2_win import train
-from dinov2_win.data import availability
 from dinov2_win.data.datasets.opening import open_dataset
 from dinov2_win.errors import RunError
 from dinov2_win.evaluation import features
+from dinov2_win.system import drives
 from dinov2_win.training import trainer
 from dinov2_win.training.train_step import TrainStep
 from dinov2_win.weights.reading import read_weights
@@ -59,7 +59,7 @@ def test_a_folder_that_is_gone_for_a_moment_changes_nothing(workers, photos, fin
     def return_soon(*_):
         threading.Timer(0.3, Path("away").resolve().rename, [data]).start()
 
-    monkeypatch.setattr(availability.log, "warning", return_soon)  # the run warns once it misses the folder
+    monkeypatch.setattr(drives.log, "warning", return_soon)  # the run warns once it misses the folder
     output = train_here(data, "run", SAME_BATCH, f"train.num_workers={workers}")
     assert "is back" in output
     assert "Skipping" not in output
@@ -213,6 +213,28 @@ def test_added_and_removed_images_are_named_and_can_be_accepted(photos):
     assert "Resuming at step 2" in train_here(data, "run", "--accept-changed-data", "--stop-at", 4)
     assert "Resuming at step 4" in train_here(data, "run")  # the new set is the run's own from then on
     assert all(tensor.isfinite().all() for tensor in saved_tensors("run").values())
+
+
+def test_a_finished_run_is_left_alone_when_its_data_has_changed(photos, other_photos, finished_run):
+    def work():
+        return {path: content for path, content in contents("run").items() if "logs" not in path.parts}
+
+    shutil.copytree(finished_run, "run")
+    data = Path(shutil.copytree(photos, "data"))
+    picture(0).save(data / "blue" / "new.jpg")
+    settings = (SAME_BATCH, "--val-data", other_photos)
+    before = work()
+
+    refusal = train_here(data, "run", *settings, status=2)
+    assert "--extend" in refusal
+    assert "--accept-changed-data" not in refusal
+    assert "use --extend" in train_here(data, "run", *settings, "--accept-changed-data")
+    assert work() == before
+
+    train_here(data, "run", *settings, "--accept-changed-data", "--eval-only")
+    assert Path("run/eval/manual_8/teacher_checkpoint.pth").exists()
+    train_here(photos, "run", SAME_BATCH)  # without the images that the verdict is about
+    assert Path("run/report.html").read_bytes() == (finished_run / "report.html").read_bytes()
 
 
 def test_other_pixels_under_the_same_names_and_sizes_are_noticed():

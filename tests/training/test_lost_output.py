@@ -1,0 +1,145 @@
+"""The drive with a run's folder goes away in mid-run, and leaves an empty mount point or a broken link."""
+
+import os
+import threading
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import assert_identical, metrics, train_here, train_on_ranks, wait_until
+from run_files import SAME_BATCH, names_in, tensorboard_events
+
+from dinov2_win.system import drives, files
+from dinov2_win.training import run_folder, trainer
+from dinov2_win.weights import checkpoints
+
+pytestmark = pytest.mark.skipif(os.name == "nt", reason="Windows cannot rename a folder whose lock is held")
+
+
+class Drive:
+    """The folder `mount`, which is empty while its content is away."""
+
+    def __init__(self):
+        self.mount = files.full_path("mount")
+        self.away = files.full_path("away")
+        self.mount.mkdir()
+        self.strays = []
+
+    def unmount(self):
+        self.mount.rename(self.away)
+        self.mount.mkdir()
+
+    def remount(self):
+        self.strays += names_in(self.mount)
+        self.mount.rmdir()
+        self.away.rename(self.mount)
+
+
+@pytest.fixture
+def drive():
+    return Drive()
+
+
+@pytest.fixture
+def returning_drive(drive, monkeypatch):
+    """Return a drive that comes back in the first pause of whoever waits for it."""
+    monkeypatch.setattr(drives, "time", types.SimpleNamespace(sleep=lambda _: drive.remount()))
+    return drive
+
+
+def before_each_call(monkeypatch, owner, name, action):
+    function = getattr(owner, name)
+
+    def act_then_call(*arguments, **options):
+        action()
+        return function(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, act_then_call)
+
+
+@pytest.mark.parametrize("folder", ["mount", "mount/runs/a"])
+def test_every_writer_waits_for_the_drive(folder, returning_drive, photos, other_photos, finished_run, monkeypatch):
+    writers = {
+        trainer.Trainer: "_log export_teacher _update_report",
+        trainer.Checkpointer: "save",
+        trainer.Report: "_keep",
+    }
+    for owner, names in writers.items():
+        for name in names.split():
+            before_each_call(monkeypatch, owner, name, returning_drive.unmount)
+    output = train_here(photos, folder, SAME_BATCH, "--val-data", other_photos, "evaluation.knn_every=4")
+
+    assert returning_drive.strays == []
+    assert "Could not" not in output
+    assert_identical(finished_run, folder)
+    assert names_in(folder) == names_in(finished_run)
+    assert len(tensorboard_events(Path(folder), "total_loss")) == 8
+    assert Path(folder, "logs/log.txt").read_text().count("is gone") == output.count("is back") > 10
+
+
+def test_a_checkpoint_outlasts_the_loss_of_its_drive_at_any_stage(returning_drive, monkeypatch):
+    def tensors():
+        for part in "abc":
+            yield f"{part}.weight", torch.ones(3)
+        returning_drive.unmount()
+
+    marker = returning_drive.mount / "marker"
+    marker.touch()
+    losses = [returning_drive.unmount]
+    before_each_call(monkeypatch, checkpoints, "_read_manifest", lambda: losses and losses.pop(0)())
+    with drives.guarding(marker, seconds=5):
+        saved = checkpoints.write(returning_drive.mount / "checkpoints", 1, {}, tensors(), keep=2)
+    assert saved.name == "step_0000001"
+    assert len(dict(checkpoints.Checkpoint.open(saved).tensors())) == 3
+    assert returning_drive.strays == []
+
+
+@pytest.mark.parametrize("link", ["run", "run/checkpoints"])
+def test_a_linked_share_is_waited_for(link, returning_drive, photos, monkeypatch):
+    Path("mount/share").mkdir()
+    Path(link).parent.mkdir(exist_ok=True)
+    Path(link).symlink_to(returning_drive.mount / "share")
+    before_each_call(monkeypatch, trainer.Checkpointer, "save", returning_drive.unmount)
+    assert "is back" in train_here(photos, "run", "--steps", 1, "evaluation.knn_every=0")
+    assert names_in("run/checkpoints") == ["step_0000001"]
+
+
+def test_a_broken_link_is_named_at_the_start(photos):
+    Path("runs").symlink_to("nowhere")
+    assert "runs is a link to a place that is gone" in train_here(photos, "runs/a", status=2)
+
+
+def test_a_drive_that_stays_away_ends_the_run_and_no_restart_begins_anew(drive, photos, monkeypatch):
+    settings = ("evaluation.knn_every=0", "data.wait_seconds=0", "--max-restarts", 1)
+    train_here(photos, "mount/run", *settings, "--stop-at", 2)
+    with monkeypatch.context() as patch:
+        before_each_call(patch, trainer.Trainer, "_log", drive.unmount)
+        output = train_here(photos, "mount/run", *settings, status=1)
+    assert "its drive is disconnected" in output.rpartition("Error: ")[2]
+    drive.remount()
+    assert drive.strays == []
+    assert "Resuming at step 2" in train_here(photos, "mount/run", *settings, "--stop-at", 3)
+
+
+def test_another_run_under_the_mount_point_is_not_taken_for_this_one(drive):
+    with run_folder.claimed(drive.mount, resume=True, needed=[]) as marker, drives.guarding(marker, seconds=0):
+        drive.unmount()
+        (drive.mount / ".lock").touch()
+        (drive.mount / "config.yaml").write_text("the other run's")
+        with pytest.raises(drives.OutputUnreachable):
+            files.write_atomically(drive.mount / "config.yaml", "this run's")
+
+
+@pytest.mark.slow
+def test_the_wait_is_no_hang_to_the_other_ranks_or_the_launcher(drive, photos):
+    def lose_the_drive():
+        wait_until(lambda: metrics(drive.mount / "run"))
+        drive.unmount()
+        threading.Timer(12, drive.remount).start()
+
+    threading.Thread(target=lose_the_drive, daemon=True).start()
+    settings = ("--steps", 30, "--nproc", 2, "parallel.strategy=fsdp", "parallel.timeout=8", "evaluation.knn_every=0")
+    train_on_ranks(photos, "mount/run", *settings)
+    assert "is back" in Path("mount/run/logs/log.txt").read_text()
+    assert len(metrics("mount/run")) == 30
