@@ -9,9 +9,12 @@ DINOV2_WIN_PYTHON names an interpreter to use as it is, instead of .venv.
 
 import hashlib
 import os
+import re
 import signal
+import ssl
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -26,7 +29,11 @@ sys.path.insert(0, str(ROOT))
 from dinov2_win.cli.startup import INTERRUPTED  # noqa: E402
 from dinov2_win.errors import UserError  # noqa: E402
 from dinov2_win.system import console, gpus, interrupts, processes, windows  # noqa: E402
-from dinov2_win.system.versions import TESTED_TORCH  # noqa: E402
+from dinov2_win.system.versions import TESTED_TORCH, TRITON_OF_TORCH, series  # noqa: E402
+
+# Before 23.2, pip rejects PyTorch's index. From 24.2 it trusts the system's certificates, among them those of a
+# company's proxy, and from 25.2 it resumes a download that was cut.
+PIP = "pip>=25.2"
 
 
 def pip_install(python: str, *arguments: str) -> list[str]:
@@ -34,14 +41,62 @@ def pip_install(python: str, *arguments: str) -> list[str]:
     return [python, "-m", "pip", "install", "--disable-pip-version-check", *arguments]
 
 
-def torch_steps(python: str, index: str | None) -> list[list[str]]:
-    """Return the commands that install torch, from `index` or else from wherever pip looks by itself."""
-    source = ["--index-url", index] if index else []
-    return [
-        # Python 3.11 came with pips that reject PyTorch's index: "inconsistent Name: typing-extensions".
-        pip_install(python, "pip>=23.2"),
-        pip_install(python, *source, TESTED_TORCH, "torchvision"),
-    ]
+def run_step(command: list[str]) -> None:
+    """Run one step of set-up, whose failure ends it."""
+    if subprocess.run(command, cwd=ROOT).returncode:
+        raise UserError(f"Set-up failed at: {' '.join(command)}\nFix what is reported above, and run this again.")
+
+
+def answer_of(*command: str) -> str:
+    """Return what a command prints, or an empty string if it fails or does not exist."""
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+    except FileNotFoundError:
+        return ""
+    return "" if done.returncode else done.stdout.decode(errors="replace")
+
+
+def upgrade_pip(python: str) -> None:
+    """Install a recent pip. Behind a company's proxy, the old one can fetch it only with the system's certificates."""
+    try:
+        run_step(pip_install(python, PIP))
+    except UserError:
+        certificates = ssl.create_default_context().get_ca_certs(binary_form=True)
+        if not certificates:
+            raise
+        print("Trying again with this computer's own certificates.")
+        with tempfile.TemporaryDirectory() as folder:
+            bundle = Path(folder, "certificates.pem")
+            bundle.write_text("".join(map(ssl.DER_cert_to_PEM_cert, certificates)), encoding="ascii")
+            run_step(pip_install(python, "--cert", str(bundle), PIP))
+
+
+def index_options(index: str | None) -> list[str]:
+    """Return pip's options for taking packages from `index`, or else from wherever it looks by itself."""
+    return ["--index-url", index] if index else []
+
+
+def torch_step(python: str, index: str | None, requirement: str = TESTED_TORCH) -> list[str]:
+    """Return the command that installs torch."""
+    return pip_install(python, *index_options(index), requirement, "torchvision")
+
+
+def published_series(python: str, package: str, index: str | None = None) -> set[str]:
+    """Return the releases of `package`, such as "2.14", that have a wheel for the interpreter `python`."""
+    answer = answer_of(python, "-m", "pip", "index", "versions", "--only-binary=:all:", *index_options(index), package)
+    listed = re.search(r"Available versions: (.*)", answer)
+    return {series(version.strip()) for version in listed[1].split(",")} if listed else set()
+
+
+def choose_torch(python: str, index: str | None, cards: Sequence[gpus.GPU]) -> str:
+    """Return the requirement for torch. Cards on Windows get the newest that triton-windows has caught up with."""
+    needs_triton = windows.WINDOWS and cards
+    if not needs_triton or answer_of(python, "-m", "pip", "show", "torch"):  # An installed torch stays.
+        return TESTED_TORCH
+    torches = published_series(python, "torch", index)
+    tritons = published_series(python, "triton-windows")
+    paired = [torch for torch, triton in TRITON_OF_TORCH.items() if torch in torches and triton in tritons]
+    return f"torch=={paired[-1]}.*" if paired else TESTED_TORCH
 
 
 def add_triton(python: str, cards: Sequence[gpus.GPU]) -> None:
@@ -50,16 +105,33 @@ def add_triton(python: str, cards: Sequence[gpus.GPU]) -> None:
         subprocess.run([python, "-m", "dinov2_win.system.triton_windows"], cwd=ROOT)
 
 
+def base_interpreter(folder: Path, python: str) -> str | None:
+    """Return the Python that the environment in `folder` was made from, or None if that is gone or replaced."""
+    question = "import sys; print(sys.version.split()[0], sys._base_executable, sep='\\n')"
+    answer = answer_of(python, "-I", "-S", "-X", "utf8", "-c", question).splitlines()
+    settings = folder / "pyvenv.cfg"
+    if len(answer) != 2 or not settings.exists():
+        return None
+    version, base = answer
+    made_with = re.search(r"(?m)^version\w* *= *(\d+\.\d+)", settings.read_text("utf-8", errors="replace"))
+    return None if made_with and made_with[1] != series(version) else base
+
+
 def environment(for_tests: bool) -> str:
-    """Return the interpreter in .venv. A setup that was cut short, or that setup.cfg has outdated, is redone."""
+    """Return the interpreter in .venv. A setup that was cut short, is outdated or has lost its Python is redone."""
     folder = ROOT / ".venv"
     python = str(folder / ("Scripts/python.exe" if windows.WINDOWS else "bin/python"))
+    base = base_interpreter(folder, python)
+    if base is None and (folder / "pyvenv.cfg").exists():
+        print(f"The Python that {folder} was made from is gone or replaced, so it is made again.")
+        run_step([sys.executable, "-m", "venv", "--clear", "--without-pip", str(folder)])
+
     digest = hashlib.sha256((ROOT / "setup.cfg").read_bytes() + os.fsencode(ROOT)).hexdigest()[:12]
     # A finished setup leaves one of these marker files.
     ready = folder / f"ready-{digest}"
     ready_for_tests = folder / f"ready-{digest}-dev"
     marker = ready_for_tests if for_tests else ready
-    if marker.exists() or ready_for_tests.exists():
+    if base and (marker.exists() or ready_for_tests.exists()):
         return python
 
     trouble = gpus.driver_trouble()
@@ -69,12 +141,14 @@ def environment(for_tests: bool) -> str:
     cards = gpus.find_gpus()
     # On Windows, the package that pip finds by itself cannot use a GPU.
     index = gpus.torch_index(cards) if cards else None
-    steps = [] if ready.exists() else [[sys.executable, "-m", "venv", str(folder)]]
-    steps += torch_steps(python, index)
-    steps.append(pip_install(python, "-e", ".[dev]" if for_tests else "."))
-    for step in steps:
-        if subprocess.run(step, cwd=ROOT).returncode:
-            raise UserError(f"Set-up failed at: {' '.join(step)}\nFix what is reported above, and run this again.")
+    if notice := gpus.left_out_notice(cards):
+        print(notice)
+    if not (base and ready.exists()):
+        # The packages that are there suit only the Python that installed them, which need not be this one.
+        run_step([base or sys.executable, "-m", "venv", str(folder)])
+    upgrade_pip(python)
+    run_step(torch_step(python, index, choose_torch(python, index, cards)))
+    run_step(pip_install(python, "-e", ".[dev]" if for_tests else "."))
     add_triton(python, cards)
     marker.touch()
     return python

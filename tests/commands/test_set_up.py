@@ -1,13 +1,13 @@
 """What set-up installs, and the Pythons that it starts from."""
 
 import configparser
-import ensurepip
 import functools
 import http.server
 import importlib.metadata
 import importlib.util
 import os
 import shutil
+import ssl
 import sys
 import sysconfig
 import threading
@@ -20,6 +20,7 @@ import yaml
 from helpers import ROOT, metrics, run, train_arguments
 from packaging.requirements import Requirement
 
+from dinov2_win.errors import UserError
 from dinov2_win.system import gpus, triton_windows
 from dinov2_win.system.versions import TESTED_TORCH
 
@@ -33,11 +34,6 @@ def load_bootstrap():
     return bootstrap
 
 
-def torch_steps(python, index):
-    """Return the commands with which set-up installs torch from `index`."""
-    return load_bootstrap().torch_steps(str(python), index)
-
-
 def conda_dependencies():
     """Return what environment.yml asks of conda, and the lines that it gives to pip."""
     *packages, section = yaml.safe_load((ROOT / "environment.yml").read_text())["dependencies"]
@@ -45,7 +41,7 @@ def conda_dependencies():
 
 
 def test_every_set_up_asks_for_the_tested_torch():
-    assert TESTED_TORCH in torch_steps("python", None)[-1]
+    assert TESTED_TORCH in load_bootstrap().torch_step("python", None)
 
     _, pip_lines = conda_dependencies()
     [requirements_file] = [line.removeprefix("-r ") for line in pip_lines if line.startswith("-r ")]
@@ -99,9 +95,10 @@ def test_set_up_gets_the_tested_torch_from_an_old_pip(tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
-            upgrade_pip, install_torch = torch_steps(python, f"http://127.0.0.1:{server.server_port}")
+            bootstrap = load_bootstrap()
+            install_torch = bootstrap.torch_step(str(python), f"http://127.0.0.1:{server.server_port}")
             assert "inconsistent Name" in run(install_torch, status=1, env=only_that_index)
-            run(upgrade_pip)
+            bootstrap.upgrade_pip(str(python))
             assert "torch-2.12.0" in run(install_torch, env=only_that_index).splitlines()[-1]
         finally:
             server.shutdown()
@@ -186,6 +183,120 @@ def desktop(empty_environment, tmp_path, monkeypatch):
     return Desktop(tmp_path / "checkout", monkeypatch)
 
 
+def test_a_fresh_set_up_takes_the_newest_torch_that_has_a_triton(desktop):
+    """Torch 2.16 has no Triton yet, and the index lacks 2.14, which has the newest."""
+    for version in ("2.11.0+cu130", "2.13.0+cu130"):
+        publish(desktop.index, "torch", version)
+    choose = functools.partial(desktop.bootstrap.choose_torch, str(desktop.python), None)
+    assert choose(CARDS) == "torch==2.13.*"
+    assert choose(()) == TESTED_TORCH
+
+    desktop.put("torch", "2.16.0")
+    assert choose(CARDS) == TESTED_TORCH
+
+
+def test_set_up_takes_the_build_for_the_newest_card_and_names_the_other(tmp_path, monkeypatch, capsys):
+    cards = (gpus.GPU("GT 1030", 2048, "581.15", 6.1), gpus.GPU("RTX 5090", 32607, "581.15", 12.0))
+    monkeypatch.setattr(gpus, "find_gpus", lambda: cards)
+    shutil.copy(ROOT / "setup.cfg", tmp_path)
+    (tmp_path / ".venv").mkdir()
+    steps = []
+    bootstrap = load_bootstrap()
+    bootstrap.ROOT = tmp_path
+    bootstrap.run_step = steps.append  # They would download gigabytes.
+    bootstrap.add_triton = lambda *_: None
+
+    bootstrap.environment(for_tests=False)
+    assert any("https://download.pytorch.org/whl/cu130" in step for step in steps)
+    assert "leaves out the GT 1030" in capsys.readouterr().out
+
+
+@pytest.mark.windows
+@pytest.mark.parametrize("change", ["none", "removed", "another version"])
+def test_an_environment_is_made_again_only_when_its_python_is_replaced(change, tmp_path):
+    shutil.copy(ROOT / "setup.cfg", tmp_path)
+    bootstrap = load_bootstrap()
+    bootstrap.ROOT = tmp_path
+    run_step = bootstrap.run_step
+    # The environment is real, but nothing is installed in it.
+    bootstrap.run_step = lambda step: "venv" in step and run_step([*step, "--without-pip"])
+    bootstrap.add_triton = lambda *_: None
+    python = Path(bootstrap.environment(for_tests=False))
+    package = tmp_path / ".venv" / "package"
+    package.touch()
+
+    settings = tmp_path / ".venv" / "pyvenv.cfg"
+    if change == "another version":
+        settings.write_text(
+            settings.read_text().replace(f"version = {sysconfig.get_python_version()}", "version = 3.9")
+        )
+    elif change == "removed" and os.name == "nt":
+        settings.write_text(settings.read_text().replace("home = ", "home = C:\\gone\nformer = "))
+    elif change == "removed":
+        python.unlink()
+        python.symlink_to(tmp_path / "gone")
+
+    run([bootstrap.environment(for_tests=False), "-c", "pass"])
+    assert package.exists() == (change == "none")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="newer Pythons' pips trust the system's certificates")
+def test_an_old_pip_is_upgraded_behind_a_companys_proxy(desktop, tmp_path, monkeypatch):
+    """Such a proxy signs every site with a certificate that only the system trusts."""
+    request = "req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=a -addext subjectAltName=IP:127.0.0.1"
+    run(["openssl", *request.split()])
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain("cert", "key")
+    publish(tmp_path / "proxied", "pip", "25.2")
+    for name in ("PIP_NO_INDEX", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PIP_RETRIES", "0")
+
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "proxied")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("PIP_INDEX_URL", f"https://127.0.0.1:{server.server_port}")
+        try:
+            with pytest.raises(UserError):
+                desktop.bootstrap.upgrade_pip(str(desktop.python))
+            monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))  # which the system's defaults include
+            desktop.bootstrap.upgrade_pip(str(desktop.python))
+        finally:
+            server.shutdown()
+    assert (desktop.library / "pip-25.2.dist-info").is_dir()
+
+
+# Makes the real Python report the version in a variable, and stop at the script that the batch file gives it.
+OTHER_VERSION = """
+import os, sys
+sys.version_info = (3, int(os.environ["MINOR"]), 0)
+if sys.argv[0].endswith("bootstrap.py"):
+    print("chose", os.environ["MINOR"], flush=True)
+    os._exit(0)
+"""
+
+
+@pytest.mark.windows
+@pytest.mark.skipif(os.name != "nt", reason="runs a batch file")
+@pytest.mark.parametrize(
+    ("on_path", "known_to_py", "expected"),
+    [(12, 14, "chose 12"), (15, 13, "chose 13"), (10, 15, "chose 15"), (10, 10, "was not found")],
+)
+def test_the_batch_file_prefers_a_python_that_has_a_triton(on_path, known_to_py, expected, tmp_path):
+    Path("sitecustomize.py").write_text(OTHER_VERSION)
+    Path("python.bat").write_text(f'@set MINOR={on_path}\n@"{sys.executable}" %*\n')
+    is_unknown = f'@if not "%1"=="-3" if not "%1"=="-3.{known_to_py}" exit /b 103'
+    Path("py.bat").write_text(f'{is_unknown}\n@set MINOR={known_to_py}\n@"{sys.executable}" %2 %3\n')
+    environment = {name: value for name, value in os.environ.items() if name != "DINOV2_WIN_PYTHON"}
+    environment |= {"PATH": str(tmp_path), "PYTHONPATH": str(tmp_path)}
+
+    status = 0 if expected.startswith("chose") else 2
+    assert expected in run(f'"{ROOT / "scripts" / "dinov2-win.bat"}"', status, shell=True, env=environment)
+
+
 def test_every_tested_torch_has_its_triton():
     tested = Requirement(TESTED_TORCH).specifier.filter(f"2.{minor}" for minor in range(100))
     assert list(triton_windows.TRITON_OF_TORCH) == list(tested)
@@ -249,8 +360,7 @@ def test_set_up_builds_no_triton_and_its_advice_works_once_there_is_a_wheel(desk
 
 @pytest.mark.slow
 def test_an_earlier_environment_tries_triton_once_and_is_ready_without_it(desktop, capfd):
-    if ensurepip.version() not in Requirement("pip>=23.2").specifier:
-        pytest.skip("set-up would download a newer pip")
+    desktop.bootstrap.PIP = "pip"  # The local index has no newer one.
     desktop.put("torch", "2.15.0+cu130")
     (desktop.root / ".venv" / "ready-0123456789ab").touch()  # left by a set-up with another setup.cfg
     shutil.copy(ROOT / "setup.cfg", desktop.root)
