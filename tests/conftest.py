@@ -2,19 +2,23 @@
 
 import compileall
 import gc
+import importlib.util
 import os
 import signal
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, class_folders, train_here
-from hypothesis import settings
 
 from dinov2_win.system import logs
 
-settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
-settings.load_profile("quick")
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import settings
+
+    settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
+    settings.load_profile("quick")
 
 # Tests run side by side, and start processes of their own.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -31,6 +35,28 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--require-cards", action="store_true", help="without a card, fail CUDA tests instead of skipping")
+    parser.addoption("--allow-missing", action="store_true", help="skip the test files that import a missing package")
+
+
+class ModuleWithOptionalImports(pytest.Module):
+    """A test file that is skipped if the tests' own code imports a missing package. The product's must all be there."""
+
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            cause = error.__cause__
+            if isinstance(cause, ModuleNotFoundError) and not cause.name.startswith("dinov2_win"):
+                importer = Path(traceback.extract_tb(cause.__traceback__)[-1].filename)
+                if importer.is_relative_to(ROOT / "tests"):
+                    pytest.skip(f"{self.path.name} needs {cause.name}")
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    if parent.config.getoption("--allow-missing"):
+        return ModuleWithOptionalImports.from_parent(parent, path=module_path)
+    return None
 
 
 def pytest_collection_finish():
