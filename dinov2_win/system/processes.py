@@ -49,9 +49,8 @@ def run_at_full_speed() -> None:
     """Keep Windows from slowing this process, and moving it to efficiency cores, while its console is minimized."""
     if sys.platform == "win32":
         kernel = ctypes.WinDLL("kernel32")
-        if hasattr(kernel, "SetProcessInformation"):  # Wine 8 lacks it.
-            process = ctypes.c_void_p(_CURRENT_PROCESS)
-            kernel.SetProcessInformation(process, _PROCESS_POWER_THROTTLING, _NOT_THROTTLED, len(_NOT_THROTTLED))
+        process = ctypes.c_void_p(_CURRENT_PROCESS)
+        kernel.SetProcessInformation(process, _PROCESS_POWER_THROTTLING, _NOT_THROTTLED, len(_NOT_THROTTLED))
 
 
 @contextlib.contextmanager
