@@ -13,9 +13,20 @@ from dinov2_win.diagnostics.machine import describe_machine
 from dinov2_win.diagnostics.measurement import format_table
 from dinov2_win.diagnostics.suite import DEFAULT_SECTIONS, SECTIONS, Suite, as_projections
 from dinov2_win.errors import UserError
-from dinov2_win.system import files, gpus
+from dinov2_win.system import files, gpus, outputs
 
 JSON_VERSION = 1
+
+
+def _holds_figures(path: Path) -> bool:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError:
+        return False
+    return isinstance(content, dict) and list(content)[:2] == ["version", "machine"]
+
+
+_FIGURES = outputs.Kind("a benchmark's figures", _holds_figures, "Choose another --json.")
 
 
 def build_parser() -> Parser:
@@ -37,6 +48,7 @@ def main(argv: list[str]) -> None:
     args = build_parser().parse_intermixed_args(argv)
     from_file, from_cli = read_layers(args)
     json_path = files.writable_file(args.json, (".json",))
+    outputs.check_replaceable(json_path, _FIGURES)
     config = build_config(from_file, from_cli)
     check_image_settings(config)
     if preset_name(args.config) == "distill" and not config.distill.teacher:
@@ -58,7 +70,7 @@ def main(argv: list[str]) -> None:
         print("These cards are simulated. Their times are projections, and not measurements of a GPU.")
 
     results: dict[str, object] = {"version": JSON_VERSION, "machine": machine, "simulated": is_simulated}
-    with files.scratch_folder() as scratch:
+    with outputs.claimed(json_path, _FIGURES), files.scratch_folder() as scratch:
         suite = Suite(config, from_cli, device, ranks, rounds=args.rounds or default_rounds, scratch=Path(scratch))
         for name in args.only or DEFAULT_SECTIONS:
             rows = SECTIONS[name](suite)

@@ -1,5 +1,6 @@
 """Write the features of a folder's images, with their file names."""
 
+import contextlib
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,8 +11,9 @@ from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, p
 from dinov2_win.config.schema import MAX_BATCH_SIZE
 from dinov2_win.data.datasets.specs import check_output_is_not_a_source, locate
 from dinov2_win.evaluation.options import EmbedOptions
+from dinov2_win.evaluation.output_kinds import FEATURES
 from dinov2_win.launch.launcher import Launch, launch
-from dinov2_win.system import files
+from dinov2_win.system import files, outputs
 from dinov2_win.weights.locate import locate_weights
 
 if TYPE_CHECKING:
@@ -41,14 +43,19 @@ def embed(options: EmbedOptions, launch_options: Launch) -> None:
     locate(options.data)
     path = files.writable_file(options.output, (".npz",) if options.patches else (".npz", ".csv"))
     check_output_is_not_a_source(options.output, options.data)
+    outputs.check_replaceable(path, FEATURES)
     locate_weights(options.weights)  # Any download happens here, since in a rank it would look like a hang.
     launch(_embed_on_rank, options, path, options=launch_options)
 
 
 def _embed_on_rank(dist_ctx: "DistContext", options: EmbedOptions, path: Path) -> None:
-    from dinov2_win.evaluation.embedding import write_embeddings  # This imports torch, which only the ranks need.
+    # These import torch, which only the ranks need.
+    from dinov2_win.evaluation.embedding import write_embeddings
+    from dinov2_win.evaluation.setup import within_free_memory
 
-    write_embeddings(dist_ctx, options, path)
+    claim = outputs.claimed(path, FEATURES) if dist_ctx.is_main else contextlib.nullcontext()
+    with claim, within_free_memory(dist_ctx):
+        write_embeddings(dist_ctx, options, path)
 
 
 def build_parser() -> Parser:

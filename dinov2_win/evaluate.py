@@ -22,6 +22,7 @@ from dinov2_win.evaluation.options import (
 )
 from dinov2_win.launch.launcher import Launch, launch
 from dinov2_win.system import files
+from dinov2_win.system.output_names import paths_inside
 from dinov2_win.weights.locate import locate_weights
 
 if TYPE_CHECKING:
@@ -63,9 +64,12 @@ def _prepare(options: EvaluateOptions) -> Path:
 
 
 def _evaluate_on_rank(dist_ctx: "DistContext", options: EvaluateOptions, folder: Path) -> None:
-    from dinov2_win.cli import evaluating  # This imports torch, which only the ranks need.
+    # These import torch, which only the ranks need.
+    from dinov2_win.cli import evaluating
+    from dinov2_win.evaluation.setup import within_free_memory
 
-    evaluating.evaluate(dist_ctx, options, folder)
+    with within_free_memory(dist_ctx):
+        evaluating.evaluate(dist_ctx, options, folder)
 
 
 def build_parser() -> Parser:
@@ -151,11 +155,12 @@ def _read_options(args: argparse.Namespace) -> EvaluateOptions:
     if bool(args.data) == bool(args.train_data or args.val_data) or bool(args.train_data) != bool(args.val_data):
         raise UserError("Give either --data, or both --train-data and --val-data.")
     protocol = read_protocol(args)
+    (usual_folder,) = paths_inside(Path("runs"), [f"{protocol.name}-{files.full_path(args.weights).stem}"])
     return EvaluateOptions(
         weights=args.weights,
         train_data=args.data or args.train_data,
         val_data=ScoredData(args.data or args.val_data, args.metric_type, args.val_class_mapping_fpath),
-        output_dir=args.output_dir or str(Path("runs", f"{protocol.name}-{files.full_path(args.weights).stem}")),
+        output_dir=args.output_dir or str(usual_folder),
         protocol=protocol,
         baseline=args.baseline,
         is_one_dataset=bool(args.data),

@@ -1,7 +1,5 @@
 """Label new images, or write their masks, with the model that `evaluate` has left in its folder."""
 
-import contextlib
-import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,14 +11,13 @@ from dinov2_win.config.schema import MAX_BATCH_SIZE
 from dinov2_win.data.datasets.specs import check_output_is_not_a_source, locate
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.options import PredictOptions
+from dinov2_win.evaluation.output_kinds import PREDICTIONS, PREDICTIONS_FILE
 from dinov2_win.evaluation.results import locate_predictor
 from dinov2_win.launch.launcher import Launch, launch
-from dinov2_win.system import files
+from dinov2_win.system import files, outputs
 
 if TYPE_CHECKING:
     from dinov2_win.distributed.context import DistContext
-
-_OWN_HEADER = re.compile(rb"\xef\xbb\xbffile,(frame,)?(x,y,)?(label,probability|mask)\r\n")
 
 
 @command
@@ -38,25 +35,21 @@ def predict(options: PredictOptions, launch_options: Launch) -> None:
     """Check the input, and predict on the ranks that `launch_options` describes."""
     locate(options.data)
     check_output_is_not_a_source(options.output, options.data)
-    if files.full_path(options.output).suffix.lower() in (".xlsx", ".json", ".txt", ".npz", ".png"):
+    output = files.full_path(options.output)
+    if output.suffix.lower() in (".xlsx", ".json", ".txt", ".npz", ".png"):
         raise UserError(f"--output takes a .csv file or a folder, and not {options.output}.")
-    _check_no_table_is_lost(files.full_path(options.output))
-    launch(_predict_on_rank, options, locate_predictor(options.model), options=launch_options)
+    table = output if output.suffix.lower() == ".csv" else output / PREDICTIONS_FILE
+    outputs.check_replaceable(table, PREDICTIONS)
+    launch(_predict_on_rank, options, locate_predictor(options.model), table, options=launch_options)
 
 
-def _check_no_table_is_lost(output: Path) -> None:
-    """Replace only a table that has the header which this command writes."""
-    table = output if output.suffix.lower() == ".csv" else output / "predictions.csv"
-    with contextlib.suppress(OSError), table.open("rb") as file:
-        header = file.readline(200)
-        if header and not _OWN_HEADER.fullmatch(header):
-            raise UserError(f"{table} exists, and `predict` did not write it. Choose another --output.")
+def _predict_on_rank(dist_ctx: "DistContext", options: PredictOptions, model_path: Path, table: Path) -> None:
+    # These import torch, which only the ranks need.
+    from dinov2_win.evaluation.prediction import write_predictions
+    from dinov2_win.evaluation.setup import within_free_memory
 
-
-def _predict_on_rank(dist_ctx: "DistContext", options: PredictOptions, model_path: Path) -> None:
-    from dinov2_win.evaluation.prediction import write_predictions  # This imports torch, which only the ranks need.
-
-    write_predictions(dist_ctx, options, model_path)
+    with within_free_memory(dist_ctx):
+        write_predictions(dist_ctx, options, model_path, table)
 
 
 def build_parser() -> Parser:

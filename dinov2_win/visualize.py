@@ -9,7 +9,8 @@ from dinov2_win.cli.data_flags import add_data_options, add_dataset, data_settin
 from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, up_to
 from dinov2_win.distributed.placement import Connection
 from dinov2_win.launch.launcher import Launch, launch
-from dinov2_win.system import files
+from dinov2_win.system import files, outputs
+from dinov2_win.visualization.image_grids import PICTURE
 from dinov2_win.visualization.options import VisualizeOptions
 from dinov2_win.weights.locate import locate_weights
 
@@ -48,15 +49,19 @@ def main(argv: list[str]) -> None:
 def visualize(options: VisualizeOptions, device: str = "auto") -> None:
     """Check the input, and draw the picture on one rank. `device` is "auto", "cuda" or "cpu"."""
     path = files.writable_file(options.output, (".png", ".jpg", ".jpeg"))
+    outputs.check_replaceable(path, PICTURE)
     if options.weights:
         locate_weights(options.weights)  # Any download happens here, since in a rank it would look like a hang.
     launch(_visualize_on_rank, options, path, options=Launch(connection=Connection(device)))
 
 
 def _visualize_on_rank(dist_ctx: "DistContext", options: VisualizeOptions, path: Path) -> None:
-    from dinov2_win.visualization.drawing import write_picture  # This imports torch, which only the rank needs.
+    # These import torch, which only the rank needs.
+    from dinov2_win.evaluation.setup import within_free_memory
+    from dinov2_win.visualization.drawing import write_picture
 
-    write_picture(dist_ctx, options, path)
+    with outputs.claimed(path, PICTURE), within_free_memory(dist_ctx):
+        write_picture(dist_ctx, options, path)
 
 
 def build_parser() -> Parser:

@@ -1,12 +1,15 @@
 """What each rank does for `evaluate`: score the model and any baseline, and write all that was found."""
 
 import dataclasses
+import glob
 import logging
 import math
 from pathlib import Path
 from typing import Any
 
+from dinov2_win.config import with_values
 from dinov2_win.data.datasets import summary
+from dinov2_win.data.datasets.specs import locate
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation import image_tables, results
@@ -16,9 +19,9 @@ from dinov2_win.evaluation.intervals import Interval
 from dinov2_win.evaluation.options import EvaluateOptions, LogRegOptions, SegmentationOptions
 from dinov2_win.evaluation.outcomes import Classification, Gain, describe, describe_balance
 from dinov2_win.evaluation.protocols import ClassificationTask, SegmentationTask, Task
-from dinov2_win.evaluation.segmentation.inference import mask_paths, save_mask
+from dinov2_win.evaluation.segmentation.mask_outputs import mask_paths, save_mask
 from dinov2_win.evaluation.setup import load_for_eval, resources_for
-from dinov2_win.system import files, logs
+from dinov2_win.system import files, logs, outputs
 from dinov2_win.visualization import evaluation_report
 from dinov2_win.visualization.image_grids import as_text, encode
 from dinov2_win.visualization.page import Page, describe_hardware
@@ -33,6 +36,7 @@ _BASELINE_FOLDER = "baseline"  # for its linear probe's progress
 def evaluate(dist_ctx: DistContext, options: EvaluateOptions, folder: Path) -> None:
     """Run the protocol that the options name."""
     logs.log_to_folder(folder, dist_ctx.rank)
+    options = _without_own_pictures(options, folder)
     backbone = _load_backbone(options)
     baseline_backbone = _load_baseline(options, backbone) if options.baseline else None
     channels = backbone.arch.in_chans
@@ -65,7 +69,11 @@ def evaluate(dist_ctx: DistContext, options: EvaluateOptions, folder: Path) -> N
     title = f"{protocol.title} on {Path(files.plain(options.weights)).name}"
     sentences = [*verdict, overlap] if overlap else verdict
     page = evaluation_report.build_page(title, sentences, facts, task.images.val, findings, baseline)
-    _write(options, folder, task, findings, baseline, page)
+    published = results.ResultFiles(folder, protocol.name)
+    with outputs.staging(folder, "evaluate") as stage:  # The earlier model stays until this one is whole.
+        staged = results.ResultFiles(stage, protocol.name)
+        _write(options, staged, task, findings, baseline, page)
+        published.publish(staged)
 
     per_class = findings.outcome.as_results()["per_class"]
     for name in sorted(per_class, key=per_class.get)[:_WORST_CLASSES_SHOWN]:
@@ -74,8 +82,19 @@ def evaluate(dist_ctx: DistContext, options: EvaluateOptions, folder: Path) -> N
         "%s\nDetails: %s\nReport: %s",
         "\n".join(verdict),
         folder / results.LATEST_FILE,
-        results.ResultFiles(folder, protocol.name).report,
+        published.report,
     )
+
+
+def _without_own_pictures(options: EvaluateOptions, folder: Path) -> EvaluateOptions:
+    """If `folder` lies among the images, exclude the masks and pictures that earlier evaluations have left in it."""
+    masks = results.ResultFiles(folder, SegmentationOptions.name).masks
+    sources = [*locate(options.train_data), *locate(options.val_data.spec)]
+    if not masks.exists() or not any(map(folder.is_relative_to, sources)):
+        return options
+    pattern = f"{glob.escape(files.plain(folder))}/*{masks.name}*"  # It also reaches into earlier-<n>.
+    config = with_values(options.config, {"data.exclude": [*options.config.data.exclude, pattern]})
+    return dataclasses.replace(options, config=config)
 
 
 def _load_backbone(options: EvaluateOptions) -> BackboneWeights:
@@ -165,11 +184,13 @@ def _results(
 
 
 def _write(
-    options: EvaluateOptions, folder: Path, task: Task, findings: Findings, baseline: Findings | None, page: Page
+    options: EvaluateOptions,
+    paths: results.ResultFiles,
+    task: Task,
+    findings: Findings,
+    baseline: Findings | None,
+    page: Page,
 ) -> None:
-    paths = results.ResultFiles(folder, options.protocol.name)
-    content = _results(options, findings, baseline, paths.predictor)
-    paths.make_room(content)
     findings.model.save(paths.predictor)
 
     outcome = findings.outcome
@@ -187,4 +208,4 @@ def _write(
             paths.predictions, task.images.val, outcome.indices, findings.ranking, outcome.classes, outcome.labels[:, 0]
         )
     files.write_atomically(paths.report, page.render())
-    paths.publish(content)
+    paths.write_results(_results(options, findings, baseline, paths.predictor))

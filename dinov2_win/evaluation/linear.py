@@ -4,6 +4,7 @@ The ranks divide the backbone's work on each batch. They then all train the same
 no gradients are exchanged.
 """
 
+import contextlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -24,12 +25,11 @@ from dinov2_win.evaluation.metrics import LabeledDataset, LabeledFeatures
 from dinov2_win.evaluation.options import LinearOptions
 from dinov2_win.evaluation.outcomes import Classification
 from dinov2_win.evaluation.predictors import LinearPredictor
-from dinov2_win.evaluation.results import ResultFiles
-from dinov2_win.system import files, hardware, waiting
+from dinov2_win.evaluation.results import PROBE_STATE_FILE, ResultFiles
+from dinov2_win.system import files, hardware, outputs, waiting
 
 log = logging.getLogger(__name__)
 
-STATE_FILE = "linear_classifiers.safetensors"
 _BATCH_SIZE = 128
 _EPOCH_LENGTH = 1250
 _MIN_QUICK_EPOCH_LENGTH = 50
@@ -80,7 +80,7 @@ class Probe:
         self.dist_ctx = extractor.dist_ctx
         self.train = train
         self.settings = settings
-        self.path = folder / STATE_FILE
+        self.path = folder / PROBE_STATE_FILE
         self.step = 0
         (feature_dim,) = extractor.feature_shape(FeatureKind.PROBE)
         sizes = (extractor.model.arch.embed_dim, feature_dim, len(train.classes))
@@ -99,13 +99,12 @@ class Probe:
     def restore(self, resume: bool, initial_classifiers: str | None) -> None:
         """Continue from this probe's own file, or else from `initial_classifiers`, or else from the start."""
         if self.dist_ctx.is_main:  # On several machines, only the first has the files.
-            files.writable_folder(self.path.parent)
             if resume and self.path.exists():
                 self._load(self.path, check_identity=True)
             elif initial_classifiers:
                 self._load(files.full_path(initial_classifiers), check_identity=False)
             if self.step == 0 and self.path.exists():
-                ResultFiles(self.path.parent, LinearOptions.name).keep_earlier_state(self.path)
+                ResultFiles(self.path.parent, LinearOptions.name).keep_earlier_state()
 
         self.step = self.dist_ctx.broadcast_object(self.step)
         for tensor in self.classifiers.tensors().values():
@@ -204,9 +203,13 @@ def evaluate(
     probe: Probe, val: LabeledDataset, test_sets: Mapping[str, LabeledDataset], options: LinearOptions
 ) -> tuple[LinearPredictor, LabeledFeatures, dict[str, Any]]:
     """Train `probe`. Return its best classifier on `val`, the features of `val`, and entries of results.json."""
-    probe.restore(options.resume, options.initial_classifiers)
-    val_features = LabeledFeatures.extract(probe.extractor, val, FeatureKind.PROBE)
-    probe.fit(val_features, options.eval_period)
+    with contextlib.ExitStack() as held:
+        if probe.dist_ctx.is_main:
+            files.writable_folder(probe.path.parent)
+            held.enter_context(outputs.locked(probe.path))
+        probe.restore(options.resume, options.initial_classifiers)
+        val_features = LabeledFeatures.extract(probe.extractor, val, FeatureKind.PROBE)
+        probe.fit(val_features, options.eval_period)
 
     outcomes = probe.outcomes(val_features)
     best = int(np.argmax([outcome.score for outcome in outcomes]))

@@ -1,53 +1,63 @@
 """What each rank does for `predict`: label images, or write their masks, with an evaluation's model."""
 
+import contextlib
 import logging
 from pathlib import Path
 
 import numpy as np
 
 from dinov2_win.config import defaults, flatten, with_values
-from dinov2_win.data.datasets.opening import open_dataset
-from dinov2_win.data.datasets.pieces import BLANK_TILES
+from dinov2_win.data.datasets.dataset import Dataset
+from dinov2_win.data.datasets.opening import open_files
+from dinov2_win.data.datasets.pieces import BLANK_TILES, cut_into_pieces
 from dinov2_win.distributed.agreement import failing_together
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation import image_tables
 from dinov2_win.evaluation.features import FeatureExtractor
 from dinov2_win.evaluation.options import PredictOptions
-from dinov2_win.evaluation.predictors import KnnPredictor, LinearPredictor, Ranking
+from dinov2_win.evaluation.output_kinds import PREDICTIONS
+from dinov2_win.evaluation.predictors import Predictor, Ranking
 from dinov2_win.evaluation.segmentation.inference import write_masks
+from dinov2_win.evaluation.segmentation.mask_outputs import without_predicted_masks
 from dinov2_win.evaluation.setup import resources_for, with_image_settings
 from dinov2_win.evaluation.stored_model import StoredModel
-from dinov2_win.system import files
+from dinov2_win.system import files, outputs
 
 log = logging.getLogger(__name__)
 
 
-def write_predictions(dist_ctx: DistContext, options: PredictOptions, model_path: Path) -> None:
-    """Predict on all ranks, and write a CSV file of labels or a folder of masks."""
+def write_predictions(dist_ctx: DistContext, options: PredictOptions, model_path: Path, table: Path) -> None:
+    """Predict on all ranks, and write the CSV file `table`. It has labels, or lists the masks in its folder."""
     model = StoredModel.load(model_path)
+    head = model.head
+    if not isinstance(head, Predictor) and table == files.full_path(options.output):
+        raise UserError("This model writes a mask for each image, so --output must be a folder.")
     given = flatten(options.config)
     usual = defaults()
     inherited = {key: value for key, value in model.settings.items() if given[key] == usual[key]}
     config = with_values(options.config, inherited)
     backbone = with_image_settings(model.backbone, config)
-    dataset = open_dataset(options.data, config.data, backbone.arch.in_chans)
+    whole_files = without_predicted_masks(open_files(options.data, config.data), table.parent)
+    dataset = cut_into_pieces(whole_files, config.data, backbone.arch.in_chans)
     if blank := dataset.left_out[BLANK_TILES]:
         log.warning("Leaving out %d %s. data.min_tile_contrast=0 keeps the blank ones.", blank, BLANK_TILES)
     extractor = FeatureExtractor(dist_ctx, backbone, resources_for(dist_ctx, config, options.batch_size), config.data)
 
-    head = model.head
-    is_csv = options.output.lower().endswith(".csv")
-    if not isinstance(head, KnnPredictor | LinearPredictor):
-        assert model.legend is not None, "A segmenter is stored with its legend."
-        if is_csv:
-            raise UserError("This model writes a mask for each image, so --output must be a folder.")
-        folder = files.writable_folder(options.output)
-        count = write_masks(extractor, head, model.legend, dataset, folder)
-        log.info("Wrote %d masks to %s.", count, folder)
-        return
+    folder = files.writable_folder(table.parent)
+    with outputs.claimed(table, PREDICTIONS) if dist_ctx.is_main else contextlib.nullcontext():
+        if isinstance(head, Predictor):
+            _write_labels(extractor, head, model.classes, dataset, table)
+        else:
+            assert model.legend is not None, "A segmenter is stored with its legend."
+            count = write_masks(extractor, head, model.legend, dataset, folder)
+            log.info("Wrote %d masks to %s.", count, folder)
 
-    path = files.writable_file(options.output if is_csv else f"{options.output}/predictions.csv", (".csv",))
+
+def _write_labels(
+    extractor: FeatureExtractor, head: Predictor, classes: list[str], dataset: Dataset, path: Path
+) -> None:
+    dist_ctx = extractor.dist_ctx
     rankings = []
     indices = []
     for chunk in extractor.chunks(dataset, np.arange(len(dataset)), head.kind):
@@ -56,5 +66,5 @@ def write_predictions(dist_ctx: DistContext, options: PredictOptions, model_path
                 rankings.append(head.rank(chunk, dist_ctx.device))
                 indices.append(chunk.indices)
     if dist_ctx.is_main:
-        image_tables.write_predictions(path, dataset, np.concatenate(indices), Ranking.join(rankings), model.classes)
+        image_tables.write_predictions(path, dataset, np.concatenate(indices), Ranking.join(rankings), classes)
         log.info("Wrote the labels of %d images to %s.", sum(map(len, indices)), path)

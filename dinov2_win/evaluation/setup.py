@@ -1,7 +1,8 @@
 """Applying the user's settings to the backbone that a command works on, and to how it is run."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from dinov2_win.config import Config
 from dinov2_win.config.validation import check_channel_settings, check_normalization_scale
 from dinov2_win.distributed.context import DistContext
+from dinov2_win.errors import RunError
 from dinov2_win.evaluation.features import Resources
 from dinov2_win.system import hardware
 from dinov2_win.weights.backbone import BackboneWeights
@@ -27,6 +29,23 @@ def with_image_settings(backbone: BackboneWeights, config: Config) -> BackboneWe
     check_channel_settings(config, backbone.arch.in_chans)
     check_normalization_scale(config)
     return dataclasses.replace(backbone, preprocessing=backbone.preprocessing.with_settings(config.data))
+
+
+@contextlib.contextmanager
+def within_free_memory(dist_ctx: DistContext) -> Iterator[None]:
+    """Hold this rank to the video memory that is free, as training does, and explain it if that is too little."""
+    budget = hardware.free_memory(dist_ctx.device, dist_ctx.device_ranks, dist_ctx.local_size)
+    hardware.cap_allocator(dist_ctx.device, budget)
+    try:
+        yield
+    except (torch.OutOfMemoryError, RunError) as error:  # `failing_together` passes on only an error's text.
+        if "CUDA out of memory" not in str(error):
+            raise
+        raise RunError(
+            f"A card ran out of memory, of which {budget / hardware.GIB:.1f} GiB could be used here. Close other "
+            "programs that use it, lower --batch-size or the image size, or pass --device cpu."
+            f"{hardware.commit_advice(budget)}"
+        ) from error
 
 
 def resources_for(dist_ctx: DistContext, config: Config, batch_size: int | None) -> Resources:

@@ -4,11 +4,14 @@ import dataclasses
 import logging
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from dinov2_win.config.validation import check_image_settings, check_normalization_scale
 from dinov2_win.data.channel_statistics import measure_channel_statistics
-from dinov2_win.data.datasets.opening import open_dataset
+from dinov2_win.data.datasets.dataset import Dataset
+from dinov2_win.data.datasets.opening import open_files
+from dinov2_win.data.datasets.pieces import cut_into_pieces
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.features import FeatureExtractor, Resources
@@ -29,18 +32,31 @@ def write_picture(dist_ctx: DistContext, options: VisualizeOptions, path: Path) 
     log.info("Wrote %s.", path)
 
 
+def _open_images(options: VisualizeOptions, channels: int) -> Dataset:
+    """Open the dataset without the picture that is being drawn again, which may lie among its images."""
+    images = open_files(options.data, options.config.data)
+    output = files.full_path(options.output)
+    if output.exists():
+        paths = (images.source(index).path for index in range(len(images)))
+        is_output = np.array([path.endswith(output.name) and Path(path) == output for path in paths])
+        if is_output.all():
+            raise UserError(f"The output {output} is the dataset itself. Choose another name.")
+        images = images.select(~is_output)
+    return cut_into_pieces(images, options.config.data, channels)
+
+
 def _draw_crops(options: VisualizeOptions) -> Image.Image:
     config = options.config
     check_image_settings(config)
     check_normalization_scale(config)
-    dataset = open_dataset(options.data, config.data, config.student.in_chans)
+    dataset = _open_images(options, config.student.in_chans)
     data_settings = measure_channel_statistics(dataset, config.student.in_chans, config.data)
     return samples.crop_grid(dataset, dataclasses.replace(config, data=data_settings), options.count)
 
 
 def _draw_feature_maps(dist_ctx: DistContext, options: VisualizeOptions) -> Image.Image:
     backbone = load_for_eval(options.weights, options.config, options.arch_overrides)
-    dataset = open_dataset(options.data, options.config.data, backbone.arch.in_chans)
+    dataset = _open_images(options, backbone.arch.in_chans)
     extractor = FeatureExtractor(dist_ctx, backbone, Resources())
 
     size = options.image_size or 2 * backbone.preprocessing.image_size

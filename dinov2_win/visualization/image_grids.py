@@ -3,11 +3,16 @@
 import base64
 import io
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
+
+from dinov2_win.system import outputs
 
 _GAP = 4  # pixels between pictures
+_SIGNATURE = "Drawn by dinov2_win"
+_NEARLY_WHITE = 245  # which a gap is, on average, even in a JPEG file
 
 
 def to_image(pixels: np.ndarray) -> Image.Image:
@@ -39,12 +44,38 @@ def image_grid(rows: Sequence[Sequence[Image.Image]]) -> Image.Image:
 
 
 def encode(picture: Image.Image, file_format: str) -> bytes:
-    """Return the content of a "PNG" or "JPEG" file."""
+    """Return the content of a "PNG" or "JPEG" file, with a comment by which it is known as ours."""
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text("comment", _SIGNATURE)
     buffer = io.BytesIO()
-    picture.save(buffer, file_format, quality=90)
+    picture.save(buffer, file_format, quality=90, comment=_SIGNATURE, pnginfo=notes)
     return buffer.getvalue()
 
 
 def as_text(picture: Image.Image) -> str:
     """Return a JPEG file in base 64, as a page embeds it."""
     return base64.b64encode(encode(picture, "JPEG")).decode()
+
+
+def _is_our_picture(path: Path) -> bool:
+    try:
+        image = Image.open(path, formats=["PNG", "JPEG"])
+    except (Image.UnidentifiedImageError, Image.DecompressionBombError):
+        return False
+    with image:
+        if image.info.get("comment") in (_SIGNATURE, _SIGNATURE.encode()):
+            return True
+        # Earlier releases wrote no comment, nor any of the metadata that cameras and editors do.
+        is_bare = image.mode == "RGB" and all(str(key).startswith("jfif") for key in image.info)
+        return is_bare and _has_gap(image)
+
+
+def _has_gap(image: Image.Image) -> bool:
+    """Return whether a white stripe, just as wide as those of `image_grid`, runs through the whole picture."""
+    image.draft("L", None)  # JPEG keeps brightness sharper than color.
+    gray = np.asarray(image.convert("L"))
+    stripe = bytes([False, *[True] * _GAP, False])
+    return any(stripe in (gray.mean(axis) > _NEARLY_WHITE).tobytes() for axis in (0, 1))
+
+
+PICTURE = outputs.Kind("one of our pictures", _is_our_picture)

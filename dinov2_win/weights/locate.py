@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dinov2_win.errors import UserError
-from dinov2_win.system import files
+from dinov2_win.system import files, outputs
 from dinov2_win.weights import checkpoints
 
 log = logging.getLogger(__name__)
@@ -138,8 +138,13 @@ def _download_file(url: str) -> Path:
     """Return the cached copy of `url`, after downloading it if there is none."""
     name = hashlib.sha256(url.encode()).hexdigest()[:16]
     path = files.writable_folder(files.cache_folder() / "weights") / name
-    if path.exists() and _looks_like_weights(path):
-        return path
+    with outputs.locked(path, waits=True):
+        if not (path.exists() and _looks_like_weights(path)):
+            _download(url, path)
+    return path
+
+
+def _download(url: str, path: Path) -> None:
     log.info("Downloading %s.", url)
     try:
         with urllib.request.urlopen(url, timeout=60) as response:
@@ -149,7 +154,6 @@ def _download_file(url: str) -> Path:
     if not _looks_like_weights(path):
         path.unlink()
         raise UserError(f"{url} did not serve a weights file. It may ask to sign in: download it in a browser.")
-    return path
 
 
 def _looks_like_weights(path: Path) -> bool:

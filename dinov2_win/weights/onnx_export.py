@@ -1,10 +1,7 @@
 """Writing a backbone as ONNX, for images of one size in batches of any, and checking it in onnxruntime."""
 
 import contextlib
-import functools
 import logging
-import secrets
-import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,7 +32,7 @@ class _FeaturesAndPatches(nn.Module):
 
 
 def write_onnx(backbone: BackboneWeights, folder: Path) -> None:
-    """Write the model, unless onnxruntime then gives other features than torch."""
+    """Write the model, and raise an error if onnxruntime then gives other features than torch."""
     arch = backbone.arch
     model = _FeaturesAndPatches(backbone.build()).eval()
     images = torch.randn(3, arch.in_chans, arch.image_size, arch.image_size, generator=torch.Generator().manual_seed(0))
@@ -51,17 +48,11 @@ def write_onnx(backbone: BackboneWeights, folder: Path) -> None:
     assert program is not None, "Without a file, the exporter returns its result."
 
     is_large = sum(tensor.nbytes for tensor in backbone.tensors.values()) > _ONE_FILE_BYTES
-    scratch = folder / f".{secrets.token_hex(4)}"  # On Windows, files from a temporary folder would stay private.
     try:
-        scratch.mkdir()
-        program.save(scratch / ONNX_FILE, external_data=is_large)
-        _check(scratch / ONNX_FILE, model, images)
-        for path in scratch.iterdir():
-            files.retry(functools.partial(path.replace, folder / path.name))
+        program.save(folder / ONNX_FILE, external_data=is_large)
     except OSError as error:
         raise UserError(f"Cannot write {folder / ONNX_FILE}: {files.describe(error)}") from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    _check(folder / ONNX_FILE, model, images)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dinov2_win.errors import UserError
+from dinov2_win.system import outputs
 from dinov2_win.weights import hf_layout, timm_layout
 from dinov2_win.weights.backbone import RUN_ID, BackboneWeights
 from dinov2_win.weights.locate import (
@@ -54,7 +55,12 @@ def check_nothing_is_lost(backbone: BackboneWeights, folder: Path, texts: dict[s
     if other_weights:
         raise UserError(f"{folder} holds other weights: {', '.join(other_weights)}. {_ADVICE}")
 
-    users_files = [name for name, text in texts.items() if not _may_replace(folder / name, text, our_texts)]
+    our_texts.update(export_notes(backbone, texts)["files"].items())  # Writing the same again loses nothing.
+
+    def is_ours(path: Path) -> bool:
+        return (path.name, _digest(path.read_bytes())) in our_texts
+
+    users_files = [name for name in texts if not outputs.may_replace(folder / name, is_ours)]
     if users_files:
         raise UserError(f"{folder} has its own {' and '.join(users_files)}, which the export would replace. {_ADVICE}")
 
@@ -99,14 +105,6 @@ def _texts_written_with(path: Path, export: BackboneWeights) -> dict[str, str]:
     else:
         names = [EXAMPLE_FILE, timm_layout.CONFIG_FILE]
     return {name: _digest(path.with_name(name).read_bytes()) for name in names if path.with_name(name).is_file()}
-
-
-def _may_replace(path: Path, new_text: str, our_texts: set[tuple[str, str]]) -> bool:
-    """Return whether the text file is absent, already has `new_text`, or is just as an earlier export wrote it."""
-    if not path.exists():
-        return True
-    digest = _digest(path.read_bytes())
-    return digest == _digest(new_text.encode()) or (path.name, digest) in our_texts
 
 
 def _digest(data: bytes) -> str:

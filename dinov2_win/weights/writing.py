@@ -3,10 +3,11 @@
 import dataclasses
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from dinov2_win.errors import UserError
-from dinov2_win.system.files import write_atomically
+from dinov2_win.system import files, outputs
 from dinov2_win.weights import hf_layout, overwriting, timm_layout
 from dinov2_win.weights.backbone import BackboneWeights, Tensors
 from dinov2_win.weights.locate import (
@@ -19,6 +20,8 @@ from dinov2_win.weights.locate import (
 )
 from dinov2_win.weights.onnx_export import write_onnx
 from dinov2_win.weights.tensor_files import write_safetensors, write_torch_file
+
+_BLOCK_NUMBER = re.compile(r"^((?:backbone\.)?blocks\.)(\d+)")
 
 _EXAMPLE_TEMPLATE = '''"""Loads the backbone in this folder. It takes normalised images: see {settings_file}."""
 
@@ -87,7 +90,10 @@ def export(
         _export_onnx(backbone, folder, overwrite)
         return
     if layout == "hub":
-        tensors = _in_chunks(backbone, block_chunks) if block_chunks else backbone.tensors
+        depth = backbone.arch.depth
+        if block_chunks > depth:
+            raise UserError(f"--block-chunks ({block_chunks}) is more than the model's {depth} blocks.")
+        tensors = in_chunks(backbone.tensors, depth, block_chunks)
         settings = {HUB_SETTINGS_FILE: dataclasses.replace(backbone, notes={}).metadata()}
     else:
         backbone = backbone.with_default_params()
@@ -99,13 +105,12 @@ def export(
     texts[EXAMPLE_FILE] = _EXAMPLE_TEMPLATE.format(arch=backbone.arch, **_EXAMPLE_FIELDS[layout])
 
     backbone = dataclasses.replace(backbone, notes=overwriting.export_notes(backbone, texts))
-    if not overwrite:
-        overwriting.check_nothing_is_lost(backbone, folder, texts)
-
     write_tensors = write_torch_file if layout == "hub" else write_safetensors
-    write_tensors(folder / weights_file(layout), tensors, backbone.metadata())
-    for name, text in texts.items():
-        write_atomically(folder / name, text)
+
+    def write_weights(stage: Path) -> None:
+        write_tensors(stage / weights_file(layout), tensors, backbone.metadata())
+
+    _publish(backbone, write_weights, texts, folder, overwrite)
 
 
 def _export_onnx(backbone: BackboneWeights, folder: Path, overwrite: bool) -> None:
@@ -118,21 +123,35 @@ def _export_onnx(backbone: BackboneWeights, folder: Path, overwrite: bool) -> No
         EXAMPLE_FILE: example,
         ONNX_SETTINGS_FILE: json.dumps(dataclasses.replace(backbone, notes=notes).metadata(), indent=2) + "\n",
     }
-    if not overwrite:
-        overwriting.check_nothing_is_lost(backbone, folder, texts)
-    write_onnx(backbone, folder)
-    for name, text in texts.items():
-        write_atomically(folder / name, text)
+    _publish(backbone, lambda stage: write_onnx(backbone, stage), texts, folder, overwrite)
 
 
-def _in_chunks(backbone: BackboneWeights, chunks: int) -> Tensors:
-    """Rename "blocks.7." to "blocks.<its chunk>.7.", as the original does for FSDP."""
-    if chunks > backbone.arch.depth:
-        raise UserError(f"--block-chunks ({chunks}) is more than the model's {backbone.arch.depth} blocks.")
-    size = backbone.arch.depth // chunks
+def _publish(
+    backbone: BackboneWeights,
+    write_weights: Callable[[Path], None],
+    texts: dict[str, str],
+    folder: Path,
+    overwrite: bool,
+) -> None:
+    """Write all files before any is replaced. Of two exports at once, the second finds the first one's files."""
+    with outputs.staging(folder, "export") as stage:
+        if not overwrite:
+            overwriting.check_nothing_is_lost(backbone, folder, texts)
+        write_weights(stage)
+        for name, text in texts.items():
+            files.write_atomically(stage / name, text)
+        # The weights go last: after a kill in between, a repeat still knows the new texts, as those that it writes.
+        outputs.move_into_place(sorted(stage.iterdir(), key=lambda path: path.name not in texts), folder)
+
+
+def in_chunks(tensors: Tensors, depth: int, chunks: int) -> Tensors:
+    """Rename "blocks.7." to "blocks.<its chunk>.7.", as the original does for FSDP unless `chunks` is 0."""
+    if not chunks:
+        return tensors
+    size = max(depth // chunks, 1)
     return {
-        re.sub(r"^blocks\.(\d+)", lambda match: f"blocks.{int(match[1]) // size}.{match[1]}", name): tensor
-        for name, tensor in backbone.tensors.items()
+        _BLOCK_NUMBER.sub(lambda match: f"{match[1]}{int(match[2]) // size}.{match[2]}", name): tensor
+        for name, tensor in tensors.items()
     }
 
 

@@ -1,9 +1,7 @@
 """Predicting whole masks, each at its image's own size. The ranks take the images in turn."""
 
-import contextlib
-from collections import Counter
 from collections.abc import Callable, Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -14,16 +12,17 @@ from dinov2_win.data.corrupt_images import Skipped, too_many
 from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.datasets.masked import MaskedDataset
 from dinov2_win.data.decoding import decode
-from dinov2_win.data.label_masks import IGNORED, Legend, is_predicted_mask
+from dinov2_win.data.label_masks import IGNORED, Legend
 from dinov2_win.data.masked_views import read_labels
 from dinov2_win.data.source import UnreadableImage
 from dinov2_win.distributed.agreement import failing_together
-from dinov2_win.errors import UserError
 from dinov2_win.evaluation import image_tables
 from dinov2_win.evaluation.features import FeatureExtractor
 from dinov2_win.evaluation.outcomes import Segmentation
+from dinov2_win.evaluation.output_kinds import PREDICTIONS_FILE
+from dinov2_win.evaluation.segmentation.mask_outputs import MASK, mask_paths, save_mask
 from dinov2_win.evaluation.segmentation.segmenters import Segmenter, upsample
-from dinov2_win.system import files, waiting
+from dinov2_win.system import outputs
 from dinov2_win.system.progress import Ticker
 
 T = TypeVar("T")
@@ -65,9 +64,10 @@ def write_masks(
     """Write a mask for each image, and a table of them. Return their number. No mask of the user's is replaced."""
     paths = mask_paths(images, folder)
     with failing_together(extractor.dist_ctx):
-        for path in paths if extractor.dist_ctx.is_main else []:
-            if path.exists() and not is_predicted_mask(path):
-                raise UserError(f"{path} exists, and is not a prediction. Choose another --output.")
+        if extractor.dist_ctx.is_main:
+            for path in paths:
+                outputs.check_replaceable(path, MASK)
+            outputs.remove_partial_files(paths)
 
     def predict(_: int, pixels: np.ndarray) -> bytes:
         return legend.encode(_likeliest(segmenter.class_scores(extractor, pixels), pixels.shape[:2]))
@@ -79,29 +79,9 @@ def write_masks(
             save_mask(paths[index], mask)
     if extractor.dist_ctx.is_main:
         names = [f"./{paths[index].relative_to(folder).as_posix()}" for index in indices]
-        table = folder / "predictions.csv"
+        table = folder / PREDICTIONS_FILE
         image_tables.write_csv(table, images, np.array(indices), ["mask"], lambda row: [names[row]])
     return len(indices)
-
-
-def mask_paths(images: Dataset, folder: Path) -> list[Path]:
-    """Name each mask as its image. Where two would be one, as for `a.jpg` and `a.tif`, they keep their extensions."""
-    names = []
-    for index in range(len(images)):
-        parts = [part.replace(":", "") for part in images.file_name(index).split("/") if part not in ("", "..")]
-        position = "".join(f"_{key}{value}" for key, value in images.position(index).items())
-        file = PurePosixPath(*parts)
-        names.append((f"{file.with_suffix('')}{position}.png", f"{file}{position}.png"))
-    uses = Counter(short.casefold() for short, _ in names)
-    return [folder / (short if uses[short.casefold()] == 1 else long) for short, long in names]
-
-
-def save_mask(path: Path, content: bytes) -> None:
-    """Write one mask, in a folder that may be new."""
-    with contextlib.suppress(OSError):  # Writing then says why.
-        path.parent.mkdir(parents=True, exist_ok=True)
-    files.write_atomically(path, content)
-    waiting.heartbeat()
 
 
 def _for_each_image(
