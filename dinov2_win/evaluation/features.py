@@ -88,6 +88,7 @@ class FeatureExtractor:
         self.strict = True  # whether to refuse features that are not finite
         self.model = self._build_model(resources.dtype)
         self._fp32_model: VisionTransformer | None = None  # built if half precision ever overflows
+        self._images_that_fit: int | None = None  # in one forward pass, once the card has run out of memory
 
     @property
     def grid(self) -> int:
@@ -174,14 +175,14 @@ class FeatureExtractor:
 
     def encode(self, images: Tensor, kind: FeatureKind) -> Tensor:
         """Return a batch's features in fp32. A batch that overflows half precision is computed again in fp32."""
-        features = _features_of(self.model, images.to(self.resources.dtype), kind).float()
+        features = self._run_in_parts(self.model, images.to(self.resources.dtype), kind).float()
         overflowed = self.resources.dtype != torch.float32 and (~features.isfinite()).any()
         if not overflowed:
             return features
         if self._fp32_model is None:
             log.info("Some features are not finite in half precision, so their batches are computed in fp32.")
             self._fp32_model = self._build_model(torch.float32)
-        return _features_of(self._fp32_model, images, kind)
+        return self._run_in_parts(self._fp32_model, images, kind)
 
     def check_finite(self, features: Tensor) -> None:
         """Refuse features that even `encode` could not make finite, if this extractor is `strict`."""
@@ -202,6 +203,18 @@ class FeatureExtractor:
                 len(dataset), self.limits.max_damaged_fraction
             )
         self.corrupt_images[dataset.description].add(skipped, images_read)
+
+    def _run_in_parts(self, model: VisionTransformer, images: Tensor, kind: FeatureKind) -> Tensor:
+        """Run `model` on as many of `images` at a time as the card has room for."""
+        while True:
+            parts = images.split(self._images_that_fit or len(images))
+            try:
+                return torch.cat([_features_of(model, part, kind) for part in parts])
+            except torch.OutOfMemoryError:
+                if len(parts[0]) == 1:
+                    raise
+            self._images_that_fit = len(parts[0]) // 2
+            log.info("The card is short of memory. Going on with %d images at a time.", self._images_that_fit)
 
     def _empty_features(self, indices: np.ndarray, kind: FeatureKind) -> Features:
         count = len(indices)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import math
 from collections.abc import Sequence
 
@@ -9,15 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+log = logging.getLogger(__name__)
+
 _ALIGNMENT = 16  # bytes, which the widest loads of a kernel need
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Return a copy of `array` on `device`."""
     tensor = torch.from_numpy(array)
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.clone()
+    if device.type != "cuda":
+        return tensor.clone()
+    try:
+        pinned = tensor.pin_memory()
+    except RuntimeError as error:  # Windows limits how much memory all programs together may page-lock.
+        uploaded = tensor.to(device)  # If the card itself has failed, this raises before the warning can mislead.
+        _warn_once_of_pageable_memory(str(error).partition("\n")[0])
+        return uploaded
+    return pinned.to(device, non_blocking=True)
 
 
 def upload_together(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
@@ -45,6 +54,13 @@ def upload_beside_kernels(array: np.ndarray, device: torch.device) -> Tensor:
     compute_stream.wait_stream(_upload_stream(device))
     tensor.record_stream(compute_stream)
     return tensor
+
+
+@functools.cache
+def _warn_once_of_pageable_memory(reason: str) -> None:
+    log.warning(
+        "Memory cannot be page-locked (%s), so data reaches the card from pageable memory, more slowly.", reason
+    )
 
 
 @functools.cache

@@ -1,14 +1,20 @@
-"""Segmentation and prediction on two cards give what the CPU gives."""
+"""Evaluation on cards gives what the CPU gives, also when memory is short."""
 
 import json
 
+import numpy as np
 import pytest
+import torch
 from data_files import write_scenes
 from helpers import command_here
+from torch.overrides import TorchFunctionMode
+
+from dinov2_win.system import hardware, transfer
 
 pytestmark = pytest.mark.cuda
 
 NO_WORKERS = "train.num_workers=0"
+ON_ONE_CARD = ("--device", "cuda", "--nproc", 1, NO_WORKERS)
 
 
 @pytest.mark.parametrize("method", [["--quick"], ["--steps", 6, "--batch-size", 4]], ids=["knn", "linear"])
@@ -32,3 +38,70 @@ def test_predict_on_cards_repeats_the_evaluation(pair, finished_run, photos, tmp
     pair.command("predict", "--model", tmp_path / "out", "--data", photos, "--output", tmp_path / "new.csv", NO_WORKERS)
     own, new = ((tmp_path / name).read_text().splitlines() for name in ("out/predictions.csv", "new.csv"))
     assert [line.rpartition(",")[0] for line in own] == new
+
+
+@pytest.fixture
+def leave_free(monkeypatch):
+    """Return a function that has other programs fill the card, but for so many MiB."""
+
+    def leave_free(mib):
+        torch.cuda.empty_cache()
+        budget = torch.cuda.memory_reserved() + mib * 2**20
+        monkeypatch.setattr(hardware, "free_memory", lambda *_: budget)
+
+    yield leave_free
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_on_a_nearly_full_card_features_are_computed_in_parts(leave_free, finished_run, photos):
+    arguments = ("embed", "--weights", finished_run, "--data", photos, "--image-size", 128, "train.precision=fp32")
+    assert "short of memory" not in command_here(*arguments, *ON_ONE_CARD, "--output", "whole.npz")
+    leave_free(24)
+    assert "short of memory" in command_here(*arguments, *ON_ONE_CARD, "--output", "parts.npz")
+    np.testing.assert_allclose(np.load("parts.npz")["features"], np.load("whole.npz")["features"], atol=1e-4)
+
+
+def test_no_command_takes_more_than_is_free_on_a_card(finished_run, photos, leave_free):
+    inputs = ("--weights", finished_run, "--data", photos, "--image-size", 512)
+    command_here("evaluate", "knn", *inputs[:4], "--output-dir", "model", "--device", "cpu")
+    commands = [
+        ("evaluate", "knn", *inputs, *ON_ONE_CARD),
+        ("embed", *inputs, "--output", "a.npz", *ON_ONE_CARD),
+        (
+            "predict",
+            "--model",
+            "model",
+            "--data",
+            photos,
+            "--output",
+            "a.csv",
+            "evaluation.image_size=512",
+            *ON_ONE_CARD,
+        ),
+        ("visualize", "attention", *inputs, "--device", "cuda"),
+    ]
+    for words in commands:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+        leave_free(0)
+        assert "Close other programs" in command_here(*words, status=1)
+
+
+class WithoutPageLocking(TorchFunctionMode):
+    """A system that has no more memory to page-lock."""
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if function is torch.Tensor.pin_memory:
+            raise RuntimeError("CUDA error: out of memory")
+        return function(*arguments, **keywords or {})
+
+
+def test_a_batch_that_cannot_be_pinned_still_arrives(printed):
+    device = torch.device("cuda", 0)
+    for upload in (transfer.upload, transfer.upload_beside_kernels):
+        array = np.arange(1000)
+        with WithoutPageLocking():
+            uploaded = upload(array, device)
+        array[:] = 0  # Callers reuse their buffers at once.
+        assert uploaded.device == device
+        assert uploaded.tolist() == list(range(1000))
+    assert printed().count("cannot be page-locked") == 1
