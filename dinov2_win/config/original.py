@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-# These never change a result: the original ignores or overwrites them, or they only rename tensors.
-_UNUSED_KEYS = {"train.saveckp_freq", "train.cache_dataset", "optim.lr", "student.block_chunks", "teacher.in_chans"}
+# These never change a result: the original ignores or overwrites them.
+_UNUSED_KEYS = {"train.saveckp_freq", "train.cache_dataset", "optim.lr", "teacher.in_chans"}
 # The original's models for cells, which are not built here.
 _ONLY_IF_OFF = {"train.cell_augmentation", "student.channel_adaptive", "teacher.channel_adaptive"}
 # The original sets precision and sharding for each network. Here, those of the student's backbone apply to all.
@@ -17,7 +17,10 @@ _STRATEGIES = {"NO_SHARD": "ddp", "SHARD_GRAD_OP": "fsdp", "FULL_SHARD": "fsdp_f
 
 def is_known(key: str) -> bool:
     """Return whether the original has `key`, and we have it under no such name."""
-    return key in {"MODEL.WEIGHTS", *_UNUSED_KEYS, *_ONLY_IF_OFF} or _PER_NETWORK_KEY.fullmatch(key) is not None
+    return (
+        key in {"MODEL.WEIGHTS", "student.block_chunks", *_UNUSED_KEYS, *_ONLY_IF_OFF}
+        or _PER_NETWORK_KEY.fullmatch(key) is not None
+    )
 
 
 def translate(key: str, value: Any) -> tuple[str, Any] | None:
@@ -28,6 +31,8 @@ def translate(key: str, value: Any) -> tuple[str, Any] | None:
         return None
     if key == "MODEL.WEIGHTS":
         return ("student.pretrained_weights", value) if value else None
+    if key == "student.block_chunks":
+        return "train.teacher_block_chunks", value or 0
     if key == "compute_precision.student.backbone.sharding_strategy":
         return "parallel.strategy", _STRATEGIES.get(str(value), value)
     if key == "compute_precision.student.backbone.mixed_precision.param_dtype":

@@ -445,6 +445,12 @@ class Train:
         "must stay the same.",
         on_resume=OnResume.LOCAL,
     )
+    teacher_block_chunks: int = setting(
+        0,
+        "The original's `student.block_chunks`: the number of groups by which teacher files name the blocks, so that "
+        "the original loads them with the same config. 0 gives the released models' names.",
+        on_resume=OnResume.FREE,
+    )
     output_dir: str = setting(
         "",
         "The run's folder, as with `--output-dir`. Without it, that is `runs/<config>-<data folder>`.",

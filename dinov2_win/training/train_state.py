@@ -19,6 +19,7 @@ from dinov2_win.method.base import Network, Role
 from dinov2_win.model.adapters import merge_dense_adapters
 from dinov2_win.training.train_step import TrainStep
 from dinov2_win.weights.backbone import RUN_ID, TRAINED_SIZE, BackboneWeights, Tensors
+from dinov2_win.weights.writing import in_chunks
 
 
 class TeacherWeights(NamedTuple):
@@ -65,7 +66,9 @@ def gather_tensors(tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
 def gather_teacher(train_step: TrainStep, run_id: str) -> TeacherWeights:
     """Copy the run's result to every rank's CPU, with any adapters merged."""
     tensors = _gather_to_cpu(train_step.method.average)
-    return TeacherWeights(describe_backbone(train_step.config, _of_backbone(tensors), run_id), tensors)
+    backbone = describe_backbone(train_step.config, _of_backbone(tensors), run_id)
+    chunks = train_step.config.train.teacher_block_chunks
+    return TeacherWeights(backbone, in_chunks(tensors, backbone.arch.depth, chunks))
 
 
 def gather_frozen_teacher(train_step: TrainStep) -> BackboneWeights:

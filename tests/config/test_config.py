@@ -149,6 +149,7 @@ optim: {lr: 0.}
 
     assert config.parallel.strategy == "fsdp_full"
     assert config.train.precision == "bf16"
+    assert config.train.teacher_block_chunks == 4
     assert config.student.pretrained_weights == "start.pth"
 
 

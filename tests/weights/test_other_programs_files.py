@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import command_here
+from helpers import command_here, train_here
 from test_weights import PLAIN, REGISTERS, in_chunks_of_two_blocks, random_backbone, with_prefix
 
 import dinov2_win
@@ -176,3 +176,19 @@ def test_onnx_gives_our_features_in_any_batch_and_replaces_only_its_own(finished
     Path("out/backbone.pth").unlink()
     other_model = ("export", "--weights", exported("hub"), "--format", "onnx", "--output-dir", "out")
     assert "other weights: model.onnx" in command_here(*other_model, status=2)
+
+
+def test_a_runs_teachers_are_named_for_its_block_chunks_even_if_it_began_without(photos, other_photos):
+    """Earlier releases ignored the key, so to their paused runs it is new."""
+    arguments = ("--val-data", other_photos, "--steps", 2, "student.depth=4")
+    train_here(photos, "paused", *arguments, "--stop-at", 1)
+    assert "backbone.blocks.3.norm1.weight" in torch.load("paused/teacher_checkpoint.pth")["teacher"]
+    Path("paused/best_teacher_checkpoint.pth").unlink()
+    assert "Resuming at step 1" in train_here(photos, "paused", *arguments, "student.block_chunks=2")
+
+    flat = read_weights("paused/checkpoints").tensors
+    expected = with_prefix("backbone.", in_chunks_of_two_blocks(flat))
+    for name in ("teacher_checkpoint.pth", "best_teacher_checkpoint.pth"):
+        teacher = torch.load(f"paused/{name}")["teacher"]
+        assert {key for key in teacher if key.startswith("backbone.")} == expected.keys()
+    torch.testing.assert_close(read_weights("paused").tensors, flat)
