@@ -42,6 +42,14 @@ plain = torch.zeros(1000)
 assert int(torch.cuda.cudart().cudaHostRegister(plain.data_ptr(), plain.nbytes, 0)) == 0
 assert plain.is_pinned()
 """
+FP16_SUMS = """
+a = torch.cat([torch.full((8, 16), 128.0), torch.full((8, 16), 1 / 32)], 1).half().cuda().repeat(1, 2)
+a[:, 32:48] *= -1
+b = torch.ones(64, 8).half().cuda()
+assert (a @ b == 1).all()
+torch.backends.cuda.matmul.allow_fp16_accumulation = True
+assert (a @ b == 0.5).all()  # The first half was lost beside 2048.
+"""
 
 
 def simulate(code, *options, **variables):
@@ -54,7 +62,7 @@ def assert_clean(done):
 
 
 def test_correct_programs_get_the_cpus_values_and_no_finding():
-    assert_clean(simulate(VALUES + ORDERED_STREAMS + EARLY_READ + HOST_REGISTER))
+    assert_clean(simulate(VALUES + ORDERED_STREAMS + EARLY_READ + HOST_REGISTER + FP16_SUMS))
 
 
 def test_torch_raises_its_own_errors():
@@ -92,6 +100,20 @@ torch.cuda.synchronize()
 assert time.perf_counter() - start > 20 * 2 * 8192**3 / 25e12
 """
     assert_clean(simulate(code, "--dry"))
+
+
+def test_compiled_and_in_place_kernels_count_what_they_read_and_write():
+    code = """
+import cardsim
+big, fused = torch.empty(1 << 20, device="cuda"), torch.compile(lambda t: (t * 2).sin() + 1)
+fused(big)
+for work in (lambda: fused(big), lambda: big.mul_(2)):
+    before = cardsim.counters()
+    work()
+    after = cardsim.counters()
+    assert (after.launches - before.launches, after.bytes - before.bytes) == (1, 2 * big.nbytes)
+"""
+    assert_clean(simulate(code, "--triton"))
 
 
 def test_held_memory_and_a_failing_host_register_can_be_provoked():

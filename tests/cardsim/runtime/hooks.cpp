@@ -24,6 +24,8 @@ void cardsim_spend(const Call* call, double bytes, double flops, bool half, bool
   LOCKED;
   Card& here = m.cards[call->device];
   double rate = here.flop_rate / (half ? 1 : here.major >= 8 ? 2 : 4);
+  bool is_geforce = here.major == 12 || (here.major < 9 && here.minor > 0);
+  if (call->fp16_sums && is_geforce) rate *= kFp16SumsGain;
   if (attention) rate = std::min(0.4 * rate, kFastestAttention);
   double seconds = std::max({bytes / here.memory_rate, flops / rate, call->launches * kLaunchSeconds});
   m.counters->bytes += bytes;

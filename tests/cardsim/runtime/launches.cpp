@@ -62,6 +62,22 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, 
 
 static thread_local void* blas_stream;
 
+static void note_compute_type(int type) {
+  constexpr int kCompute16F = 64;
+  if (open_call) open_call->fp16_sums = type == kCompute16F;
+}
+
+int cublasLtMatmulDescCreate(void**, int compute_type, int) {
+  note_compute_type(compute_type);
+  return 0;
+}
+
+int cublasGemmEx(void*, int, int, int, int, int, void*, void*, int, int, void*, int, int, void*, void*, int, int,
+                 int compute_type, int) {
+  note_compute_type(compute_type);
+  return launch(blas_stream);
+}
+
 int cublasCreate_v2(void** handle) {
   *handle = new char;
   return 0;
@@ -84,7 +100,6 @@ int cublasLtMatmul(void*, void*, void*, void*, void*, void*, void*, void*, void*
 
 #define PRODUCT(name) \
   int cublas##name() { return launch(blas_stream); }
-PRODUCT(GemmEx);
 PRODUCT(GemmStridedBatchedEx);
 PRODUCT(SgemmEx);
 PRODUCT(DotEx);
@@ -106,7 +121,6 @@ NOTHING(cublasSetWorkspace_v2);
 NOTHING(cublasGetPointerMode_v2);
 NOTHING(cublasSetPointerMode_v2);
 NOTHING(cublasSetSmCountTarget);
-NOTHING(cublasLtMatmulDescCreate);
 NOTHING(cublasLtMatmulDescDestroy);
 NOTHING(cublasLtMatmulDescSetAttribute);
 NOTHING(cublasLtMatmulPreferenceCreate);

@@ -115,6 +115,7 @@ Machine& machine();
 constexpr size_t kContextBytes = size_t(300) << 20;
 constexpr double kLaunchSeconds = 3e-6;      // the least that a kernel takes
 constexpr double kFastestAttention = 65e12;  // the memory-efficient kernel on an H100
+constexpr double kFp16SumsGain = 1.7;        // on GeForce cards; from one public measurement on an RTX 4060
 constexpr int kOldestCapability = 75;        // the CUDA 13 builds of torch have no kernels below 7.5
 constexpr int kLaunchesBeforeDry = 200;      // enough for a program's self-test
 inline thread_local int current = 0;
