@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image
 
 from dinov2_win.data import dicom, tiff
-from dinov2_win.data.availability import DataUnreachable, check_reachable
+from dinov2_win.data.availability import DataUnreachable, check_file_reachable
 from dinov2_win.data.raw_image import NEEDS_TRANSPOSE, ORIENTATION_TAG, UPRIGHT, Header, RawImage, check_size, upright
 from dinov2_win.data.source import Source, UnreadableImage, open_image_bytes
 
@@ -94,7 +94,7 @@ def opened(source: Source) -> Iterator[BinaryIO]:
     except DataUnreachable:
         raise
     except Exception as error:  # Decoders raise nearly anything on corrupt input.
-        check_reachable(source.container)
+        check_file_reachable(source.path, source.container)
         raise UnreadableImage(str(error) or type(error).__name__) from error
 
 

@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple, cast
 
 import numpy as np
 
-from dinov2_win.data.availability import check_reachable
+from dinov2_win.data.availability import check_file_reachable
 from dinov2_win.system import files
 
 MAX_ZIPPED_BYTES = 2 << 30  # of one member, which is unpacked into memory
@@ -55,7 +55,7 @@ class Source(NamedTuple):
     offset: int = 0
     size: int | None = None
     pixels: np.ndarray | None = None
-    container: str = ""  # The dataset's folder or archive. If that is gone too, the image is not at fault.
+    container: str = ""  # A folder or archive that holds it. If that is gone too, the image is not at fault.
     zip_entry: ZipEntry | None = None
     frame: int = 0  # of a DICOM file
     window: Window | None = None  # for a tile
@@ -75,7 +75,7 @@ def open_file(source: Source) -> BinaryIO:
     try:
         return open(source.path, "rb")
     except OSError:
-        check_reachable(source.container)
+        check_file_reachable(source.path, source.container)
         return files.retry(lambda: open(source.path, "rb"), files.BRIEFLY)
 
 

@@ -90,6 +90,8 @@ class Dataset(ABC):
 class Listing(Dataset):
     """The files that one source names. They have no classes until `assign` gives them some."""
 
+    has_online_only_files = False
+
     def __init__(self, description: str, names: Iterable[str]) -> None:
         self._names = bytearray()  # All names, end to end.
         self._name_offsets = array("q", [0])  # Name i lies between offsets i and i + 1.

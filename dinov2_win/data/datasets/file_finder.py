@@ -8,8 +8,9 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from dinov2_win.data.datasets.file_types import extension, image_extensions, is_junk, kind_of
-from dinov2_win.data.datasets.folders import is_folder, open_entry
+from dinov2_win.data import online_only
+from dinov2_win.data.datasets.file_types import extension, image_extensions, is_junk
+from dinov2_win.data.datasets.folders import is_folder, kind_of_entry
 from dinov2_win.data.datasets.layout import Split, split_named
 from dinov2_win.system import files, waiting
 
@@ -53,6 +54,11 @@ class FileFinder:
         if len(matches) > 1:
             raise AmbiguousName(f"{cell} could be {matches[0]} or {matches[1]}. Say where with --image-folder")
         return matches[0] if matches else None
+
+    @property
+    def saw_online_only_files(self) -> bool:
+        """Whether any image in the folders that were searched has yet to be downloaded."""
+        return any(folder.has_online_only_files for folder in self._folders.values())
 
     def _find_in(self, folder_path: str, name: str) -> str | None:
         folder = self._folder(folder_path)
@@ -99,6 +105,7 @@ class _Folder:
         self.path = path
         self.images: dict[str, tuple[str, ...]] = {}
         self.subfolders: dict[str, list[str]] = {}
+        self.has_online_only_files = False
         try:
             with os.scandir(location) as entries:
                 for entry in entries:
@@ -114,7 +121,8 @@ class _Folder:
         key = _key(name)
         if is_folder(entry):
             self.subfolders.setdefault(key, []).append(name)
-        elif kind_of(name, functools.partial(open_entry, entry)) in image_extensions():
+        elif kind_of_entry(entry) in image_extensions():
+            self.has_online_only_files |= online_only.is_online_only(entry)
             for spelling in (key, key.rpartition(".")[0]) if extension(name) else (key,):
                 self.images[spelling] = (*self.images.get(spelling, ()), name)
 

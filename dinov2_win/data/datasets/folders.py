@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from dinov2_win.data import online_only
 from dinov2_win.data.availability import check_reachable
 from dinov2_win.data.datasets.dataset import Listing
-from dinov2_win.data.datasets.file_types import ARCHIVE_EXTENSIONS, FileSorter, is_junk, kind_of
+from dinov2_win.data.datasets.file_types import ARCHIVE_EXTENSIONS, FileSorter, extension, is_junk, kind_of
 from dinov2_win.data.source import Source
 from dinov2_win.system.progress import Ticker
 
@@ -27,7 +28,7 @@ class ImageFolder(Listing):
         self._ticker = Ticker(f"Listing {root}", "files")
         self._real_root = _real_path(root) or root
         self._visited = {self._real_root}
-        self._links: set[str] = set()  # the folders, such as `a/b`, that are links to a place outside the root
+        self._links: set[str] = set()  # the folders, such as `a/b`, that are mount points or lead out of the root
         super().__init__(str(root), self._walk())
         self.left_out = self._sorter.left_out
 
@@ -66,11 +67,12 @@ class ImageFolder(Listing):
                     if is_folder(entry):
                         subfolders.append(name)
                         continue
-                    kind = kind_of(name, functools.partial(open_entry, entry))
+                    kind = kind_of_entry(entry)
                     if kind in self._archive_kinds:
                         self.archives.append(prefix + name)
                     elif self._sorter.is_image(name, kind):
                         images.append(name)
+                        self.has_online_only_files |= online_only.is_online_only(entry)
         except OSError as error:
             if prefix:
                 check_reachable(str(self.root))
@@ -79,6 +81,8 @@ class ImageFolder(Listing):
 
     def _is_new(self, folder: str) -> bool:
         """Return False for a link or junction that leads back into the tree, above it, or to a place seen before."""
+        if os.path.ismount(self.root / folder):
+            self._links.add(folder)
         real = _real_path(self.root / folder)
         if real is None or real == self._real_root / folder:  # No link is involved.
             return True
@@ -98,7 +102,14 @@ def is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def open_entry(entry: os.DirEntry[str]) -> BinaryIO:
+def kind_of_entry(entry: os.DirEntry[str]) -> str:
+    """Return `kind_of` for a folder's entry."""
+    if not extension(entry.name):  # Only its content can tell whether it is an image.
+        online_only.require(entry)
+    return kind_of(entry.name, functools.partial(_open_entry, entry))
+
+
+def _open_entry(entry: os.DirEntry[str]) -> BinaryIO:
     """Open a folder's entry, unless it is a pipe or a device, which could block forever."""
     if not entry.is_file():
         raise OSError("It is not a regular file.")

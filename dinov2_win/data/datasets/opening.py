@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dinov2_win.config.schema import Data
+from dinov2_win.data import online_only
 from dinov2_win.data.datasets import file_types
 from dinov2_win.data.datasets.archives import Archives
 from dinov2_win.data.datasets.dataset import Concatenation, Dataset, Listing
@@ -19,6 +20,7 @@ from dinov2_win.data.datasets.specs import locate, parse_spec, sources_of
 from dinov2_win.data.datasets.tables import Table
 from dinov2_win.data.source import Source
 from dinov2_win.errors import UserError
+from dinov2_win.system.progress import Ticker
 
 log = logging.getLogger(__name__)
 
@@ -47,11 +49,17 @@ def open_files(text: str, settings: Data, as_first_release: bool = False, mentio
     """
     sources = sources_of(text)[-1:] if as_first_release else sources_of(text)
     parts: dict[str, Dataset] = {}
+    has_online_only_files = False
     for source, path in {source: locate(source)[0] for source in sources}.items():
         name = path.name if path.name not in parts else f"{path.name} ({len(parts) + 1})"
-        parts[name] = _without_masks(list_source(source, settings, as_first_release), mentions_masks)
+        listed = list_source(source, settings, as_first_release)
+        has_online_only_files |= listed.files.has_online_only_files
+        parts[name] = _without_masks(listed, mentions_masks)
     files = Concatenation(parts) if len(parts) > 1 else next(iter(parts.values()))
-    return filtered(files, settings.include, settings.exclude)
+    files = filtered(files, settings.include, settings.exclude)
+    if has_online_only_files:  # Only those that the filters have kept matter.
+        online_only.report(_online_only_paths(files), files.description)
+    return files
 
 
 def list_source(text: str, settings: Data, as_first_release: bool = False) -> Listed:
@@ -79,6 +87,17 @@ def list_source(text: str, settings: Data, as_first_release: bool = False) -> Li
     return Listed(files, is_mask)
 
 
+def _online_only_paths(files: Dataset) -> list[str]:
+    ticker = Ticker(f"Looking for online-only files in {files.description}", "files", len(files))
+    paths = []
+    for index in range(len(files)):
+        ticker.advance()
+        path = files.source(index).path
+        if online_only.is_online_only(path):
+            paths.append(path)
+    return paths
+
+
 def _without_masks(listed: Listed, mentions_masks: bool) -> Dataset:
     files, is_mask = listed
     images = files.select(~is_mask)
@@ -97,6 +116,7 @@ def _without_masks(listed: Listed, mentions_masks: bool) -> Dataset:
 def _list_path(path: Path, settings: Data, as_first_release: bool) -> Listing:
     if path.is_dir():
         return _list_folder(path, settings, as_first_release)
+    online_only.require(str(path))
     kind = file_types.kind_of(path.name, lambda: path.open("rb"))
     if kind in file_types.ARCHIVE_EXTENSIONS:
         return _list_archives(path.parent, [path.name], settings, as_first_release)
@@ -122,6 +142,8 @@ def _list_folder(path: Path, settings: Data, as_first_release: bool) -> Listing:
 
 
 def _list_archives(root: Path, shards: list[str], settings: Data, as_first_release: bool) -> Archives:
+    for shard in shards:
+        online_only.require(str(root / shard))
     archives = Archives(root, shards, as_first_release)
     if archives.unread_share > settings.max_damaged_fraction and not as_first_release:
         raise UserError(
@@ -142,7 +164,7 @@ class SingleImage(Listing):
 
     def source(self, index: int) -> Source:
         """Return the file."""
-        return Source(name=self._path, path=self._path)
+        return Source(name=self._path, path=self._path, container=self._path)
 
 
 class FashionMnist(Listing):

@@ -32,6 +32,7 @@ class Table(Listing):
         names = sorted(reader.groups, key=folder_order)
         super().__init__(str(path), names)
         self.left_out["missing files"] = len(reader.missing)
+        self.has_online_only_files = reader.finder.saw_online_only_files
         log.info("Reading %s: %s.", path, reader.columns)
 
         # Where a column is lacking, the folders say what they would on disk.
@@ -45,9 +46,9 @@ class Table(Listing):
         )
 
     def source(self, index: int) -> Source:
-        """Return an image's file."""
+        """Return an image's file. A table may name files on any drive, so each folder can go away by itself."""
         path = str(files.full_path(os.path.join(files.plain(self.root), self.name(index))))
-        return Source(name=path, path=path, container=str(self.root))
+        return Source(name=path, path=path, container=os.path.dirname(path))
 
 
 class _TableReader:
@@ -58,7 +59,7 @@ class _TableReader:
         self.missing: list[str] = []
         self._path = path
         self._root = root
-        self._finder = FileFinder(root)
+        self.finder = FileFinder(root)
         self._shared_groups: dict[Group, Group] = {}  # so that a million rows need only a few of them
 
         text = read_text(path, MAX_BYTES, "a table")
@@ -78,7 +79,7 @@ class _TableReader:
 
     def _is_file(self, cell: str) -> bool:
         try:
-            return bool(cell) and self._finder.find(cell) is not None
+            return bool(cell) and self.finder.find(cell) is not None
         except AmbiguousName:
             return True
 
@@ -106,7 +107,7 @@ class _TableReader:
             )
 
         try:
-            name = self._finder.find(cell, likely_folders=(self._path.stem, split_name, label))
+            name = self.finder.find(cell, likely_folders=(self._path.stem, split_name, label))
         except AmbiguousName as error:
             raise self._error(row, str(error)) from None
         if name is None:
