@@ -102,6 +102,19 @@ def test_a_submitted_run_saves_requeues_and_finishes(slurm, photos, other_photos
     assert json.loads(Path("out/results.json").read_text())["images"] == 12
 
 
+def test_a_job_that_slurm_terminates_and_requeues_resumes(slurm, photos):
+    job = ("--slurm", "--ngpus", 0, "--timeout", 20, "--no-resume")
+    slurm(*command_line("train", *train_arguments(photos, "run", "--steps", 100_000, *job)))
+    wait_until(lambda: len(metrics("run")) > 3)
+    slurm("scontrol", "requeue", 1)  # which sends SIGTERM, as preemption does
+    wait_until(lambda: "PENDING" in slurm("scontrol", "show", "job", 1), 120)
+
+    slurm("scontrol", "update", "JobId=1", "StartTime=now")
+    wait_until(lambda: "Resuming at step" in Path("run/logs/log.txt").read_text(), 120)
+    assert not Path("run/earlier-1").exists()
+    assert "Traceback" not in Path("run/slurm/1/1_0_log.out").read_text()
+
+
 def test_under_srun(slurm, photos, finished_run):
     words = command_line("train", *train_arguments(photos, "run", "train.global_batch_size=12"))
     assert "CPU, CPU" in slurm("srun", "--ntasks=2", *words)
