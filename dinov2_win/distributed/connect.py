@@ -1,18 +1,17 @@
 """From a placement to a `DistContext`: meet, pick the device and the adapter, and take the best backend that works."""
 
-import concurrent.futures
 import logging
 import os
 import socket
-import threading
 from datetime import timedelta
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
-from dinov2_win.distributed import network, rendezvous
+from dinov2_win.distributed import firewall, network, rendezvous
 from dinov2_win.distributed.backend import process_group
+from dinov2_win.distributed.backend.peer_monitor import PeerMonitor
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.distributed.placement import (
     DEFAULT_PORT,
@@ -22,8 +21,8 @@ from dinov2_win.distributed.placement import (
     inherited_placement,
     parse_address,
 )
-from dinov2_win.distributed.stores import Exchange
-from dinov2_win.errors import RunError, UserError
+from dinov2_win.distributed.stores import ANSWER_SECONDS, LOST_ADVICE, Exchange
+from dinov2_win.errors import PeerError, RunError, UserError
 from dinov2_win.system import explanations, hardware, torch_private, waiting, windows
 
 log = logging.getLogger(__name__)
@@ -40,8 +39,15 @@ def connect(place: Placement, options: Connection, always_group: bool = False) -
     if place.nodes == 1 and place.count == 1 and not always_group:
         return DistContext(hardware.choose_device(options.device, local_rank=0))
     store, rank, size = rendezvous.rendezvous(place, options.timeout)
-    exchange = Exchange(store, rank, size, options.timeout)
-    dist_ctx, gpus_are_shared = _locate(exchange, rank, place.machine, _first_host(place), options)
+    exchange = Exchange(rendezvous.for_polling(store, place), rank, size, options.timeout)
+    if place.address is not None and not options.watched:
+        # Every rank has signed in, and none has slow work to do until they can watch each other.
+        exchange.timeout = min(options.timeout, ANSWER_SECONDS)
+    machines = _find_machines(exchange, place.machine, _first_host(place), options)
+    if len(set(machines)) > 1:
+        _watch_machines(exchange, rank, machines)
+    exchange.timeout = options.timeout
+    dist_ctx, gpus_are_shared = _choose_devices(exchange, rank, machines, options)
 
     candidates = BACKENDS if options.backend == "auto" else (options.backend,)
     reasons: list[str] = []
@@ -73,7 +79,8 @@ def join_existing_group(options: Connection) -> DistContext:
     rank = dist.get_rank()
     size = dist.get_world_size()
     host = os.environ.get("MASTER_ADDR")
-    dist_ctx, _ = _locate(_GroupExchange(), rank, socket.gethostname(), host, options)
+    machines = _find_machines(_GroupExchange(), socket.gethostname(), host, options)
+    dist_ctx, _ = _choose_devices(_GroupExchange(), rank, machines, options)
     dist_ctx.backend = "gloo" if options.backend == "gloo" else "shm"
     if size > 1:
         dist_ctx.host_group = _new_group(dist_ctx.backend, _collective_timeout(options))
@@ -159,13 +166,10 @@ def _export_variables(dist_ctx: DistContext, place: Placement) -> None:
     os.environ.update({name: str(value) for name, value in variables.items()})
 
 
-def _locate(
-    exchange: Exchange | _GroupExchange, rank: int, machine: str, host: str | None, options: Connection
-) -> tuple[DistContext, bool]:
-    """Choose this rank's device and network address, and learn who shares its machine and its device.
-
-    Return a context that has no groups yet, and whether any two ranks of the job share a GPU.
-    """
+def _find_machines(
+    exchange: Exchange | _GroupExchange, machine: str, host: str | None, options: Connection
+) -> list[str]:
+    """Choose this rank's network address, tell the backend, and return each rank's machine."""
     backends = exchange.share(options.backend)
     if len(set(backends)) > 1:
         exchange.leave()
@@ -173,6 +177,37 @@ def _locate(
         raise UserError(f"The ranks ask for different backends: {asked}. Give all the same parallel.backend.")
 
     machines = exchange.share(machine)
+    address = "127.0.0.1"
+    if len(set(machines)) > 1:
+        address = _choose_address(exchange, on_first=machine == machines[0], host=host, wanted=options.interface)
+        log.info("This machine talks to the others from %s.", address)
+    stream_signals = options.stream_signals
+    if stream_signals is None:
+        stream_signals = not windows.WINDOWS
+    process_group.host_info = process_group.HostInfo(machine, address, stream_signals)
+    process_group.register()
+    return machines
+
+
+def _watch_machines(exchange: Exchange, rank: int, machines: list[str]) -> None:
+    """Check that the machines reach each other, and from now on have `exchange` notice one that is lost."""
+    address = process_group.host_info.address
+    firewall.check_free_ports(exchange, rank, machines, address)
+    try:
+        monitor = PeerMonitor(exchange, rank, len(machines), address, ANSWER_SECONDS)
+    except OSError as error:
+        raise PeerError(f"Lost contact with a rank while connecting ({error}). {LOST_ADVICE}") from error
+    exchange.peer_has_ended = monitor.peer_has_ended
+
+
+def _choose_devices(
+    exchange: Exchange | _GroupExchange, rank: int, machines: list[str], options: Connection
+) -> tuple[DistContext, bool]:
+    """Choose this rank's device, and learn who shares it.
+
+    Return a context that has no groups yet, and whether any two ranks of the job share a GPU.
+    """
+    machine = machines[rank]
     local_rank = machines[:rank].count(machine)
     device = hardware.choose_device(options.device, local_rank)
     devices = exchange.share(f"{machine} {hardware.device_identity(device)}")
@@ -183,16 +218,6 @@ def _locate(
     gpus_are_shared = device.type == "cuda" and len(set(devices)) < len(devices)
     if gpus_are_shared:
         log.warning("There are more ranks than cards, so ranks share a card. That is slower than one rank on each.")
-
-    address = "127.0.0.1"
-    if len(set(machines)) > 1:
-        address = _choose_address(exchange, on_first=machine == machines[0], host=host, wanted=options.interface)
-        log.info("This machine talks to the others from %s.", address)
-    stream_signals = options.stream_signals
-    if stream_signals is None:
-        stream_signals = not windows.WINDOWS
-    process_group.host_info = process_group.HostInfo(machine, address, stream_signals)
-    process_group.register()
 
     dist_ctx = DistContext(
         device=device,
@@ -262,24 +287,16 @@ def _collective_timeout(options: Connection) -> timedelta:
 
 def _self_test_within(dist_ctx: DistContext, seconds: float) -> None:
     """Run the self-test on another thread: where peer-to-peer copies are broken, NCCL hangs in it."""
-    outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
 
-    def attempt() -> None:
-        try:
-            if dist_ctx.device.type == "cuda":
-                torch.cuda.set_device(dist_ctx.device)
-            _self_test(dist_ctx)
-            outcome.set_result(None)
-        except Exception as error:
-            outcome.set_exception(error)
+    def test_on_this_device() -> None:
+        if dist_ctx.device.type == "cuda":
+            torch.cuda.set_device(dist_ctx.device)
+        _self_test(dist_ctx)
 
-    threading.Thread(target=attempt, daemon=True).start()  # unlike an executor's, it cannot keep the process alive
-    deadline = waiting.Deadline(seconds)
-    while not concurrent.futures.wait([outcome], timeout=0.5).done:
-        waiting.heartbeat()
-        if deadline.passed():
-            raise OSError(f"its first all-reduce did not finish within {seconds:g} s")
-    outcome.result()
+    try:
+        waiting.call_within(seconds, test_on_this_device)
+    except TimeoutError:
+        raise OSError(f"its first all-reduce did not finish within {seconds:g} s") from None
 
 
 def _self_test(dist_ctx: DistContext) -> None:

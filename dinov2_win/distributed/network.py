@@ -51,6 +51,12 @@ def route_to(host: str) -> str:
         raise UserError(f"There is no route to {host} ({error}). Check the address, or pass --interface.") from error
 
 
+def listen(address: str, backlog: int) -> socket.socket:
+    """Return a socket that listens on a free port of `address`."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, 0), family=family, backlog=backlog)
+
+
 def nearest(candidates: list[str]) -> str:
     """Return the one of another machine's addresses that this machine is most likely to reach."""
     interfaces = adapters().values()

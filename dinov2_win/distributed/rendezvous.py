@@ -19,7 +19,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from dinov2_win.distributed.placement import Placement, TcpAddress
-from dinov2_win.distributed.stores import peek, put
+from dinov2_win.distributed.stores import RemoteStore, Store, peek, put
 from dinov2_win.errors import RunError, UserError
 from dinov2_win.system import waiting, windows
 
@@ -50,10 +50,15 @@ def rendezvous(place: Placement, timeout: float) -> tuple[dist.Store, int, int]:
     else:
         store = _file_store(place.address, timeout)
     try:
-        session, rank, size = _join(store, place, first, timeout)
+        session, rank, size = _join(for_polling(store, place), place, first, timeout)
     except dist.DistError as error:
-        raise RunError(f"The first machine left while the others were joining: read its output. {_ADVICE}") from error
+        raise RunError(f"Cannot meet at {place.address}: {str(error).splitlines()[0]} {_ADVICE}") from error
     return dist.PrefixStore(session, store), rank, size
+
+
+def for_polling(store: dist.Store, place: Placement) -> Store:
+    """Return `store`, in a form that notices the loss of the machine that serves it, if one does."""
+    return RemoteStore(store) if isinstance(place.address, TcpAddress) else store
 
 
 def _tcp_store(address: TcpAddress, first: bool, timeout: float) -> dist.Store:
@@ -111,7 +116,7 @@ def _file_store(path: str, timeout: float) -> dist.Store:
     return store
 
 
-def _join(store: dist.Store, place: Placement, first: bool, timeout: float) -> tuple[str, int, int]:
+def _join(store: Store, place: Placement, first: bool, timeout: float) -> tuple[str, int, int]:
     """Sign in and wait for the roster. Return the session, this rank, and the number of ranks."""
     ticket = uuid.uuid4().hex
     seat = f"seats/{place.node}/{place.index}"
@@ -156,7 +161,7 @@ def _join(store: dist.Store, place: Placement, first: bool, timeout: float) -> t
     raise RunError(f"Nodes {missing} did not join within {timeout:g} s. {_ADVICE}")
 
 
-def _entries(store: dist.Store, session: str, node: int) -> list[_Entry]:
+def _entries(store: Store, session: str, node: int) -> list[_Entry]:
     """Return the entries of a node's ranks, or an empty list until all of them have signed in."""
     leader = peek(store, f"{session}/seats/{node}/0")
     count = _Entry._make(leader).node_ranks if leader else 0
@@ -164,7 +169,7 @@ def _entries(store: dist.Store, session: str, node: int) -> list[_Entry]:
     return [_Entry._make(entry) for entry in entries] if all(entries) else []
 
 
-def _refuse_other_sizes(store: dist.Store, session: str, entries: list[list[_Entry]]) -> None:
+def _refuse_other_sizes(store: Store, session: str, entries: list[list[_Entry]]) -> None:
     """On the first rank, turn every rank away if some node expects another number of nodes."""
     for node, node_entries in enumerate(entries):
         if node_entries and node_entries[0].nodes != len(entries):

@@ -56,6 +56,9 @@ def launch(entry: Callable[..., T], *arguments: Any, options: Launch, saves_on_i
     `entry` is a module-level function. To keep torch out of the launcher, it imports what needs torch in its body.
     With `saves_on_interrupt`, a first interrupt only sets `waiting.stop_requested` in the ranks.
     """
+    if options.nodes > 1 or options.inherited:
+        # We report a lost machine ourselves, and torch would bury that under a warning with its C++ stack.
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     with processes.keep_awake(), console.without_quick_edit(), _handling_interrupts(saves_on_interrupt):
         # If somebody else has started the ranks, this process is one of them.
         if _inside_group():

@@ -1,7 +1,12 @@
 """Time limits that a sleeping computer does not use up, and the signs of life that the launcher watches."""
 
+import concurrent.futures
 import threading
 import time
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
 
 stop_requested = threading.Event()  # the user or the scheduler wants this process to save and leave
 _heartbeats = 0
@@ -30,6 +35,25 @@ class Deadline:
         self.waited += min(now - self._polled, _LONGEST_GAP_SECONDS)
         self._polled = now
         return self.waited > self.seconds
+
+
+def call_within(seconds: float, call: Callable[[], T]) -> T:
+    """Return the result of a `call` that may hang, or raise TimeoutError and leave it behind on its thread."""
+    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def attempt() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=attempt, daemon=True).start()  # unlike an executor's, it cannot keep the process alive
+    deadline = Deadline(seconds)
+    while not concurrent.futures.wait([outcome], timeout=0.5).done:
+        heartbeat()
+        if deadline.passed():
+            raise TimeoutError(f"no result within {seconds:g} s")
+    return outcome.result()
 
 
 def heartbeat() -> None:

@@ -173,6 +173,32 @@ def test_two_hosts_survive_a_kill_and_a_cut_link(hosts, photos):
 
 @pytest.mark.slow
 @needs_namespaces
+def test_both_machines_name_a_firewall_that_opens_only_the_given_port(hosts, photos):
+    hosts.ip(0, "rule add priority 1 ipproto tcp sport 29500 lookup main")
+    hosts.ip(0, "rule add priority 2 ipproto tcp blackhole")
+    assert [process.wait(120) for process in hosts.start(photos, "--nproc", 1)] == [2, 2]
+    for output in (text("output0"), text("output1")):
+        assert "through that machine's firewall" in output
+        assert "frame #" not in output
+
+
+@pytest.mark.slow
+@needs_namespaces
+@pytest.mark.parametrize("loss", ["link", "process"])
+def test_a_first_host_that_is_lost_while_a_third_is_awaited_is_named(loss, hosts, photos):
+    first, second = hosts.start(photos, "--nproc", 1, "--nnodes", 3)
+    wait_until(lambda: "Nodes joined: [0, 1]" in text("output1"))
+    if loss == "link":
+        hosts.ip(0, "link set wire down")
+    else:
+        first.kill()
+    assert second.wait(40) == 1
+    assert "Lost contact with the first machine" in text("output1")
+    assert "frame #" not in text("output1")
+
+
+@pytest.mark.slow
+@needs_namespaces
 def test_a_gradient_crosses_the_link_once_for_each_machine(hosts, photos):
     crossings = {}
     for backend in ("shm", "gloo"):
