@@ -25,6 +25,7 @@ crops:
   local_crops_number: 2
 train:
   batch_size_per_gpu: 32  # The micro-batch. It is split or joined with others to suit the memory.
+  global_batch_size: 128  # Images in each step, on any number of cards. That is work for one, two or four.
   centering: sinkhorn_knopp  # Spreads each batch evenly over the prototypes.
   passes: 2  # How often each image is seen, within the limits on steps below.
   steps_min_max: [100, 10000]

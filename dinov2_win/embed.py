@@ -12,7 +12,8 @@ from dinov2_win.config.schema import MAX_BATCH_SIZE
 from dinov2_win.data.datasets.specs import check_output_is_not_a_source, locate
 from dinov2_win.evaluation.options import EmbedOptions
 from dinov2_win.evaluation.output_kinds import FEATURES
-from dinov2_win.launch.launcher import Launch, launch
+from dinov2_win.launch.launcher import launch
+from dinov2_win.launch.options import Launch
 from dinov2_win.system import files, outputs
 from dinov2_win.weights.locate import locate_weights
 

@@ -20,7 +20,8 @@ from dinov2_win.evaluation.options import (
     ScoredData,
     SegmentationOptions,
 )
-from dinov2_win.launch.launcher import Launch, launch
+from dinov2_win.launch.launcher import launch
+from dinov2_win.launch.options import Launch
 from dinov2_win.system import files
 from dinov2_win.system.output_names import paths_inside
 from dinov2_win.weights.locate import locate_weights

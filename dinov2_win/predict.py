@@ -13,7 +13,8 @@ from dinov2_win.errors import UserError
 from dinov2_win.evaluation.options import PredictOptions
 from dinov2_win.evaluation.output_kinds import PREDICTIONS, PREDICTIONS_FILE
 from dinov2_win.evaluation.results import locate_predictor
-from dinov2_win.launch.launcher import Launch, launch
+from dinov2_win.launch.launcher import launch
+from dinov2_win.launch.options import Launch
 from dinov2_win.system import files, outputs
 
 if TYPE_CHECKING:

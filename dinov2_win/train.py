@@ -17,7 +17,8 @@ from dinov2_win.config.validation import check_image_settings, check_normalizati
 from dinov2_win.data.datasets.specs import locate, parse_spec
 from dinov2_win.errors import UserError
 from dinov2_win.launch import slurm
-from dinov2_win.launch.launcher import Launch, launch
+from dinov2_win.launch.launcher import launch
+from dinov2_win.launch.options import Launch
 from dinov2_win.system import extras, files
 from dinov2_win.training.request import TrainRequest
 from dinov2_win.training.run_folder import CHECKPOINTS, START_AFRESH, claimed, has_config, written_config
@@ -188,7 +189,8 @@ def _settings_to_extend(run: Path) -> list[str]:
         log.warning(
             "%s is paused at step %d of %d. To finish it instead, repeat its command.", run, state["step"], steps
         )
-    left_open = [key for key in ("train.global_batch_size", "distill.loss") if asked.get(key, "") in (None, "auto")]
+    filled_in = ("train.global_batch_size", "train.precision", "distill.loss")
+    left_open = [key for key in filled_in if asked.get(key, "") in (None, "auto")]
     return ["student.keep_heads=true", *(f"{key}=auto" for key in left_open)]
 
 

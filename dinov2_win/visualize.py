@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from dinov2_win.cli.data_flags import add_data_options, add_dataset, data_settings
 from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, up_to
 from dinov2_win.distributed.placement import Connection
-from dinov2_win.launch.launcher import Launch, launch
+from dinov2_win.launch.launcher import launch
+from dinov2_win.launch.options import Launch
 from dinov2_win.system import files, outputs
 from dinov2_win.visualization.image_grids import PICTURE
 from dinov2_win.visualization.options import VisualizeOptions

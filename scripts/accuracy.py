@@ -61,8 +61,8 @@ def check_scratch(source: Path, work: Path) -> bool:
 def check_finetune(source: Path, work: Path) -> bool:
     """Continue training the released ViT-S/14."""
     recipe = ("--config", "finetune.yaml", "--init", "dinov2_vits14", "--steps", 300, "--nproc", 1)
-    settings = ("crops.global_crops_size=56", "crops.local_crops_size=42", "evaluation.knn_every=300")
-    return train_and_score(source, work, "finetune", *recipe, *settings) >= 86
+    settings = ("crops.global_crops_size=56", "crops.local_crops_size=42", "train.global_batch_size=32")
+    return train_and_score(source, work, "finetune", *recipe, *settings, "evaluation.knn_every=300") >= 86
 
 
 def check_released(source: Path, work: Path) -> bool:

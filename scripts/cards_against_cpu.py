@@ -1,7 +1,7 @@
-"""Fine-tune the released ViT-S on two cards in bf16 and on the CPU in fp32, and compare the losses step by step.
+"""Fine-tune the released ViT-S on two cards in fp16 and on the CPU in fp32, and compare the losses step by step.
 
 Without two real cards, simulated ones are used. Exits with 1 if a run fails, the simulator has a finding, or a loss
-differs by more than bf16's precision.
+differs by more than 1/128.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from dinov2_win.system import gpus
 
 SIMULATOR = Path(__file__).resolve().parent.parent / "tests" / "cardsim" / "cardsim"
 LOSSES = ("dino_global_crops_loss", "dino_local_crops_loss", "ibot_loss", "koleo_loss", "total_loss")
-BF16_EPSILON = 2**-7  # the gap between 1 and the next bf16 number
+TOLERANCE = 2**-7
 
 
 def train(prefix: list[str], folder: Path, args: argparse.Namespace, *settings: str) -> dict[str, np.ndarray]:
@@ -46,7 +46,7 @@ def compare(on_cards: dict[str, np.ndarray], on_cpu: dict[str, np.ndarray]) -> b
     print(f"{'loss':24}{'CPU, first':>12}{'CPU, last':>12}{'difference':>12}{'at step':>9}{'of the limit':>14}")
     for name, expected in on_cpu.items():
         differences = np.abs(on_cards[name] - expected)
-        limits = BF16_EPSILON * np.maximum(1, np.abs(expected))  # absolute below 1, as the KoLeo loss may cross 0
+        limits = TOLERANCE * np.maximum(1, np.abs(expected))  # absolute below 1, as the KoLeo loss may cross 0
         share = (differences / limits).max()
         print(
             f"{name:24}{expected[0]:12.4f}{expected[-1]:12.4f}"
@@ -68,11 +68,11 @@ def main() -> int:
     prefix = [] if real else [str(SIMULATOR)]
     with tempfile.TemporaryDirectory() as scratch:
         work = args.output_dir or Path(scratch)
-        on_cards = train(prefix, work / "cards", args, "--device=cuda", "--nproc=2", "train.precision=bf16")
+        on_cards = train(prefix, work / "cards", args, "--device=cuda", "--nproc=2")
         on_cpu = train([], work / "cpu", args, "--device=cpu", "train.precision=fp32")
     holds = compare(on_cards, on_cpu)
     verdict = "follow" if holds else "DO NOT follow"
-    print(f"On two {'real' if real else 'simulated'} cards in bf16, the losses {verdict} the CPU's in fp32.")
+    print(f"On two {'real' if real else 'simulated'} cards in fp16, the losses {verdict} the CPU's in fp32.")
     return 0 if holds else 1
 
 

@@ -22,15 +22,15 @@ from dinov2_win.system.hardware import DTYPES, GIB, KERNEL_BYTES
 from dinov2_win.training.initial_weights import read_initial_weights
 from dinov2_win.training.plan import Candidate
 from dinov2_win.training.search import CandidateSearch
-from dinov2_win.training.speed import card_rates
+from dinov2_win.training.speed import Rates
 from dinov2_win.training.workload import Workload
 
 CARDSIM = Path(__file__).resolve().parent.parent / "tests" / "cardsim" / "cardsim"
 CONTEXT_BYTES = 300 << 20  # what the CUDA context takes of a simulated card
-MULTIPROCESSORS = 82  # which every simulated card reports
+RATES = Rates(flops=181e12, link_bytes=12e9)  # as a run rounds those of RTX 4090s on PCIe 4.0 x8
 TOLERANCE = 0.1
 NEED_WEIGHTS = {"distill", "highres"}  # from --set distill.teacher=... or student.pretrained_weights=...
-CAPABILITIES = {"bf16": 8.9, "fp16": 7.5}  # of cards that choose each precision
+PRECISIONS = ["fp16", "bf16"]
 ROW = "{:<14}{:<7}{:<11}{:<14}{:<38}{:>8}{:>10}{:>8}{:>8}  {}"
 
 
@@ -52,22 +52,27 @@ def sizes_by_plan(case: Case, card_sizes: list[int]) -> dict[Candidate | None, l
     config, _, frozen_teacher = read_initial_weights(config, frozenset(overrides))
     config = resolve(config, ranks=case.cards)
     dtype = DTYPES[case.precision]
-    rates = card_rates(MULTIPROCESSORS, dtype)
     sizes = defaultdict(list)
     for gib in sorted(card_sizes):
         budget = gib * GIB - CONTEXT_BYTES - KERNEL_BYTES
         sizes[
-            CandidateSearch(Workload(config, case.cards, frozen_teacher), budget, dtype, "cuda", rates).fastest()
+            CandidateSearch(Workload(config, case.cards, frozen_teacher), budget, dtype, "cuda", RATES).fastest()
         ].append(gib)
     return sizes
 
 
 def dry_run(case: Case, gib: int, plan: Candidate) -> tuple[int, int]:
-    """Return the run's own estimate and its largest rank's peak, in bytes. The run must choose `plan` itself."""
-    card = f"card:{gib}:{CAPABILITIES[case.precision]}:100000:1000000"  # so fast that the host never waits for it
+    """Return the run's own estimate and its largest rank's peak, in bytes.
+
+    A busy machine may measure other speeds, so the run is given the strategy and the size of a pass. It must find the
+    number of recomputed blocks itself.
+    """
+    card = f"card:{gib}:8.9:100000:1000000"  # so fast that the host never waits for it
     simulator = [str(CARDSIM), "--dry", "--link", "10000", "--cards", ",".join([card] * case.cards)]
     train = [sys.executable, "-m", "dinov2_win.train", "--config", case.preset, "--steps", "2", *case.settings]
     train += ["--data", "FashionMNIST:split=TRAIN", "--val-data", "FashionMNIST:split=TEST", "train.num_workers=0"]
+    train += ["--nproc", str(case.cards), f"train.precision={case.precision}", f"parallel.strategy={plan.strategy}"]
+    train.append(f"train.images_per_forward={plan.images_per_forward}")
     if case.preset != "demo":
         train.append("evaluation.max_images=128")  # a whole batch for each rank
     with tempfile.TemporaryDirectory() as folder:
@@ -117,7 +122,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--preset", nargs="+", choices=presets, default=sorted({*presets} - NEED_WEIGHTS))
     parser.add_argument("--cards", nargs="+", type=int, choices=(1, 2), default=[1, 2], help="how many")
-    parser.add_argument("--precision", nargs="+", choices=list(CAPABILITIES), default=list(CAPABILITIES))
+    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS[:1])
     parser.add_argument("--gib", nargs="+", type=int, default=[8, 12, 16, 24], help="each card's memory")
     parser.add_argument("--set", nargs="+", default=[], metavar="key=value", help="such as student.arch=vit_large")
     args = parser.parse_args()

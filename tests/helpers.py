@@ -22,7 +22,8 @@ from dinov2_win.config import build_config, parse_overrides, read_settings, reso
 from dinov2_win.distributed.placement import Connection, Placement
 from dinov2_win.errors import UserError
 from dinov2_win.launch import launcher, rank
-from dinov2_win.launch.launcher import Launch, launch
+from dinov2_win.launch.launcher import launch
+from dinov2_win.launch.options import Launch
 from dinov2_win.system import logs
 
 ROOT = Path(__file__).parent.parent

@@ -1,24 +1,16 @@
 """Checks that a run of tiny.yaml really learned, and learned what another run did."""
 
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
 from helpers import losses, saved_tensors, tiny_config
 
 from dinov2_win.method.network import BackboneWithHeads
-from dinov2_win.training import loss_scaler
-from dinov2_win.training.loss_scaler import LossScaler
 from dinov2_win.weights import checkpoints
 
 LOSS_TOLERANCES = {"fp32": 1e-3, "fp16": 0.01, "bf16": 0.05}  # the largest difference of a loss from that in fp32
 MOVEMENT_TOLERANCES = {"fp32": 0.01, "fp16": 0.03, "bf16": 0.1}  # the relative error of the weights' movement
-
-
-def settled_loss_scale():
-    """Start fp16 at a scale that does not overflow. From the usual one, a run of eight steps skips them all."""
-    return mock.patch.object(loss_scaler, "_INITIAL_SCALE", 16.0)
 
 
 def saved_state(run):
@@ -46,15 +38,3 @@ def assert_follows(run, fp32_run, precision):
         actual = movement(run, network)
         expected = movement(fp32_run, network)
         assert (actual - expected).norm() < MOVEMENT_TOLERANCES[precision] * expected.norm(), network
-
-
-def assert_found_its_loss_scale(run, min_updates):
-    """Check that each step of an fp16 run either halved the scale or updated the weights."""
-    state = saved_state(run)
-    assert min_updates <= state["updates"] < state["step"]
-    skipped = state["step"] - state["updates"]
-    assert state["guard"]["scale"] == LossScaler(enabled=True).scale / 2**skipped
-    for network in ("student", "teacher"):
-        moved = movement(run, network)
-        assert moved.isfinite().all()
-        assert moved.count_nonzero() > 0.9 * moved.numel()

@@ -12,7 +12,7 @@ from dinov2_win.config import Config
 from dinov2_win.distributed.placement import Connection, Placement, inherited_placement, parse_address
 from dinov2_win.errors import UserError
 from dinov2_win.launch import slurm
-from dinov2_win.launch.launcher import Launch
+from dinov2_win.launch.options import Launch
 from dinov2_win.system import gpus
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,12 @@ class _StoreNnodes(argparse.Action):
 def add_device_options(parser: Parser) -> None:
     """Add the flags that choose this machine's devices."""
     add = parser.add_argument_group("devices").add_argument
-    add("--nproc", type=up_to(256), metavar="N", help="how many processes share the work (default: one for each GPU)")
+    add(
+        "--nproc",
+        type=up_to(256),
+        metavar="N",
+        help="how many processes share the work (default: one for each GPU that helps)",
+    )
     add("--gpus", metavar="0,2", help="which GPUs to use, numbered as by nvidia-smi (default: all)")
     add(
         "--device",
@@ -104,6 +109,8 @@ def launch_options(args: argparse.Namespace, config: Config, most_ranks: int | N
         log.info("Using %d of the %d cards: a step has no work for more.", ranks, available)
 
     options = Launch(ranks, max_restarts=args.max_restarts, connection=connection)
+    options.chooses_cards = args.gpus is None
+    options.chooses_ranks = args.gpus is None and args.nproc is None
     if args.nnodes > 1:
         options.nodes = args.nnodes
         options.node = args.node_rank

@@ -9,9 +9,10 @@ from typing import Any, NoReturn
 
 from dinov2_win.cli.startup import INTERRUPTED  # first, to guard the imports below
 from dinov2_win.config import Config, build_config, find_config, parse_overrides, read_settings
-from dinov2_win.config.loading import Setting, Settings
+from dinov2_win.config.loading import Setting, Settings, preset_name, with_divisible_batch
 from dinov2_win.errors import RunError, UserError
 from dinov2_win.system import console, explanations, files, interrupts, logs, processes
+from dinov2_win.training.run_folder import is_written_by_a_run
 from dinov2_win.weights.locate import ARCH_OVERRIDE_KEYS
 
 
@@ -111,6 +112,8 @@ def read_layers(args: argparse.Namespace, flags: dict[str, Any] | None = None) -
     from_flags = {key: Setting(value, "The command line") for key, value in flags.items() if value is not None}
     from_file = read_settings(find_config(args.config)) if args.config else {}
     from_overrides = parse_overrides([*args.overrides, *args.opts])
+    if args.config and preset_name(args.config):
+        from_file = with_divisible_batch(from_file, typed=from_overrides)
     return from_file, from_overrides | from_flags
 
 
@@ -122,6 +125,8 @@ def config_and_arch_overrides(
     Weights from other projects do not show everything about their architecture, so the user may have to say.
     """
     from_file, from_command_line = read_layers(args, flags)
+    if args.config and is_written_by_a_run(find_config(args.config)):
+        from_file.pop("train.precision", None)  # It was resolved for training, and perhaps on other devices.
     config = build_config(from_file, from_command_line)
     given = from_file | from_command_line
     arch_overrides = {key: getattr(config.student, key) for key in ARCH_OVERRIDE_KEYS if f"student.{key}" in given}

@@ -94,6 +94,19 @@ def parse_overrides(overrides: Sequence[str]) -> Settings:
     return _to_layer(entries)
 
 
+def with_divisible_batch(preset: Settings, typed: Settings) -> Settings:
+    """Return a `preset` whose global batch is a multiple of any micro-batch that the user has `typed`."""
+    key = "train.global_batch_size"
+    if key not in preset or key in typed or "train.batch_size_per_gpu" not in typed:
+        return preset
+    size = build_config(preset, typed, {key: Setting(None, "")}).train.batch_size_per_gpu
+    wanted = int(preset[key].value)
+    nearest = size * max(round(wanted / size), 1)
+    if nearest != wanted:
+        log.info("Micro-batches of %d do not divide the preset's step of %d, so it takes %d.", size, wanted, nearest)
+    return preset | {key: preset[key]._replace(value=nearest)}
+
+
 def build_config(*layers: Settings) -> Config:
     """Merge `layers` over the defaults, the last one winning, and check the result."""
     return _merge(Config, map(_with_whole_augment_preset, layers))

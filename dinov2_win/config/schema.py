@@ -490,7 +490,8 @@ class Train:
     precision: str = setting(
         "auto",
         "The number format of the computation. The 16-bit ones are faster on a GPU and need less memory, and `fp16` "
-        "comes with loss scaling. `auto` follows the card.",
+        "comes with loss scaling. `auto` is `fp16` on cards with tensor cores, and otherwise `fp32`. A resumed run "
+        "keeps what it had.",
         choices=("auto", "bf16", "fp16", "fp32"),
         on_resume=OnResume.FREE,
     )
@@ -600,8 +601,9 @@ class Parallel:
     strategy: str = setting(
         "auto",
         "With `ddp`, every card holds the whole model. With `fsdp`, the cards divide the weights and the optimizer's "
-        "state. `fsdp_full` saves the most memory, for the most traffic. `auto` takes the fastest that fits.",
-        choices=("auto", "ddp", "fsdp", "fsdp_full"),
+        "state, and with `fsdp_heads` only those of the heads, which suits a slow link. `fsdp_full` saves the most "
+        "memory, for the most traffic. `auto` takes the fastest that fits.",
+        choices=("auto", "ddp", "fsdp_heads", "fsdp", "fsdp_full"),
         on_resume=OnResume.FREE,
     )
     backend: str = setting(

@@ -14,13 +14,15 @@ from dinov2_win.diagnostics.machine import GIB
 from dinov2_win.distributed import network
 from dinov2_win.distributed.placement import Connection
 from dinov2_win.errors import RunError
-from dinov2_win.launch.launcher import Launch, launch
+from dinov2_win.launch.launcher import launch
+from dinov2_win.launch.options import Launch
 from dinov2_win.system import explanations, files, gpus, host_memory, processes
 
 if TYPE_CHECKING:
     from dinov2_win.distributed.context import DistContext
 
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_LEAST_COSINE = 0.99  # Rounding in fp16 costs the demo model less than a tenth of this margin.
 _KERNEL_PROBE = """
 import sys, torch
 torch.cuda.set_device(int(sys.argv[1]))
@@ -37,6 +39,7 @@ class Finding(NamedTuple):
     text: str
     fix: str = ""
     only_slows: bool = False  # training works in spite of this problem
+    is_left_out: bool = False  # it is about a card that training goes without
 
 
 def run_checks(device: str) -> Iterator[Finding]:
@@ -53,9 +56,15 @@ def run_checks(device: str) -> Iterator[Finding]:
 
 def _stages(device: str) -> Iterator[list[Finding]]:
     yield [_check_torch(device)]
-    if device != "cpu":
-        yield [_check_kernel(index) for index in range(gpus.visible_gpu_count())]
+    cards = gpus.visible_gpus() if device != "cpu" else {}
+    kernels = [_check_kernel(index) for index in range(len(cards))]
+    yield kernels
+    usable = [index for index, kernel in zip(cards, kernels, strict=True) if not kernel.is_left_out]
+    if len(usable) < len(cards):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, usable))
     yield [_check_all_reduce(device)]
+    if usable:
+        yield _check_gradients_and_link(len(usable))
     yield [_check_training(device)]
 
 
@@ -116,7 +125,8 @@ def _check_kernel(index: int) -> Finding:
     if "no kernel image is available" in child.output:
         cards = list(gpus.visible_gpus().values())
         if cards[index] in gpus.left_out_by_build(cards):
-            return Finding(f"Card {index} ({cards[index].name}) is left out: no torch build serves it and the others.")
+            text = f"Card {index} ({cards[index].name}) is left out: no torch build serves it and the others."
+            return Finding(text, is_left_out=True)
         return Finding(f"This torch build has no kernels for card {index}.", gpus.torch_advice())
     # torch follows a CUDA error with several lines of general hints.
     errors = re.findall(r"(?m)^[\w.]+Error: .*", child.output) or [child.last_line]
@@ -144,6 +154,32 @@ def _tested_backend_on_rank(dist_ctx: "DistContext") -> str:
     from dinov2_win.distributed.connect import tested_backend
 
     return tested_backend(dist_ctx)
+
+
+def _check_gradients_and_link(cards: int) -> list[Finding]:
+    options = Launch(ranks=cards, connection=Connection(device="cuda", timeout=120))
+    try:
+        precision, cosine, forecasts = launch(_examined_cards_on_rank, options=options)[0]
+    except RunError as error:
+        return [Finding(f"A step on the cards fails. {error}", "See docs/troubleshooting.md.")]
+    return [judge_gradients(precision, cosine), *map(Finding, forecasts)]
+
+
+def judge_gradients(precision: str, least_cosine: float) -> Finding:
+    """Say whether gradients with this likeness to the CPU's are right."""
+    likeness = f"the least cosine of a block is {least_cosine:.4f}"
+    if least_cosine >= _LEAST_COSINE:
+        return Finding(f"A step's gradients in {precision} agree with the CPU's: {likeness}.")
+    return Finding(
+        f"A step's gradients in {precision} differ from the CPU's: {likeness}.",
+        "Undo any overclocking and update the NVIDIA driver. If it stays, report this output, and do not train.",
+    )
+
+
+def _examined_cards_on_rank(dist_ctx: "DistContext") -> tuple[str, float, list[str]]:
+    from dinov2_win.diagnostics.cards import examine_cards
+
+    return examine_cards(dist_ctx)
 
 
 def _check_training(device: str) -> Finding:

@@ -1,7 +1,6 @@
 """Times candidates side by side, and lays out the figures. Importing this does not import torch."""
 
 import contextlib
-import gc
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -10,8 +9,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from dinov2_win.system import waiting
 
 if TYPE_CHECKING:
-    import torch
-
     from dinov2_win.distributed.context import DistContext
 
 Candidates = dict[str, Callable[[], object]]  # ways to do the same work, by name
@@ -49,6 +46,7 @@ def median_seconds(dist_ctx: "DistContext", candidates: Candidates, rounds: int)
 
 def median_seconds_in_memory(dist_ctx: "DistContext", builders: Mapping[str, Builder], rounds: int) -> dict[str, float]:
     """Return `median_seconds` of the candidates that fit. A GPU holds one at a time, since each may fill it."""
+    from dinov2_win.system import hardware
 
     def measure(names: list[str]) -> dict[str, float]:
         with contextlib.ExitStack() as stack:
@@ -59,17 +57,8 @@ def median_seconds_in_memory(dist_ctx: "DistContext", builders: Mapping[str, Bui
     seconds: dict[str, float] = {}
     for names in groups:
         seconds |= measure(names)
-        release_memory(dist_ctx.device)
+        hardware.release_memory(dist_ctx.device)
     return seconds
-
-
-def release_memory(device: "torch.device") -> None:
-    """Give back the memory of unused models. Their hooks make cycles, which only the collector frees."""
-    import torch
-
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
 
 
 def millisecond_rows(seconds: Mapping[str, float]) -> list[Row]:

@@ -36,7 +36,7 @@ def measure_scaling(dist_ctx: DistContext, config: Config, photos: Path, rounds:
     if not on_gpu:
         torch.set_num_threads(1)
     micro_batches = max(1, resolve(config).micro_batches // dist_ctx.size)
-    strategies = ("ddp", "fsdp", "auto") if on_gpu else ("ddp", "fsdp")
+    strategies = ("ddp", "fsdp_heads", "fsdp", "auto") if on_gpu else ("ddp", "fsdp")
 
     builders: dict[str, Builder] = {_INDEPENDENT: partial(_own_run, dist_ctx, config, micro_batches, photos)}
     if on_gpu:  # ranks may share a card, and then runs side by side slow each other down

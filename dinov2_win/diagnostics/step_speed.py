@@ -16,7 +16,6 @@ from dinov2_win.diagnostics.measurement import (
     median_seconds,
     median_seconds_in_memory,
     millisecond_rows,
-    release_memory,
 )
 from dinov2_win.diagnostics.training_step import build_step_runner, build_train_step, on_resident_batches, resident_step
 from dinov2_win.distributed.context import DistContext
@@ -37,7 +36,7 @@ def measure_step_speed(dist_ctx: DistContext, config: Config, photos: Path, roun
     dtype = hardware.DTYPES[dist_ctx.precision(config.train.precision)]
     eager = with_values(config, {"train.compile": False})
     rows = _measure_planned_step(dist_ctx, eager, micro_batches, photos, rounds)
-    release_memory(dist_ctx.device)
+    hardware.release_memory(dist_ctx.device)
 
     builders = {
         f"{_RESIDENT}, {name}": partial(resident_step, dist_ctx, with_values(eager, settings), micro_batches, photos)

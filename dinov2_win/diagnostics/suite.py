@@ -11,7 +11,8 @@ from dinov2_win.config.loading import Settings
 from dinov2_win.diagnostics.measurement import Row
 from dinov2_win.diagnostics.synthetic_photos import IMAGENET_SIZE, write_many_files, write_photos
 from dinov2_win.distributed.placement import Connection
-from dinov2_win.launch.launcher import Launch, launch
+from dinov2_win.launch.launcher import launch
+from dinov2_win.launch.options import Launch
 
 if TYPE_CHECKING:
     from dinov2_win.distributed.context import DistContext

@@ -55,7 +55,7 @@ def on_resident_batches(train_step: TrainStep, photos: Path) -> Callable[[], Non
         batches = train_step.regroup(list(loader.stream([0], own_ids)))
 
     def step() -> None:
-        train_step.update(train_step.forward_backward(batches))
+        train_step.learn(batches)
         train_step.clock.read()  # as a real run does after each step
 
     return step
@@ -82,8 +82,8 @@ def measure_peak_gib(dist_ctx: DistContext, config: Config, photos: Path) -> flo
 
 
 def estimate_peak_gib(config: Config, ranks: int, strategy: str, activation_checkpointing: bool) -> float:
-    """Return the planner's estimate of a rank's memory for one micro-batch in one pass, on a GPU in bf16."""
+    """Return the planner's estimate of a rank's memory for one micro-batch in one pass, on a GPU in fp16."""
     config, _, frozen_teacher = read_initial_weights(config, cli_keys=frozenset())
     work = Workload(resolve(with_values(config, {"train.global_batch_size": None})), ranks, frozen_teacher)
     candidate = Candidate(strategy, work.arch.depth if activation_checkpointing else 0, work.micro_batch)
-    return MemoryModel(work, torch.bfloat16, "cuda").peak(candidate) / hardware.GIB
+    return MemoryModel(work, torch.float16, "cuda").peak(candidate) / hardware.GIB

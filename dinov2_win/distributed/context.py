@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dinov2_win.system import hardware, waiting
+from dinov2_win.system import card_speed, hardware, waiting
 from dinov2_win.system.torch_private import all_gather_single
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,9 @@ class DistContext:
     backend: str = "none"
     device_group: dist.ProcessGroup | None = None  # for tensors on `device`
     host_group: dist.ProcessGroup | None = None  # for CPU tensors and objects, which NCCL does not carry
+    # The launcher tells these two, as `Connection` describes them.
+    may_leave_out_cards: bool = False
+    times_out_of_memory: int = 0
 
     @property
     def is_main(self) -> bool:
@@ -96,7 +99,7 @@ class DistContext:
         """Return `wanted`, or for `auto` the best precision that every rank's device has."""
         if wanted != "auto":
             return wanted
-        best_of_each_rank = self.all_gather_object(hardware.best_precision(self.device))
+        best_of_each_rank = self.all_gather_object(card_speed.best_precision(self.device))
         return hardware.common_precision(best_of_each_rank)
 
     def workers(self, wanted: int | None) -> int:
@@ -104,7 +107,7 @@ class DistContext:
         if wanted is None:
             return hardware.worker_count(self.device, self.local_size)
         if self.local_rank == 0:
-            warning = hardware.worker_memory_warning(wanted, self.local_size)
+            warning = hardware.worker_memory_warning(wanted, self.local_size, self.device)
             if warning:
                 log.warning("%s", warning)
         return wanted

@@ -11,6 +11,11 @@ from torch.distributed.tensor import DTensor
 from dinov2_win.system.torch_private import local_tensor
 
 
+def is_sharded(tensor: Tensor) -> bool:
+    """Return whether this rank holds only a shard of `tensor`."""
+    return isinstance(tensor, DTensor)
+
+
 def to_local(tensor: Tensor) -> Tensor:
     """Return this rank's shard of `tensor`, which shares its memory."""
     return local_tensor(tensor) if isinstance(tensor, DTensor) else tensor

@@ -52,6 +52,8 @@ class Connection:
     timeout: float = 600  # seconds to wait for another rank
     stream_signals: bool | None = None  # whether GPUs wait for each other without the host; None decides by system
     watched: bool = False  # whether one launcher sees every rank, and so can tell a slow one from a hung one
+    may_leave_out_cards: bool = False  # whether that launcher answers `CardsLeftOut` by starting fewer ranks
+    times_out_of_memory: int = 0  # how often it has started the job again for that reason
 
 
 def parse_address(text: str) -> Address:

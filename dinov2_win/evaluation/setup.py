@@ -12,7 +12,7 @@ from dinov2_win.config.validation import check_channel_settings, check_normaliza
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import RunError
 from dinov2_win.evaluation.features import Resources
-from dinov2_win.system import hardware
+from dinov2_win.system import explanations, hardware
 from dinov2_win.weights.backbone import BackboneWeights
 from dinov2_win.weights.reading import read_weights
 
@@ -39,7 +39,7 @@ def within_free_memory(dist_ctx: DistContext) -> Iterator[None]:
     try:
         yield
     except (torch.OutOfMemoryError, RunError) as error:  # `failing_together` passes on only an error's text.
-        if "CUDA out of memory" not in str(error):
+        if not explanations.is_out_of_memory(str(error)):
             raise
         raise RunError(
             f"A card ran out of memory, of which {budget / hardware.GIB:.1f} GiB could be used here. Close other "
@@ -51,15 +51,7 @@ def within_free_memory(dist_ctx: DistContext) -> Iterator[None]:
 def resources_for(dist_ctx: DistContext, config: Config, batch_size: int | None) -> Resources:
     """Choose the precision, batch size and number of workers for computing features. Every rank must call this."""
     return Resources(
-        dtype=inference_dtype(dist_ctx, config.train.precision),
+        dtype=hardware.DTYPES[dist_ctx.precision(config.train.precision)],
         batch_size=batch_size or Resources.batch_size,
         workers=dist_ctx.workers(config.train.num_workers),
     )
-
-
-def inference_dtype(dist_ctx: DistContext, wanted: str) -> torch.dtype:
-    """Return the dtype for the precision `wanted`. Every rank must call this."""
-    precision = dist_ctx.precision(wanted)
-    if wanted == "auto" and precision == "bf16":
-        return torch.float16  # Features in bf16 are ten times as far from those in fp32.
-    return hardware.DTYPES[precision]

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dinov2_win.fast_paths.attention import AttentionKernel, sdpa
 from dinov2_win.fast_paths.casting import WeightCaster
+from dinov2_win.fast_paths.layer_scale import scaled_linear
 from dinov2_win.fast_paths.low_rank import merged_weight, with_adapter_gradients
 from dinov2_win.fast_paths.packing import (
     DropPathRows,
@@ -87,16 +88,6 @@ class BranchWeights(NamedTuple):
     last_bias: Tensor | None = None
     gamma: Tensor | None = None
 
-    def with_gamma_folded(self) -> "BranchWeights":
-        """Move gamma into the last layer, since gamma * (W x + b) = (gamma W) x + gamma b."""
-        if self.gamma is None:
-            return self
-        last_weight = self.last_weight * self.gamma[:, None]
-        last_bias = None if self.last_bias is None else self.last_bias * self.gamma
-        return BranchWeights(
-            self.norm_weight, self.norm_bias, self.first_weight, last_weight, self.first_bias, last_bias
-        )
-
 
 class PackedBlock(Block):
     """A `Block` on packed tokens [tokens, D], which it may overwrite. `optimize_for_training` sets the attributes."""
@@ -156,7 +147,7 @@ class PackedBlock(Block):
             qkv = with_adapter_gradients(qkv, normalized, self.attn.qkv.adapter)
         del normalized  # Without a backward pass, this frees it.
         mixed = self.attention_kernel(qkv.view(len(x), 3, self.attn.num_heads, -1), layout).flatten(1)
-        return self.linear(mixed, weights.last_weight, weights.last_bias), weights.gamma
+        return self._project(mixed, weights), self._gamma_left(weights)
 
     def _mlp_branch(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         if not isinstance(self.mlp, Mlp | SwiGLU):
@@ -165,13 +156,26 @@ class PackedBlock(Block):
         weights = self._cast(x.dtype, self.norm2, first_layer, last_layer, self.ls2)
 
         def activate_and_project(hidden: Tensor) -> Tensor:
-            return self.linear(activation(hidden), weights.last_weight, weights.last_bias)
+            return self._project(activation(hidden), weights)
 
         hidden = self.linear(self._normalize(x, weights), weights.first_weight, weights.first_bias)
         limit = self.recompute_activation_above
         if limit is not None and hidden.requires_grad and hidden.numel() * hidden.element_size() > limit:
-            return _checkpoint(activate_and_project, hidden), weights.gamma
-        return activate_and_project(hidden), weights.gamma
+            return _checkpoint(activate_and_project, hidden), self._gamma_left(weights)
+        return activate_and_project(hidden), self._gamma_left(weights)
+
+    def _project(self, x: Tensor, weights: BranchWeights) -> Tensor:
+        """Run a branch's last layer. In training that includes gamma, since gamma (W x + b) = (gamma W) x + gamma b."""
+        weight, bias, gamma = weights.last_weight, weights.last_bias, weights.gamma
+        if gamma is None or not self.training:
+            return self.linear(x, weight, bias)
+        if x.dtype == torch.float16:
+            return scaled_linear(x, weight, bias, gamma)
+        return self.linear(x, weight * gamma[:, None], None if bias is None else bias * gamma)
+
+    def _gamma_left(self, weights: BranchWeights) -> Tensor | None:
+        """Return the LayerScale that `_project` has not applied. In a teacher, the residual sum does it for nothing."""
+        return None if self.training else weights.gamma
 
     def _normalize(self, x: Tensor, weights: BranchWeights) -> Tensor:
         return F.layer_norm(x, x.shape[1:], weights.norm_weight, weights.norm_bias, self.norm1.eps)
@@ -186,9 +190,7 @@ class PackedBlock(Block):
         present = {name: weight for name, weight in zip(BranchWeights._fields, stored) if weight is not None}
         # A block is recomputed because memory is short, so it keeps no copies either.
         cast = self.caster.cast(list(present.values()), dtype, may_keep=not self.activation_checkpointing)
-        weights = BranchWeights(**dict(zip(present, cast)))
-        # In fp16, gamma W would underflow. In a teacher, the residual sum applies gamma for nothing.
-        return weights.with_gamma_folded() if self.training and dtype != torch.float16 else weights
+        return BranchWeights(**dict(zip(present, cast)))
 
 
 def _layout_of(sequences: list[Tensor]) -> PackedLayout:

@@ -7,16 +7,17 @@ import os
 import pickle
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from multiprocessing.connection import Connection as Pipe
 from typing import Any, TypeVar
 
-from dinov2_win.distributed.placement import Address, Connection, Placement
-from dinov2_win.errors import RunError, UserError
+from dinov2_win.distributed.placement import Connection, Placement
+from dinov2_win.errors import CardsLeftOut, RunError, UserError
 from dinov2_win.launch import rank
+from dinov2_win.launch.options import Launch, inside_group
+from dinov2_win.launch.restarts import RankError, Restarts
 from dinov2_win.system import console, explanations, files, gpus, host_memory, interrupts, processes, waiting
 
 log = logging.getLogger(__name__)
@@ -27,27 +28,6 @@ _SILENCE_SECONDS = 5  # A rank reports twice a second, so one that is silent for
 START_ALLOWANCE = 120  # seconds for importing torch, however short the job's own time limit
 
 signals_received: set[int] = set()  # during the latest launch
-
-
-@dataclass
-class Launch:
-    """The options of `launch`: how many ranks to start here, and how they join those of other machines."""
-
-    ranks: int = 1  # on this machine
-    nodes: int = 1  # the number of machines
-    node: int = 0  # this machine's number
-    address: Address | None = None  # where several machines meet
-    max_restarts: int = 0  # after a crash or a hang
-    connection: Connection = field(default_factory=Connection)
-    inherited: Placement | None = None  # set when torchrun or srun started this process as a rank
-
-    @property
-    def leads(self) -> bool:
-        """Return whether rank 0 is this process or its child."""
-        if _inside_group():
-            return sys.modules["torch.distributed"].get_rank() == 0
-        node = self.inherited.node if self.inherited else self.node
-        return node == 0
 
 
 def launch(entry: Callable[..., T], *arguments: Any, options: Launch, saves_on_interrupt: bool = False) -> list[T]:
@@ -61,7 +41,7 @@ def launch(entry: Callable[..., T], *arguments: Any, options: Launch, saves_on_i
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     with processes.keep_awake(), console.without_quick_edit(), _handling_interrupts(saves_on_interrupt):
         # If somebody else has started the ranks, this process is one of them.
-        if _inside_group():
+        if inside_group():
             return [rank.run(entry, arguments, place=None, options=options.connection)]
         if options.inherited:
             return [rank.run(entry, arguments, place=options.inherited, options=options.connection)]
@@ -69,20 +49,14 @@ def launch(entry: Callable[..., T], *arguments: Any, options: Launch, saves_on_i
         processes.own_children()
         if options.connection.device == "cpu" or not gpus.visible_gpu_count():
             host_memory.tune_allocator_of_children()
-        for attempt in range(1, options.max_restarts + 1):
+        restarts = Restarts(options, resumes=saves_on_interrupt)
+        while True:
             try:
-                return _attempt(entry, arguments, options)
+                return _attempt(entry, arguments, restarts.options)
             except RunError as error:
-                if isinstance(error, UserError) or waiting.stop_requested.is_set():
+                if waiting.stop_requested.is_set() and not isinstance(error, CardsLeftOut):
                     raise
-                log.warning("%s\nRestarting (%d of %d).", error, attempt, options.max_restarts)
-        return _attempt(entry, arguments, options)
-
-
-def _inside_group() -> bool:
-    """Return whether the caller has created a process group, without importing torch to find out."""
-    dist = sys.modules.get("torch.distributed")
-    return dist is not None and dist.is_initialized()
+                restarts.after(error)
 
 
 @contextlib.contextmanager
@@ -106,6 +80,7 @@ class _Child:
     """A rank's process, as the launcher sees it. Creating one starts it."""
 
     def __init__(self, pickled_job: bytes, place: Placement, connection: Connection) -> None:
+        self.index = place.index
         self.name = f"Rank {place.index}"
         if place.nodes > 1:
             self.name += f" of node {place.node}"
@@ -131,10 +106,10 @@ class _Child:
             while self.reports.poll():
                 message = self.reports.recv()
                 self.silence.reset()
-                if isinstance(message, UserError):
+                if isinstance(message, UserError | CardsLeftOut):
                     return message
                 if isinstance(message, RunError):
-                    return RunError(f"{self.name}: {message}")
+                    return RankError(f"{self.name}: {message}", self.index)
                 if isinstance(message, rank.Finished):
                     self.finished = message
                 else:

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from dinov2_win.distributed.placement import Connection, Placement
-from dinov2_win.errors import RunError
+from dinov2_win.errors import CardsLeftOut, RunError
 from dinov2_win.system import console, explanations, interrupts, logs, processes, waiting
 
 # A thread with a frame in one of these packages or modules is waiting for other ranks.
@@ -48,6 +48,8 @@ def run(entry: Callable[..., Any], arguments: tuple[Any, ...], place: Placement 
     logs.start_logging(to_console=place is None or place.index == 0)
     dist_ctx = connect.connect(place, options) if place else connect.join_existing_group(options)
     logs.start_logging(to_console=dist_ctx.local_rank == 0)
+    dist_ctx.may_leave_out_cards = options.may_leave_out_cards
+    dist_ctx.times_out_of_memory = options.times_out_of_memory
     hardware.share_cores(dist_ctx.local_size)
     result = entry(dist_ctx, *arguments)
     dist_ctx.barrier()  # nobody leaves while another still needs its half of a collective
@@ -88,6 +90,8 @@ def supervised(orders: Pipe, reports: Pipe, job: Pipe, place: Placement, options
     try:
         entry, arguments = job.recv()
         outcome = Finished(run(entry, arguments, place, options))
+    except CardsLeftOut as error:
+        outcome = error
     except RunError as error:
         # The launcher would have to import a subclass to unpickle it, and perhaps torch with it.
         outcome = RunError(str(error)) if error.exit_code == RunError.exit_code else error

@@ -89,6 +89,16 @@ def is_card_fault(text: str) -> bool:
     return bool(_matches(_CARD_FAULTS, text))
 
 
+def is_out_of_memory(text: str) -> bool:
+    """Return whether an error message says that torch needed more video memory than it was allowed."""
+    return "CUDA out of memory" in text
+
+
+def is_unusable_card(text: str) -> bool:
+    """Return whether an error message says that this torch build has no code for a card."""
+    return "no kernel image is available" in text
+
+
 def is_failed_torch_import(traceback_text: str) -> bool:
     """Return whether a traceback comes from importing torch or torchvision."""
     return re.search(_FAILED_IMPORT, traceback_text) is not None

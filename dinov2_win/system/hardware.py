@@ -1,5 +1,6 @@
 """This rank's device: choosing it, and measuring its memory."""
 
+import gc
 import logging
 import os
 import sys
@@ -20,7 +21,6 @@ _MAX_WORKERS = 8  # for each rank, unless the user asks for more
 _WORKER_RAM = GIB // 2  # A worker holds about 280 MiB, and more while it decodes a large image.
 _WORKER_COMMIT = 2 * GIB  # Windows also counts what a worker's libraries allocate and never touch.
 _CARD_SHARE_OF_COMMIT = 0.75  # The most that a card gets of its rank's commit memory. The rest is for the workers.
-_CPU = torch.device("cpu")
 
 
 def choose_device(wanted: str, local_rank: int) -> torch.device:
@@ -65,18 +65,6 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
 
-def best_precision(device: torch.device) -> str:
-    """Return the fastest precision in which `device` trains well."""
-    if device.type == "cpu":
-        return "fp32"
-    capability = torch.cuda.get_device_capability(device)
-    if capability >= (8, 0):  # Ampere (RTX 30) and newer
-        return "bf16"
-    if capability >= (7, 0):  # Volta and Turing (RTX 20)
-        return "fp16"
-    return "fp32"
-
-
 def common_precision(precisions: list[str]) -> str:
     """Return the precision of the oldest card, given each card's best."""
     return max(precisions, key=list(DTYPES).index)
@@ -101,7 +89,7 @@ def worker_count(device: torch.device, ranks: int) -> int:
     return min(limits)
 
 
-def worker_memory_warning(workers: int, ranks: int, device: torch.device = _CPU) -> str | None:
+def worker_memory_warning(workers: int, ranks: int, device: torch.device) -> str | None:
     """Return a message if this machine lacks the memory for `workers` loader workers on each of its `ranks`."""
     total = workers * ranks
     commit = _commit_for_workers(device, ranks)
@@ -172,6 +160,19 @@ def cap_allocator(device: torch.device, budget: int) -> None:
     if device.type == "cuda":
         _, total = torch.cuda.mem_get_info(device)
         torch.cuda.set_per_process_memory_fraction(min(1.0, budget / total), device)
+
+
+def release_memory(device: torch.device) -> None:
+    """Give back the memory of unused models. Their hooks make cycles, which only the collector frees."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def forget_trials(device: torch.device) -> None:
+    """Give back the video memory of trials that came before the work, and leave it out of the peak."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
 
 
 def peak_memory(device: torch.device) -> int:

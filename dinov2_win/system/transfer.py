@@ -37,7 +37,7 @@ def upload_together(arrays: Sequence[np.ndarray], device: torch.device) -> list[
     for array, start in zip(arrays, starts, strict=True):
         packed[start : start + array.nbytes] = np.frombuffer(array.tobytes(), np.uint8)
 
-    uploaded = upload(packed, device)
+    uploaded = upload_beside_kernels(packed, device)
     return [
         uploaded[start : start + array.nbytes].view(getattr(torch, array.dtype.name)).view(array.shape)
         for array, start in zip(arrays, starts, strict=True)
@@ -45,7 +45,10 @@ def upload_together(arrays: Sequence[np.ndarray], device: torch.device) -> list[
 
 
 def upload_beside_kernels(array: np.ndarray, device: torch.device) -> Tensor:
-    """Return a copy of a large `array` on `device`. It crosses the bus while the kernels queued earlier still run."""
+    """Return a copy of `array` on `device`. It crosses the bus while the kernels queued earlier still run.
+
+    A card may take its uploads in order. Then one that waited for those kernels would hold up the other ranks' data.
+    """
     if device.type != "cuda":
         return upload(array, device)
     with torch.cuda.stream(_upload_stream(device)):

@@ -1,7 +1,7 @@
 """The strategies in which the ranks divide the weights, the gradients and the optimizer's state, by FSDP2."""
 
 import contextlib
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
@@ -14,13 +14,14 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from dinov2_win.distributed.backend.process_group import HostProcessGroup
 from dinov2_win.distributed.context import DistContext
+from dinov2_win.distributed.gradient_sums import GradientSums
 from dinov2_win.fast_paths.casting import WeightCaster
 from dinov2_win.method.base import Method, Network
 from dinov2_win.method.network import Encoder
 from dinov2_win.system.host_memory import keep_large_blocks
 from dinov2_win.system.torch_private import forget_forward_order
-from dinov2_win.training.plan import Plan
-from dinov2_win.training.replicas import SingleRank
+from dinov2_win.training.plan import Plan, sharded_weights
+from dinov2_win.training.replicas import DDP
 from dinov2_win.training.timing import StepClock
 from dinov2_win.training.workload import count_values
 
@@ -31,15 +32,14 @@ _MOST_BLOCKS_IN_A_UNIT = 4
 _GATHERS_AHEAD = 4  # units; with more, the small exchanges of Sinkhorn-Knopp would queue behind them
 
 
-class FSDP(SingleRank):
+class FSDP(DDP):
     """Every rank holds a shard of the fp32 weights, and gathers them in the compute dtype.
 
     Under `fsdp` it does so once a step, so ranks may take different numbers of micro-batches. Under `fsdp_full` it
-    gathers each block for each use and frees it again, which needs less memory and more traffic.
+    gathers each block for each use and frees it again, which needs less memory and more traffic. `fsdp_heads` is `fsdp`
+    for the heads alone. It moves half of their traffic from backward to the teacher's pass, when DDP's link is idle.
 
-    Vectors, such as biases, stay whole on every rank. They are a thousandth of the values but most of the tensors, and
-    the host's work for FSDP grows with the number of tensors. Adapters stay whole because they are small, and
-    frozen weights because they then need no traffic at all.
+    The weights that `sharded_weights` leaves whole are DDP's.
     """
 
     def __init__(
@@ -50,8 +50,6 @@ class FSDP(SingleRank):
         plan: Plan,
         clock: StepClock,
     ) -> None:
-        self._dist_ctx = dist_ctx
-        self.grad_divisor = dist_ctx.size
         self._gather_for_each_use = plan.strategy == "fsdp_full"
         device_type = dist_ctx.device.type
         if device_type == "cpu":
@@ -59,7 +57,7 @@ class FSDP(SingleRank):
 
         mesh = DeviceMesh.from_group(cast(Any, dist_ctx.device_group), device_type)
         policy = MixedPrecisionPolicy(param_dtype=plan.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        sharded_names = {name for name, weight in method.student.module.named_parameters() if _is_sharded(name, weight)}
+        sharded_names = sharded_weights(method.student.module, plan.strategy).keys()
         units_by_network: dict[Network, list[FSDPModule]] = defaultdict(list)
         for network in (method.average, method.student):
             whole = {weight for name, weight in network.module.named_parameters() if name not in sharded_names}
@@ -75,23 +73,30 @@ class FSDP(SingleRank):
                 clock.watch_gathering(modules[0])
             # Any module of a unit speaks for all of it.
             units_by_network[network] = [cast(FSDPModule, modules[0]) for modules in [root, *inner]]
-        super().__init__(method, dist_ctx, casters)
-        self._whole = [weight for name, weight in self._student.trained_params.items() if name not in sharded_names]
-        self._whole_reduction: dist.Work | None = None
+        super().__init__(method, dist_ctx, casters, plan.dtype)
+        self._shards = [weight for name, weight in self._student.trained_params.items() if name in sharded_names]
 
         self._teacher_units = units_by_network[self._teacher]  # A frozen teacher has none.
         self._student_units = units_by_network[self._student]
         self._units = self._teacher_units + self._student_units  # in the order in which a step first needs them
         self._gathers_started = 0
-        if not self._gather_for_each_use:
+        if plan.strategy == "fsdp_heads":  # The whole backbone lies before them, so they all leave at once.
+            method.teacher.module.backbone.blocks[0].register_forward_hook(
+                partial(self._start_gathers, len(self._units))
+            )
+        elif plan.strategy == "fsdp":
             # Starting a gather takes the host a while, so the GPU is given work before the full lead is built up.
             for index, unit in enumerate(self._units):
                 hook = partial(self._start_gathers, index + min(index + 1, _GATHERS_AHEAD))
                 cast(nn.Module, unit).register_forward_pre_hook(hook, prepend=True)
 
-        self._reduce_scatter = _BackgroundReduceScatter()
-        if isinstance(dist_ctx.device_group, HostProcessGroup):  # NCCL's calls never block the host
-            self._keep_the_host_free()
+        self._reduce_scatter = _BackgroundReduceScatter(self.sums)
+        for unit in self._student_units:
+            unit.set_custom_reduce_scatter(cast(Any, self._reduce_scatter))
+        # FSDP overlaps its gathers by streams, and calls them as blocking ones. With host signals, those block.
+        if isinstance(dist_ctx.device_group, HostProcessGroup):
+            for unit in self._units:
+                unit.set_custom_all_gather(cast(Any, _BackgroundAllGather()))
 
     @contextlib.contextmanager
     def computing_targets(self) -> Iterator[None]:
@@ -110,7 +115,6 @@ class FSDP(SingleRank):
         self._reduce_scatter.in_background = True
         with super().accumulating(passes):
             yield
-        self._start_averaging_whole_weights()
 
     @contextlib.contextmanager
     def one_pass(self, sync_grads: bool) -> Iterator[None]:
@@ -118,23 +122,15 @@ class FSDP(SingleRank):
         root = cast(FSDPModule, self._student.module)
         root.set_requires_gradient_sync(reduces)
         root.set_reshard_after_backward(reduces)
-        yield
+        with super().one_pass(sync_grads):
+            yield
         if reduces and not sync_grads:  # FSDP will add each of the next pass's reductions to these at once.
-            self._reduce_scatter.wait(until_pending=0)
+            self.sums.wait()
             self._reduce_scatter.in_background = False
 
-    def wait_for_grads(self) -> None:
-        self._reduce_scatter.wait(until_pending=0)
-        if self._whole_reduction:
-            self._whole_reduction.wait()
-            self._whole_reduction = None
-
-    def _start_averaging_whole_weights(self) -> None:
-        joined = torch.cat([cast(Tensor, weight.grad).flatten() for weight in self._whole])
-        group = self._dist_ctx.device_group
-        self._whole_reduction = dist.all_reduce(joined, dist.ReduceOp.AVG, group, async_op=True)
-        for weight, grad in zip(self._whole, joined.split([weight.numel() for weight in self._whole]), strict=True):
-            weight.grad = grad.view_as(weight)
+    def zero_grad(self) -> None:
+        for weight in self._shards:
+            weight.grad = None
 
     def _start_gathers(self, last_index: int, *_: object) -> None:
         """Start gathering the units up to this one in the background. Only a step's first pass finds any left."""
@@ -142,23 +138,12 @@ class FSDP(SingleRank):
             unit.unshard(async_op=True)
             self._gathers_started += 1
 
-    def _keep_the_host_free(self) -> None:
-        """FSDP overlaps its collectives by streams, and calls them as blocking ones. With host signals, those block."""
-        for unit in self._student_units:
-            unit.set_custom_reduce_scatter(cast(Any, self._reduce_scatter))
-        for unit in self._units:
-            unit.set_custom_all_gather(cast(Any, _BackgroundAllGather()))
-
 
 def blocks_in_a_unit(block_parameters: int, strategy: str) -> int:
     """Return how many blocks share a unit at most. Each unit costs the host a millisecond for each collective."""
     if strategy == "fsdp_full":
         return 1
     return min(max(_UNIT_PARAMETERS // block_parameters, 1), _MOST_BLOCKS_IN_A_UNIT)
-
-
-def _is_sharded(name: str, weight: Tensor) -> bool:
-    return weight.requires_grad and weight.ndim > 1 and ".adapter." not in name
 
 
 def _choose_units(network: Encoder, whole: set[nn.Parameter], strategy: str, device_type: str) -> list[list[nn.Module]]:
@@ -196,24 +181,16 @@ class _BackgroundAllGather(_Collective):
 class _BackgroundReduceScatter(_Collective):
     """Lets backward go on while a unit's gradients are reduced.
 
-    That is right only while FSDP leaves the output alone. It does for an average in fp32 and no earlier gradient: then
-    it only makes views of the output.
+    That is right only while FSDP leaves the output alone. It does in fp32 and with no earlier gradient: then it only
+    makes views of the output. It asks for an average, and gets the sum, since each rank's loss is a part of the mean.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, sums: GradientSums) -> None:
         self.in_background = False
-        self._pending: deque[dist.Work] = deque()
+        self._sums = sums
 
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
     ) -> None:
-        options = dist.ReduceScatterOptions()
-        options.reduceOp = op
-        self._pending.append(group.reduce_scatter_single(output_tensor, input_tensor, options))
-        may_go_on = self.in_background and op == dist.ReduceOp.AVG
-        self.wait(until_pending=PENDING_REDUCTIONS if may_go_on else 0)
-
-    def wait(self, until_pending: int) -> None:
-        """Wait for the oldest reductions, until no more than this many are left."""
-        while len(self._pending) > until_pending:
-            self._pending.popleft().wait()
+        self._sums.start(output_tensor, input_tensor)
+        self._sums.wait(until_pending=PENDING_REDUCTIONS if self.in_background else 0)

@@ -58,9 +58,10 @@ class LoadBalancer:
         if max(costs) < _MIN_SPEED_RATIO * min(costs):
             return self._even_counts
         best = best_split(sum(self.counts), costs)
-        is_worthwhile = _slowest_rank(self.counts, costs) > _MIN_GAIN * _slowest_rank(best, costs)
+        is_worthwhile = slowest_rank(self.counts, costs) > _MIN_GAIN * slowest_rank(best, costs)
         return best if is_worthwhile else self.counts
 
 
-def _slowest_rank(counts: list[int], costs: list[float]) -> float:
+def slowest_rank(counts: list[int], costs: list[float]) -> float:
+    """Return how long the step takes that gives each rank its count of micro-batches."""
     return max(count * cost for count, cost in zip(counts, costs, strict=True))

@@ -39,12 +39,11 @@ class MemoryModel:
     def peak(self, candidate: Candidate) -> int:
         """Return the most that a rank holds during a run."""
         work = self._work
-        shards = 1 if candidate.strategy == "ddp" else work.ranks
-        trained = 4 * work.trained_parameters / shards  # the student, its average and AdamW's two moments
+        trained = 4 * work.held_parameters(candidate.strategy)  # the student, its average and AdamW's two moments
         frozen = work.parameters - work.trained_parameters + work.frozen_teacher_parameters
         state = _FP32 * (trained + frozen + work.averaged_offsets)
         workspaces = _CUBLAS_WORKSPACES if self._device_type == "cuda" else 0
-        ddp_buckets = _FP32 * work.trained_parameters if candidate.strategy == "ddp" and work.ranks > 1 else 0
+        ddp_buckets = self._ddp_buckets(candidate.strategy)
         return int(state + workspaces + ddp_buckets + max(*self.phases(candidate).values(), self._knn()))
 
     def phases(self, candidate: Candidate) -> dict[str, float]:
@@ -53,8 +52,8 @@ class MemoryModel:
         strategy = candidate.strategy
         passes = work.passes(candidate.images_per_forward)
         images = passes[0]
-        # `fsdp` keeps a whole copy of each network in the compute dtype while the step uses it.
-        gathered = self._dtype.itemsize * work.trained_parameters if strategy == "fsdp" else 0
+        # While a step uses a network, it has a whole copy of what is sharded, in the compute dtype.
+        gathered = 0 if strategy == "fsdp_full" else self._dtype.itemsize * work.sharded_parameters[strategy]
         # The targets are made from the teacher's normalized prototypes, which therefore last until the update.
         targets = self._logits_size * (work.prototype_parameters + work.images * self._bottleneck_values())
         if work.regresses_features:
@@ -73,7 +72,9 @@ class MemoryModel:
         chunk_bytes = logits.chunk_bytes
         teachers_weights = 0 if work.frozen_teacher_parameters else gathered + casts
         teacher = teachers_weights + self._teacher_block(images)
-        heads_share = (work.parameters - work.backbone_parameters) / work.trained_parameters
+        heads_share = work.sharded_parameters["fsdp_heads"] / (
+            work.sharded_parameters[strategy] or work.trained_parameters
+        )
         heads_gradients = 0 if earlier_gradients else gradients * heads_share
         saved_during_sinkhorn = saved * min(1, SINKHORN_BLOCKS / self._arch.depth)
         if work.regresses_features:
@@ -88,8 +89,7 @@ class MemoryModel:
             "end of backward": gradients + later_casts + reductions + first_block,
             "loading the next step": gradients + self._loading(),
         }
-        if strategy == "ddp" and work.ranks > 1:
-            phases["DDP's new buckets, in the second step"] = _FP32 * work.trained_parameters + casts
+        phases["DDP's new buckets, in the second step"] = self._ddp_buckets(strategy) + casts
         return {name: whole_step + size for name, size in phases.items()}
 
     def _knn(self) -> float:
@@ -105,27 +105,30 @@ class MemoryModel:
         per_token = max(4 * arch.embed_dim + 2 * _ffn_width(arch) for arch in (self._arch, work.teacher_arch))
         return self._crops(work.images) + weights + self._dtype.itemsize * tokens * per_token
 
+    def _ddp_buckets(self, strategy: str) -> float:
+        """Return the size of the gradients of the weights that stay whole, which several ranks hold all the time."""
+        work = self._work
+        return _FP32 * (work.trained_parameters - work.sharded_parameters[strategy]) if work.ranks > 1 else 0
+
     def _gradients(self, strategy: str, passes: int) -> float:
-        whole = _FP32 * self._work.trained_parameters
-        if strategy == "ddp":
-            return whole if self._work.ranks == 1 else 0  # on several ranks they lie in DDP's buckets
-        if strategy == "fsdp" and passes > 1:
-            return whole  # they are sharded only after the last pass
-        return whole / self._work.ranks
+        """Return the size of the other gradients."""
+        work = self._work
+        if work.ranks == 1:
+            return _FP32 * work.trained_parameters
+        is_reduced_in_each_pass = passes == 1 or strategy == "fsdp_full"
+        return _FP32 * work.sharded_parameters[strategy] / (work.ranks if is_reduced_in_each_pass else 1)
 
     def _reductions(self, strategy: str) -> float:
         """Return the size of the whole gradients that FSDP is still reducing."""
-        if strategy == "ddp":
-            return 0
         block = self._work.block_parameters
         in_units = (PENDING_REDUCTIONS + 1) * blocks_in_a_unit(block, strategy) * block
-        return _FP32 * min(in_units, self._work.trained_parameters)
+        return _FP32 * min(in_units, self._work.sharded_parameters[strategy])
 
     def _casts(self, candidate: Candidate) -> float:
         """Return the size of the blocks' weights in the compute dtype. Recomputed blocks keep none."""
         if self._dtype == torch.float32:
             return 0
-        unsharded_blocks = self._arch.depth if candidate.strategy == "ddp" else self._work.frozen_blocks
+        unsharded_blocks = self._arch.depth if candidate.strategy in ("ddp", "fsdp_heads") else self._work.frozen_blocks
         blocks_with_copies = max(unsharded_blocks - candidate.recomputed_blocks, 0)
         return self._dtype.itemsize * blocks_with_copies * self._work.block_parameters
 
@@ -133,8 +136,7 @@ class MemoryModel:
         """Return the size of what the student's backbone saves for backward."""
         work = self._work
         width = self._arch.embed_dim
-        folds_layerscale = self._arch.layerscale and self._dtype != torch.float16
-        folded_weights = width * (width + self._arch.hidden_dim) if folds_layerscale else 0
+        folded_weights = width * (width + self._arch.hidden_dim) if self._arch.layerscale else 0
         values = 0.0
         for index in range(work.first_backward_block, self._arch.depth):
             attention_tokens = images * work.tokens * work.keep_rates[index]
@@ -144,8 +146,7 @@ class MemoryModel:
                 values += (attention_tokens + mlp_tokens) * width
             elif index < work.frozen_blocks:
                 # Only a weight's gradient needs its layer's input, and the adapter's is the only one.
-                unsaved = width if self._dtype == torch.float16 and self._arch.layerscale else 0
-                values += attention_tokens * (self._saved_by_attention() - unsaved)
+                values += attention_tokens * self._saved_by_attention()
                 values += mlp_tokens * (width + self._ffn_width) + folded_weights
             else:
                 values += attention_tokens * self._saved_by_attention() + mlp_tokens * self._saved_by_mlp()
@@ -164,9 +165,7 @@ class MemoryModel:
         return self._saved_by_any_branch() + self._ffn_width + activated
 
     def _saved_by_any_branch(self) -> int:
-        # Besides the norm's input and output: in fp16, LayerScale is not folded into the weights, and saves its input.
-        layerscale = 1 if self._dtype == torch.float16 and self._arch.layerscale else 0
-        return (2 + layerscale) * self._arch.embed_dim
+        return 2 * self._arch.embed_dim  # the norm's input and output
 
     def _block_backward(self, is_recomputed: bool, images: int) -> float:
         """Return what the backward pass of one block adds."""

@@ -1,6 +1,7 @@
 """Resolving a new run's settings: from its initial weights, its images and its number of ranks."""
 
 import dataclasses
+import logging
 from typing import NamedTuple
 
 from dinov2_win.config import Config, OnResume, ResolvedConfig, flatten, keys_with, resolve, with_values
@@ -11,6 +12,10 @@ from dinov2_win.training.initial_weights import read_initial_weights
 from dinov2_win.training.request import TrainRequest
 from dinov2_win.training.run_data import RunData
 from dinov2_win.weights.backbone import Tensors
+
+log = logging.getLogger(__name__)
+
+_GLOBAL_BATCH = "train.global_batch_size"
 
 
 class NewRun(NamedTuple):
@@ -36,8 +41,20 @@ def resolve_new_run(dist_ctx: DistContext, request: TrainRequest, files: RunData
         data_settings = measure_channel_statistics(data.train, config.student.in_chans, config.data)
         config = dataclasses.replace(config, data=data_settings)
     config = _as_on_the_main_rank(dist_ctx, config)
+    if request.preset and _GLOBAL_BATCH not in request.cli_keys:
+        config = _with_work_for_all(config, dist_ctx.size)
     resolved = resolve(config, ranks=dist_ctx.size, dataset_size=len(data.train))
     return NewRun(resolved, tensors, dist_ctx.broadcast_object(frozen_teacher), data)
+
+
+def _with_work_for_all(config: Config, ranks: int) -> Config:
+    """Let a preset's step grow if the user has asked for more ranks than it has micro-batches."""
+    least = ranks * config.train.batch_size_per_gpu
+    global_batch = config.train.global_batch_size
+    if global_batch is None or global_batch >= least:
+        return config
+    log.warning("The preset's step of %d images has no work for %d ranks, so it takes %d.", global_batch, ranks, least)
+    return with_values(config, {_GLOBAL_BATCH: least})
 
 
 def _as_on_the_main_rank(dist_ctx: DistContext, config: Config) -> Config:

@@ -18,8 +18,7 @@ from dinov2_win.evaluation.features import FeatureExtractor, Features, Resources
 from dinov2_win.evaluation.metrics import LabeledFeatures
 from dinov2_win.evaluation.outcomes import Outcome, describe
 from dinov2_win.evaluation.segmentation import inference, patch_knn
-from dinov2_win.evaluation.setup import inference_dtype
-from dinov2_win.system import files
+from dinov2_win.system import files, hardware
 from dinov2_win.training.best_teacher import BestTeacher, find_best, write_best
 from dinov2_win.training.eval_history import History
 from dinov2_win.training.eval_images import choose_eval_images, choose_masked_images
@@ -50,6 +49,7 @@ class OnlineEvaluator:
         config = setup.config
         settings = config.evaluation
         self._dist_ctx = dist_ctx
+        self._dtype = hardware.DTYPES[dist_ctx.precision(setup.scoring_precision)]
         self._config = config
         self._folder = setup.folder
         self._report = report
@@ -157,7 +157,7 @@ class OnlineEvaluator:
             self._histories[key] = History(**fields)
 
     def _build_extractor(self, backbone: BackboneWeights, workers: int) -> FeatureExtractor:
-        resources = Resources(inference_dtype(self._dist_ctx, self._config.train.precision), workers=workers)
+        resources = Resources(self._dtype, workers=workers)
         with failing_together(self._dist_ctx):
             extractor = FeatureExtractor(self._dist_ctx, backbone, resources, self._config.data)
         # These are copies, since what a failed measurement could not read must not count against later ones.

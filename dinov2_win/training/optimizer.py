@@ -1,9 +1,8 @@
 """AdamW with the paper's parameter groups, on whatever shard of each parameter this rank holds."""
 
-import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dinov2_win.config import Config
-from dinov2_win.distributed.dtensors import copy_tensors_, to_local
+from dinov2_win.distributed.dtensors import copy_tensors_, is_sharded, to_local
 from dinov2_win.system.torch_private import foreach_norm, fused_adamw_
 from dinov2_win.training.schedules import ScheduleValues
 
@@ -55,7 +54,14 @@ class _GroupShards:
     parameters: list[Tensor] = field(default_factory=list)
     exp_avgs: list[Tensor] = field(default_factory=list)
     exp_avg_sqs: list[Tensor] = field(default_factory=list)
-    grads: list[Tensor] = field(default_factory=list)  # only inside `holding_grads`
+
+
+class ModuleGradients(NamedTuple):
+    """This rank's gradients of the backbone or of a head, listed in two ways."""
+
+    by_group: dict[ParamGroup, list[Tensor]]
+    sharded: list[Tensor]
+    whole: list[Tensor]
 
 
 class Optimizer:
@@ -78,32 +84,31 @@ class Optimizer:
                 shards.exp_avgs.append(to_local(self._exp_avg[name]))
                 shards.exp_avg_sqs.append(to_local(self._exp_avg_sq[name]))
 
-    @contextlib.contextmanager
-    def holding_grads(self) -> Iterator[None]:
-        """Surround the two methods below. This only lists the gradients, so they may still be on their way."""
-        all_shards = [shards for groups in self._groups_by_module.values() for shards in groups.values()]
-        for shards in all_shards:
-            shards.grads = [_local_grad(weight) for weight in shards.parameters]
-        yield
-        for shards in all_shards:
-            shards.grads = []
-
-    def local_grad_norms(self, ranks: int) -> dict[str, Tensor]:
-        """Return this rank's part of each module's gradient norm, which is the norm of all ranks' parts."""
-        norms = {}
+    def gradients(self) -> dict[str, ModuleGradients]:
+        """Return this rank's gradients, by module. This only lists them, so they may still be on their way."""
+        by_module = {}
         for module, groups in self._groups_by_module.items():
-            sharded: list[Tensor] = []
-            whole: list[Tensor] = []  # Every rank has these, so each counts its fraction.
-            for shards in groups.values():
-                for weight, grad in zip(shards.parameters, shards.grads, strict=True):
-                    (whole if to_local(weight) is weight else sharded).append(grad)
-            norms[module] = torch.linalg.vector_norm(
-                torch.stack([self._norm(sharded), self._norm(whole) / math.sqrt(ranks)])
-            )
-        return norms
+            by_module[module] = gradients = ModuleGradients(by_group={}, sharded=[], whole=[])
+            for group, shards in groups.items():
+                gradients.by_group[group] = [_local_grad(weight) for weight in shards.parameters]
+                for weight, grad in zip(shards.parameters, gradients.by_group[group], strict=True):
+                    (gradients.sharded if is_sharded(weight) else gradients.whole).append(grad)
+        return by_module
+
+    def local_norm(self, gradients: ModuleGradients, ranks: int) -> Tensor:
+        """Return this rank's part of a module's gradient norm, which is the norm of all ranks' parts."""
+        # Every rank has the whole gradients, so each counts its fraction of them.
+        parts = [self._norm(gradients.sharded), self._norm(gradients.whole) / math.sqrt(ranks)]
+        return torch.linalg.vector_norm(torch.stack(parts))
 
     @torch.no_grad()
-    def clip_and_step(self, schedule: ScheduleValues, grad_norms: dict[str, float], loss_scale: float) -> None:
+    def clip_and_step(
+        self,
+        schedule: ScheduleValues,
+        gradients: dict[str, ModuleGradients],
+        grad_norms: dict[str, float],
+        loss_scale: float,
+    ) -> None:
         """Unscale and clip the gradients, and update. `grad_norms` are unscaled, and of the whole modules."""
         self.updates += 1
         step = torch.full((), float(self.updates), device=self._device)
@@ -115,7 +120,7 @@ class Optimizer:
             for group, shards in groups.items():
                 fused_adamw_(
                     [to_local(weight) for weight in shards.parameters],
-                    shards.grads,
+                    gradients[module].by_group[group],
                     shards.exp_avgs,
                     shards.exp_avg_sqs,
                     max_exp_avg_sqs=[],

@@ -34,9 +34,9 @@ def parallelize(method: Method, dist_ctx: DistContext, plan: Plan, clock: StepCl
 
     strategy: SingleRank
     if dist_ctx.size == 1:
-        strategy = SingleRank(method, dist_ctx, casters)
+        strategy = SingleRank(method, dist_ctx, casters, plan.dtype)
     elif plan.strategy == "ddp":
-        strategy = DDP(method, dist_ctx, casters)
+        strategy = DDP(method, dist_ctx, casters, plan.dtype)
     else:
         strategy = FSDP(method, dist_ctx, casters, plan, clock)
 

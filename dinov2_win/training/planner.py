@@ -1,17 +1,19 @@
-"""Turning `auto` settings into choices that fit the machine. The weakest card decides for all."""
+"""Turning `auto` settings into choices that fit the machine. The weakest card in use decides for all."""
 
 import logging
 
 from dinov2_win.config import ResolvedConfig, flatten, with_values
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.errors import UserError
+from dinov2_win.errors import CardsLeftOut, UserError
 from dinov2_win.method.frozen_teacher import FrozenTeacher
 from dinov2_win.system import hardware
 from dinov2_win.system.hardware import GIB
 from dinov2_win.training.accelerators import choose_attention, choose_compile
+from dinov2_win.training.card_choice import CardChoice, LeftOpen
 from dinov2_win.training.plan import Candidate, Plan
+from dinov2_win.training.rates import measure_machine
 from dinov2_win.training.search import CandidateSearch
-from dinov2_win.training.speed import nominal_rates
+from dinov2_win.training.speed import Rates
 from dinov2_win.training.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -22,10 +24,11 @@ _LEFT_TO_THE_SEARCH = {
     "train.activation_checkpointing": None,
     "train.images_per_forward": None,
 }
+_AFTER_RUNNING_OUT = 0.8  # the share of its memory that a plan may take after one like it has run out
 
 
 class Planner:
-    """Measures the free memory of all ranks, and makes the `Plan` that suits the tightest. All ranks take part."""
+    """Measures all ranks, and makes the `Plan` that suits the tightest. All ranks take part."""
 
     def __init__(
         self, dist_ctx: DistContext, config: ResolvedConfig, frozen_teacher: FrozenTeacher | None = None
@@ -35,9 +38,9 @@ class Planner:
         self._config = config
         self._precision = dist_ctx.precision(config.train.precision)
         self._dtype = hardware.DTYPES[self._precision]
-        self._rates = nominal_rates(dist_ctx, self._dtype)
-        self._own_budget = hardware.free_memory(dist_ctx.device, dist_ctx.device_ranks, dist_ctx.local_size)
-        self._budget = min(dist_ctx.all_gather_object(self._own_budget))
+        self._machine = measure_machine(dist_ctx, self._precision)
+        self._rates = Rates(min(self._machine.flops(self._precision)), self._machine.link_bytes_per_second)
+        self._budget = self._machine.least_free_bytes
         self._attention = choose_attention(config, dist_ctx.device, self._dtype)
         self._can_compile = choose_compile(config, dist_ctx.device, self._dtype)
         if self._can_compile and self._attention == "packed":  # Compiled blocks run `sdpa` in its place.
@@ -52,15 +55,19 @@ class Planner:
         """Return whether anything that the settings allow is expected to fit."""
         return self._fastest is not None
 
-    def plan(self) -> Plan:
-        """Choose, say so, and set the device up accordingly."""
+    def plan(self, left_open: LeftOpen | None = None) -> Plan:
+        """Choose, say so, and set the device up accordingly. With `left_open`, first ask whether every card helps."""
         config = self._config
         device = self._dist_ctx.device
+        if left_open is not None and device.type == "cuda" and self._dist_ctx.size > 1:
+            self._review_cards(left_open)
         self._check_work_for_all_ranks()
         search = self._own_search
         chosen = self._fastest or self._despite_estimate(search)
+        for _ in range(self._dist_ctx.times_out_of_memory):
+            chosen = search.fastest_within(_AFTER_RUNNING_OUT * search.need(chosen)) or search.smallest()
 
-        hardware.cap_allocator(device, self._own_budget)
+        hardware.cap_allocator(device, self._machine.cards[self._dist_ctx.rank].free_bytes)
         hardware.allow_tf32(device, self._dtype)
         plan = Plan(
             precision=self._precision,
@@ -71,6 +78,24 @@ class Planner:
         )
         self._announce(plan, search, chosen)
         return plan
+
+    def _review_cards(self, left_open: LeftOpen) -> None:
+        """Say what the link is and what the cards gain. Have the launcher leave out any that do harm, if it may."""
+        dist_ctx = self._dist_ctx
+        log.info("%s", self._machine.describe_link())
+        if max(dist_ctx.all_gather_object(dist_ctx.device_ranks)) > 1:  # Ranks that share a card were asked for.
+            return
+        choice = CardChoice(self._machine, self._own_search.work, self._precision, left_open)
+        harmful = choice.ranks_to_leave_out()
+        if harmful and dist_ctx.may_leave_out_cards:
+            raise CardsLeftOut(choice.harm(), harmful)
+        if gain := choice.gain():
+            log.info("The %d cards should train about %.1f times as fast as the best one alone.", dist_ctx.size, gain)
+        if harmful:
+            names = " and ".join(f"rank {rank} ({self._machine.cards[rank].name})" for rank in harmful)
+            log.warning(
+                "It would be better to leave out %s: as it is, %s. --gpus chooses the cards.", names, choice.harm()
+            )
 
     def _compiles(self, chosen: Candidate) -> bool:
         """Stochastic depth keeps a random number of rows in a part of a micro-batch, and each would be compiled."""
@@ -87,7 +112,7 @@ class Planner:
 
     def _announce(self, plan: Plan, search: CandidateSearch, chosen: Candidate) -> None:
         dist_ctx = self._dist_ctx
-        log.info("Devices: %s.", ", ".join(dist_ctx.all_gather_object(hardware.device_name(dist_ctx.device))))
+        log.info("Devices: %s.", ", ".join(card.name for card in self._machine.cards))
         log.info(
             "Using %s, %s, %d images at a time, %d of %d blocks recomputed, %s attention, compile %s, "
             "%d loader workers for each rank.",
@@ -129,8 +154,8 @@ class Planner:
         if users_keys and self._search(with_values(self._config, _LEFT_TO_THE_SEARCH)).fastest():
             return "These settings would fit: " + " ".join(f"{key}=auto" for key in users_keys)
         return (
-            "No way to divide the step is small enough. Close other programs, add cards, which share the weights among "
-            "them, train adapters with lora.yaml, or choose a smaller model such as vits14."
+            "No way to divide the step is small enough. Close other programs, add cards of at least this size, which "
+            "share the weights, train adapters with lora.yaml, or choose a smaller model such as vits14."
         )
 
     def _check_work_for_all_ranks(self) -> None:

@@ -2,25 +2,30 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from dinov2_win.distributed.context import DistContext
+from dinov2_win.distributed.dtensors import is_sharded
+from dinov2_win.distributed.gradient_sums import GradientSums
 from dinov2_win.fast_paths.casting import WeightCaster
 from dinov2_win.method.base import Method, Network
 from dinov2_win.system.torch_private import foreach_zero_
 
 _BUCKET_MIB = (4, 128)  # the smallest and the largest
+_FEWEST_BUCKETS = 10
 
 
 class SingleRank:
     """The networks on one device, with fp32 weights. The strategies for several ranks override what they need to."""
 
-    grad_divisor = 1  # by which the strategy divides the sum of the ranks' gradients
-
-    def __init__(self, method: Method, dist_ctx: DistContext, casters: Mapping[Network, WeightCaster]) -> None:
+    def __init__(
+        self, method: Method, dist_ctx: DistContext, casters: Mapping[Network, WeightCaster], dtype: torch.dtype
+    ) -> None:
+        self.sums = GradientSums(dist_ctx, dtype)
         self._student = method.student
         self._teacher = method.teacher
         self._casters = casters
@@ -40,6 +45,7 @@ class SingleRank:
 
     def wait_for_grads(self) -> None:
         """Finish that sum. Until then, the gradients must not be touched."""
+        self.sums.wait()
 
     def zero_grad(self) -> None:
         """Clear the gradients after a step."""
@@ -48,25 +54,26 @@ class SingleRank:
 
 
 class DDP(SingleRank):
-    """Every rank holds all weights. Gradients are summed, bucket by bucket, during the step's last backward pass."""
+    """Gradients of the weights that every rank holds whole are summed, bucket by bucket, in the last backward pass."""
 
-    def __init__(self, method: Method, dist_ctx: DistContext, casters: Mapping[Network, WeightCaster]) -> None:
-        super().__init__(method, dist_ctx, casters)
-        self._weights = list(self._student.trained_params.values())
+    def __init__(
+        self, method: Method, dist_ctx: DistContext, casters: Mapping[Network, WeightCaster], dtype: torch.dtype
+    ) -> None:
+        super().__init__(method, dist_ctx, casters, dtype)
+        self._weights = [weight for weight in self._student.trained_params.values() if not is_sharded(weight)]
         # DDP turns gradients that exist into views of its buckets at once. Any others become views only in the first
         # backward pass that it synchronizes, so the first step would accumulate into a second copy.
         for weight in self._weights:
             weight.grad = torch.zeros_like(weight)
         self._ddp = nn.parallel.DistributedDataParallel(
-            self._student.module,
+            _WholeWeights(self._student.module, self._weights),
             process_group=dist_ctx.device_group,
             gradient_as_bucket_view=True,
             init_sync=False,
             bucket_cap_mb_list=bucket_sizes_mib([weight.nbytes for weight in reversed(self._weights)]),
         )
         self._steps_begun = 0
-        self._pending: list[dist.Work] = []
-        self._ddp.register_comm_hook((dist_ctx.device_group, self._pending), _start_all_reduce)
+        self._ddp.register_comm_hook(self.sums, _start_sum)
         self._student.forward = self._ddp
 
     @contextlib.contextmanager
@@ -88,43 +95,50 @@ class DDP(SingleRank):
     def one_pass(self, sync_grads: bool) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if sync_grads else self._ddp.no_sync()
 
-    def wait_for_grads(self) -> None:
-        while self._pending:
-            self._pending.pop(0).wait()
-
     def zero_grad(self) -> None:
         """Leave that to `accumulating`. The gradients are DDP's buckets, so new ones would take the memory twice."""
+
+
+class _WholeWeights(nn.Module):
+    """Runs `network`, but shows DDP only these of its `weights`. FSDP may look after the others."""
+
+    def __init__(self, network: nn.Module, weights: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(weights)
+        self._run = network.__call__
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(*args, **kwargs)
 
 
 def bucket_sizes_mib(grad_bytes: Sequence[int]) -> list[int]:
     """Return the sizes at which DDP's buckets are full, for gradients that backward makes in this order.
 
-    Large buckets use the bus best, but nothing hides the exchange of the last. So each takes half of what is left.
+    Each bucket costs the link a pause. But the link idles until the first is full, so none takes over a tenth of all.
+    And nothing hides the exchange of the last, so none takes over half of what is left.
     """
     smallest, largest = _BUCKET_MIB
     sizes = []
     left = sum(grad_bytes)
+    tenth = left // _FEWEST_BUCKETS
     room = 0
     for size in grad_bytes:
         if room <= 0:
-            sizes.append(min(max((left // 2) >> 20, smallest), largest))
+            sizes.append(min(max(min(tenth, left // 2) >> 20, smallest), largest))
             room = sizes[-1] << 20
         room -= size
         left -= size
     return sizes
 
 
-def _start_all_reduce(
-    state: tuple[dist.ProcessGroup, list[dist.Work]], bucket: dist.GradBucket
-) -> torch.futures.Future[Tensor]:
+def _start_sum(sums: GradientSums, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """Start summing a bucket in place, and tell DDP that it need not wait.
 
     With host signals, that wait would block the host until the GPU has ended the backward pass. This way the host can
     prepare the next step meanwhile. DDP has nothing else to do with the result, since the gradients are views of it.
     """
-    group, pending = state
     gradients = bucket.buffer()
-    pending.append(group.allreduce([gradients]))
+    sums.start(gradients, gradients)
     done: torch.futures.Future[Tensor] = torch.futures.Future()
     done.set_result(gradients)
     return done

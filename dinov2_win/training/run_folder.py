@@ -11,7 +11,7 @@ import filelock
 
 from dinov2_win.config import Config, dump_config
 from dinov2_win.errors import UserError
-from dinov2_win.system import files
+from dinov2_win.system import files, outputs
 from dinov2_win.weights import checkpoints
 from dinov2_win.weights.locate import TEACHER_FILE
 
@@ -77,31 +77,33 @@ def write_config(folder: Path, config: Config) -> None:
     """Write the resolved settings to config.yaml, or beside it if that is the user's own file."""
     usual, beside = (folder / name for name in _CONFIG_FILES)
     with files.best_effort(f"write {usual}"):
-        path = beside if usual.exists() and not _is_written_by_us(usual) else usual
+        path = usual if outputs.may_replace(usual, is_written_by_a_run) else beside
         files.write_atomically(path, _CONFIG_HEADER + dump_config(config))
 
 
 def has_config(folder: Path) -> bool:
     """Return whether `written_config` would find a file."""
-    return any(_is_written_by_us(folder / name) for name in _CONFIG_FILES)
+    return any(is_written_by_a_run(folder / name) for name in _CONFIG_FILES)
 
 
 def written_config(folder: Path) -> Path:
     """Return the file that `write_config` has written in a run's folder."""
     for path in (folder / name for name in _CONFIG_FILES):
-        if _is_written_by_us(path):
+        if is_written_by_a_run(path):
             return path
     raise UserError(f"{folder} is not the folder of a run: it has no config.yaml that `train` wrote.")
 
 
-def _is_written_by_us(config_file: Path) -> bool:
+def is_written_by_a_run(config_file: Path) -> bool:
+    """Return whether `write_config` has written this file."""
     return config_file.is_file() and config_file.read_bytes().startswith(_CONFIG_HEADER.encode())
 
 
 def _remove_leftovers(folder: Path) -> None:
-    """Remove what a kill has left and nothing else would replace: its marker, and half-written teachers."""
-    torn_teachers = (f"{pattern}.*.partial" for pattern in _TEACHERS)
-    for path in _matching(folder, (f"{_MARKER_PREFIX}*", *torn_teachers)):
+    """Remove what a kill has left and nothing else would replace: its marker, and half-written files."""
+    written = (*_TEACHERS, *_CONFIG_FILES, METRICS, REPORT, IMAGE_NAMES, f"{PICTURES}/*")
+    torn_files = (f"{pattern}.*.partial" for pattern in written)
+    for path in _matching(folder, (f"{_MARKER_PREFIX}*", *torn_files)):
         with files.best_effort(f"remove {path}"):
             path.unlink()
 

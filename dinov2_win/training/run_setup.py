@@ -17,7 +17,8 @@ from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.method.frozen_teacher import FrozenTeacher
 from dinov2_win.system import files, logs
-from dinov2_win.training import data_record, resume, run_folder
+from dinov2_win.training import data_record, precision, resume, run_folder
+from dinov2_win.training.card_choice import LeftOpen
 from dinov2_win.training.new_run import resolve_new_run
 from dinov2_win.training.request import TrainRequest
 from dinov2_win.training.run_data import RunData
@@ -39,15 +40,25 @@ class RunSetup:
     tensors: Mapping[str, Tensor]  # on the main rank: that checkpoint's tensors, or else any pretrained weights
     data_is_new: bool  # to this run
     frozen_teacher: FrozenTeacher | None  # for distillation
+    left_open: LeftOpen
 
     @property
     def run_id(self) -> str:
         """A random name that the run's weights carry, by which an export knows an earlier one of the same run."""
         return self.settings_record["run_id"]
 
+    @property
+    def scoring_precision(self) -> str:
+        """Scores are taken as `evaluate` would take them, unless the run has had to give up fp16."""
+        follows_the_cards = self.left_open.precision and precision.OVERFLOWED not in self.settings_record
+        return "auto" if follows_the_cards else self.config.train.precision
 
-def set_up_run(dist_ctx: DistContext, request: TrainRequest) -> RunSetup:
-    """Resume from the newest intact checkpoint in the output folder, or else begin a new run."""
+
+def set_up_run(dist_ctx: DistContext, request: TrainRequest, has_overflowed: bool = False) -> RunSetup:
+    """Resume from the newest intact checkpoint in the output folder, or else begin a new run.
+
+    With `has_overflowed`, the run gives up fp16 for good.
+    """
     request = _with_inherited_config(dist_ctx, request)
     asked = request.config
     folder = files.writable_folder(asked.train.output_dir)
@@ -74,6 +85,11 @@ def set_up_run(dist_ctx: DistContext, request: TrainRequest) -> RunSetup:
         data_is_new = bool(data_changes) and not request.eval_only  # An export leaves the run's record alone.
         frozen_teacher = FrozenTeacher.from_record(record["frozen_teacher"]) if "frozen_teacher" in record else None
 
+    if has_overflowed:
+        record[precision.OVERFLOWED] = True
+    config = with_values(config, {precision.KEY: precision.resolve_precision(dist_ctx, asked.train.precision, record)})
+    record[precision.DEVICE_TYPE] = dist_ctx.device.type
+
     data_facts = data.describe(config.student.in_chans) if dist_ctx.is_main else {}
     if data_is_new and dist_ctx.is_main:
         for role, lines in data_facts.items():
@@ -82,7 +98,10 @@ def set_up_run(dist_ctx: DistContext, request: TrainRequest) -> RunSetup:
     _introduce(config, data.train)
     run_id = record.get("run_id") or dist_ctx.broadcast_object(secrets.token_hex(8))
     record = record | {"settled": flatten(config), "run_id": run_id} | data_record.record(data.train)
-    return RunSetup(config, folder, data, data_facts, record, saved_values, tensors, data_is_new, frozen_teacher)
+    left_open = LeftOpen.of(asked, is_resumed=saved_values is not None)
+    return RunSetup(
+        config, folder, data, data_facts, record, saved_values, tensors, data_is_new, frozen_teacher, left_open
+    )
 
 
 def record_start(setup: RunSetup) -> None:

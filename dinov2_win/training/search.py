@@ -7,13 +7,13 @@ import torch
 
 from dinov2_win.system.hardware import GIB
 from dinov2_win.training.memory import MemoryModel
-from dinov2_win.training.plan import Candidate
+from dinov2_win.training.plan import STRATEGIES, Candidate
 from dinov2_win.training.speed import Rates, SpeedModel
 from dinov2_win.training.workload import Workload
 
 HEADROOM = 1.12  # for fragmentation, and the estimate's own error
 # The allocator cannot give one stream's free blocks to another. Uploads have a stream of their own, and FSDP several.
-_STRANDED_BYTES = {"ddp": GIB // 4, "fsdp": GIB // 2, "fsdp_full": GIB // 2}
+_STRANDED_BYTES = {"ddp": GIB // 4, "fsdp_heads": GIB // 2, "fsdp": GIB // 2, "fsdp_full": GIB // 2}
 _MOST_TOKENS_TO_JOIN = 1 << 17  # With this many in a pass, its launches no longer matter.
 
 
@@ -31,14 +31,18 @@ class CandidateSearch:
     ) -> None:
         self.work = work
         self.memory = MemoryModel(self.work, dtype, device_type, attention)
-        self._speed = SpeedModel(self.work, dtype, rates)
+        self.speed = SpeedModel(self.work, dtype, rates)
         self._config = work.config
         self._budget = budget
         self._device_type = device_type
 
     def fastest(self) -> Candidate | None:
         """Return the fastest candidate that fits, if there is one."""
-        return min(self._fitting(), key=self._speed.seconds, default=None)
+        return self.fastest_within(self._budget)
+
+    def fastest_within(self, budget: float) -> Candidate | None:
+        """Do the same for another `budget`."""
+        return min(self._fitting(budget), key=self.speed.seconds, default=None)
 
     def smallest(self) -> Candidate:
         """Return the candidate that needs the least memory."""
@@ -52,13 +56,13 @@ class CandidateSearch:
         """Return the free bytes with which `candidate` is admitted."""
         return HEADROOM * self.memory.peak(candidate) + _STRANDED_BYTES[candidate.strategy]
 
-    def _fitting(self) -> Iterator[Candidate]:
+    def _fitting(self, budget: float) -> Iterator[Candidate]:
         """Yield, for each strategy and size of pass, the candidate that fits with the fewest recomputed blocks."""
         for strategy in self._strategies():
             for size in self._pass_sizes():
                 for count in self._recomputed_counts():
                     candidate = Candidate(strategy, count, size)
-                    if self.need(candidate) <= self._budget:
+                    if self.need(candidate) <= budget:
                         yield candidate
                         break
 
@@ -68,7 +72,7 @@ class CandidateSearch:
         if self._config.parallel.strategy != "auto":
             return [self._config.parallel.strategy]
         equal_work = self._config.micro_batches % self.work.ranks == 0
-        return ["ddp", "fsdp", "fsdp_full"] if equal_work else ["ddp", "fsdp"]
+        return [strategy for strategy in STRATEGIES if equal_work or strategy != "fsdp_full"]
 
     def _recomputed_counts(self) -> Sequence[int]:
         depth = self.work.arch.depth

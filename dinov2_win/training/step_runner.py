@@ -54,10 +54,17 @@ class _RankStatus(NamedTuple):
         return StepTimes(self.iter_time, self.data_time, self.compute_time, self.communication_time)
 
 
-class _LoadedStep(NamedTuple):
-    """This rank's part of a step, on the device."""
+class _Place(NamedTuple):
+    """This rank's part of a step."""
 
+    step: int
     micro_batch_ids: range
+
+
+class _LoadedStep(NamedTuple):
+    """The images of a `_Place`, on the device."""
+
+    place: _Place
     batches: list[Batch]
     corrupt_images: Skipped
 
@@ -78,8 +85,8 @@ class StepRunner:
         self._loader = Loader(
             dataset, config, self._dist_ctx.device, plan.dtype, plan.workers, ahead=max(self.balancer.counts)
         )
-        self._micro_batch_ids = range(0)
         self._stream: Iterator[MicroBatch] = iter(())
+        self._stream_place: _Place | None = None  # what the stream yields next
         self._next: _LoadedStep | Exception | None = None  # what came of loading the next step early
 
     def __enter__(self) -> "StepRunner":
@@ -93,15 +100,18 @@ class StepRunner:
         train_step = self._train_step
         train_step.clock.start()
         self._loader.waited_seconds = 0.0
-        with _between_steps(), failing_together(self._dist_ctx):
-            _, batches, corrupt = self._take_loaded_step()
-        step_losses = self._forward_backward(batches)
-        batches.clear()  # which makes room for the next ones
+        metrics = None
+        while metrics is None:
+            with _between_steps(), failing_together(self._dist_ctx):
+                _, batches, corrupt = self._take_loaded_step()
+            step_losses = self._forward_backward(batches)
+            batches.clear()  # which makes room for the next ones
 
-        # A GPU still has most of the step to do. Whatever the host does now costs no time, unlike between two steps.
-        if self._dist_ctx.device.type == "cuda" and not is_last:
-            self._load_next_step()
-        metrics = train_step.update(step_losses)
+            # A GPU still has most of the step to do. Whatever the host does now costs no time, unlike between steps.
+            if self._dist_ctx.device.type == "cuda" and not is_last:
+                self._load_next_step()
+            metrics = train_step.update(step_losses)
+            del step_losses
 
         corrupt = self._corrupt_images.unknown(corrupt)
         statuses = self._exchange_status(len(corrupt))
@@ -119,10 +129,14 @@ class StepRunner:
         self._next = None
         if isinstance(loaded, Exception):
             raise loaded
-        if loaded and loaded.micro_batch_ids == self.balancer.micro_batch_ids(self._dist_ctx.rank):
+        step = self._train_step.steps_done
+        if loaded and loaded.place == self._place(step):
             return loaded
-        del loaded  # The balancer has given this rank other micro-batches.
-        return self._load(self._train_step.steps_done)
+        del loaded  # The step is being repeated, or the balancer has given this rank other micro-batches.
+        return self._load(step)
+
+    def _place(self, step: int) -> _Place:
+        return _Place(step, self.balancer.micro_batch_ids(self._dist_ctx.rank))
 
     def _load_next_step(self) -> None:
         try:
@@ -131,15 +145,15 @@ class StepRunner:
             self._next = error
 
     def _load(self, step: int) -> _LoadedStep:
-        micro_batch_ids = self.balancer.micro_batch_ids(self._dist_ctx.rank)
-        if micro_batch_ids != self._micro_batch_ids:
-            self._micro_batch_ids = micro_batch_ids
-            self._stream = self._loader.stream(itertools.count(step), micro_batch_ids)
-        micro_batches = list(itertools.islice(self._stream, len(micro_batch_ids)))
+        place = self._place(step)
+        if place != self._stream_place:
+            self._stream = self._loader.stream(itertools.count(step), place.micro_batch_ids)
+        micro_batches = list(itertools.islice(self._stream, len(place.micro_batch_ids)))
+        self._stream_place = place._replace(step=step + 1)
         corrupt: Skipped = {}
         for micro_batch in micro_batches:
             corrupt |= micro_batch.corrupt_images
-        return _LoadedStep(micro_batch_ids, self._train_step.regroup(micro_batches), corrupt)
+        return _LoadedStep(place, self._train_step.regroup(micro_batches), corrupt)
 
     def _forward_backward(self, batches: list[Batch]) -> StepLosses:
         try:

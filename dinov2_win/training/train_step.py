@@ -12,8 +12,9 @@ from dinov2_win.data.batches import Batch, MicroBatch, regroup
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.method.distillation import build_method
 from dinov2_win.method.frozen_teacher import FrozenTeacher
-from dinov2_win.training.loss_scaler import LossScaler
-from dinov2_win.training.optimizer import Optimizer
+from dinov2_win.training.gradient_check import GradientCheck
+from dinov2_win.training.loss_scaler import LossScaler, Verdict
+from dinov2_win.training.optimizer import ModuleGradients, Optimizer
 from dinov2_win.training.parallelize import parallelize
 from dinov2_win.training.plan import Plan, logits_format
 from dinov2_win.training.schedules import schedule_at
@@ -44,13 +45,21 @@ class TrainStep:
         self.parallel = parallelize(self.method, dist_ctx, plan, self.clock)
         self.optimizer = Optimizer(self.method.student.trained_params, config)
         self.loss_scaler = LossScaler(enabled=plan.precision == "fp16")
+        self._gradient_check = GradientCheck(dist_ctx, self.method.student, self.parallel.sums)
 
     def __call__(self, micro_batches: Sequence[MicroBatch]) -> dict[str, float]:
         """Learn from this rank's share of a step. Return values to log, which are the same on all ranks.
 
         `StepRunner` calls the two halves itself: after a failure in the first, the state can still be saved.
         """
-        return self.update(self.forward_backward(self.regroup(micro_batches)))
+        return self.learn(self.regroup(micro_batches))
+
+    def learn(self, batches: Sequence[Batch]) -> dict[str, float]:
+        """Do the same for batches that `regroup` has made."""
+        metrics = None
+        while metrics is None:
+            metrics = self.update(self.forward_backward(batches))
+        return metrics
 
     def regroup(self, micro_batches: Sequence[MicroBatch]) -> list[Batch]:
         """Join or split this rank's micro-batches into the passes that the plan has room for."""
@@ -68,25 +77,31 @@ class TrainStep:
                 share = len(batch) / self.config.global_batch
                 with self.parallel.one_pass(sync_grads=batch is batches[-1]):
                     loss, terms = self.method.loss(batch, batch_targets)
-                    (loss * (share * self.loss_scaler.scale * self.parallel.grad_divisor)).backward()
+                    (loss * (share * self.loss_scaler.scale)).backward()
                 self.clock.waiting.stop()
                 for name, term in terms.items():
                     losses[name] = losses.get(name, 0) + share * term.detach()
         return StepLosses(targets, losses)
 
-    def update(self, step_losses: StepLosses) -> dict[str, float]:
-        """Clip the gradients and update the weights, unless anything is not finite on any rank."""
+    def update(self, step_losses: StepLosses) -> dict[str, float] | None:
+        """Clip the gradients and update the weights, if all ranks' are sound. None means: compute this step again."""
         schedule = schedule_at(self.config, self.steps_done)
         loss_scale = self.loss_scaler.scale
-        with self.optimizer.holding_grads():
-            with self.clock.waiting_for_ranks():
-                self.parallel.wait_for_grads()
-            losses, grad_norms = self._reduce_losses_and_grad_norms(step_losses.losses)  # The host waits for the GPU.
+        gradients = self.optimizer.gradients()
+        with self.clock.waiting_for_ranks():
+            self.parallel.wait_for_grads()
+        losses, grad_norms = self._reduce_losses_and_grad_norms(step_losses.losses, gradients)
 
-            if self.loss_scaler.should_step(self.steps_done, losses, grad_norms):
-                self.optimizer.clip_and_step(schedule, grad_norms, loss_scale)
-                self.method.after_step(step_losses.targets, schedule.mom)
+        verdict = Verdict.REPEAT
+        if self._gradient_check.sums_are_right():
+            verdict = self.loss_scaler.judge(self.steps_done, losses, grad_norms)
+        if verdict is Verdict.APPLY:
+            self.optimizer.clip_and_step(schedule, gradients, grad_norms, loss_scale)
+            self.method.after_step(step_losses.targets, schedule.mom)
+            self._gradient_check.count_step()
         self.parallel.zero_grad()
+        if verdict is Verdict.REPEAT:
+            return None
         self.steps_done += 1
         return schedule._asdict() | losses | {f"grad_norm_{module}": norm for module, norm in grad_norms.items()}
 
@@ -102,9 +117,11 @@ class TrainStep:
         self.method.load_state_dict(state)
         self.optimizer.load_state_dict(state)
 
-    def _reduce_losses_and_grad_norms(self, losses: dict[str, Tensor]) -> tuple[dict[str, float], dict[str, float]]:
+    def _reduce_losses_and_grad_norms(
+        self, losses: dict[str, Tensor], gradients: dict[str, ModuleGradients]
+    ) -> tuple[dict[str, float], dict[str, float]]:
         """Return the step's losses and each module's unscaled gradient norm, from one small exchange."""
-        norms = self.optimizer.local_grad_norms(self.dist_ctx.size)
+        norms = {module: self.optimizer.local_norm(own, self.dist_ctx.size) for module, own in gradients.items()}
         # The host needs these, so they go from host to host.
         own = torch.stack([*losses.values(), *norms.values()]).cpu()
         with self.clock.waiting_for_ranks():

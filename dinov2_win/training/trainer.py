@@ -10,6 +10,7 @@ from dinov2_win.distributed.context import DistContext
 from dinov2_win.system import drives, files, hardware, waiting
 from dinov2_win.training import run_folder, train_state
 from dinov2_win.training.checkpointer import Checkpointer
+from dinov2_win.training.loss_scaler import Fp16Overflow
 from dinov2_win.training.metrics import MetricsLogger, build_sinks, read_rows
 from dinov2_win.training.online_eval import OnlineEvaluator
 from dinov2_win.training.planner import Planner
@@ -33,12 +34,19 @@ def train(dist_ctx: DistContext, request: TrainRequest) -> bool:
         if request.marker:
             stack.enter_context(drives.guarding(request.marker, request.config.data.wait_seconds))
         try:
-            setup = set_up_run(dist_ctx, request)
+            return _start(dist_ctx, request)
         except CompleteOnOtherData as notice:
             log.warning("%s", notice)
             return True
-        trainer = Trainer(dist_ctx, setup)
-        stack.callback(trainer.metrics.close)
+        except Fp16Overflow as overflow:
+            log.warning("%s The run repeats that step in a precision with a wider range, and keeps to it.", overflow)
+        hardware.release_memory(dist_ctx.device)
+        return _start(dist_ctx, request, has_overflowed=True)
+
+
+def _start(dist_ctx: DistContext, request: TrainRequest, has_overflowed: bool = False) -> bool:
+    trainer = Trainer(dist_ctx, set_up_run(dist_ctx, request, has_overflowed))
+    with contextlib.closing(trainer.metrics):
         if request.eval_only:
             trainer.export_teacher(trainer.folder / "eval" / f"manual_{trainer.step}" / TEACHER_FILE)
             return True
@@ -63,7 +71,7 @@ class Trainer:
         )
         self.evaluator = OnlineEvaluator(dist_ctx, setup, self.report, self.corrupt_images)
 
-        plan = Planner(dist_ctx, config, setup.frozen_teacher).plan()
+        plan = Planner(dist_ctx, config, setup.frozen_teacher).plan(setup.left_open)
         self.train_step = TrainStep(dist_ctx, config, plan, setup.frozen_teacher)
         if setup.saved_values:
             train_state.restore(self.train_step, setup.saved_values, setup.tensors)
@@ -96,6 +104,9 @@ class Trainer:
         try:
             if self.step < last_step:
                 interrupted = self._loop(last_step)
+        except Fp16Overflow:
+            self._save_before_failing()
+            raise
         except StoppedBetweenSteps as stop:
             self._save_before_failing()
             interrupted = any(self.dist_ctx.all_gather_object(waiting.stop_requested.is_set()))

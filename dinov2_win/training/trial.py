@@ -10,6 +10,7 @@ from dinov2_win.data.datasets.specs import BUNDLED_TRAIN
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.system import hardware
 from dinov2_win.training import train_state
+from dinov2_win.training.card_choice import LeftOpen
 from dinov2_win.training.new_run import resolve_new_run
 from dinov2_win.training.planner import Planner
 from dinov2_win.training.request import TrainRequest
@@ -30,7 +31,8 @@ def run_trial(dist_ctx: DistContext, request: TrainRequest) -> None:
     dataset = open_dataset(BUNDLED_TRAIN)
     full_config, tensors, frozen_teacher, _ = resolve_new_run(dist_ctx, request, RunData(dataset))
     config = _with_one_micro_batch_each(dist_ctx, _with_few_workers(dist_ctx, full_config))
-    train_step = TrainStep(dist_ctx, config, Planner(dist_ctx, config, frozen_teacher).plan(), frozen_teacher)
+    left_open = LeftOpen.of(request.config)._replace(global_batch=True)  # Each rank takes one micro-batch.
+    train_step = TrainStep(dist_ctx, config, Planner(dist_ctx, config, frozen_teacher).plan(left_open), frozen_teacher)
     train_state.initialize(train_step, tensors)
 
     step_seconds = []

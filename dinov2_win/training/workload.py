@@ -1,5 +1,6 @@
 """How much there is of everything in a step. The estimates of memory and of time both start from these counts."""
 
+import copy
 import math
 from collections.abc import Iterable
 
@@ -14,6 +15,7 @@ from dinov2_win.method.distillation import FeatureDistillation, build_method
 from dinov2_win.method.frozen_teacher import FrozenTeacher
 from dinov2_win.model.drop_path import block_drop_rates
 from dinov2_win.model.head import DINOHead
+from dinov2_win.training.plan import STRATEGIES, sharded_weights
 
 _MASK_VARIATION = 1.15  # the deviation of a crop's masked patches over their mean, with the paper's settings
 
@@ -28,8 +30,6 @@ class Workload:
         self.arch = arch
         self.ranks = ranks
         self.micro_batch = config.train.batch_size_per_gpu
-        self.micro_batches = math.ceil(config.micro_batches / ranks)  # of the busiest rank
-        self.images = self.micro_batches * self.micro_batch
 
         logits_format = LogitsFormat.choose("cpu", torch.float32)
         method = build_method(
@@ -38,6 +38,7 @@ class Workload:
         student = method.student.module
         self.parameters = count_values(student.parameters())
         self.trained_parameters = count_values(weight for weight in student.parameters() if weight.requires_grad)
+        self.sharded_parameters = {name: count_values(sharded_weights(student, name).values()) for name in STRATEGIES}
         self.backbone_parameters = count_values(student.backbone.parameters())
         self.block_parameters = count_values(student.backbone.blocks[-1].parameters())
         heads = [head for head in student.heads if isinstance(head, DINOHead)]
@@ -74,6 +75,27 @@ class Workload:
 
         drop_rates = block_drop_rates(config.student.drop_path_rate, arch.depth, config.student.drop_path_uniform)
         self.keep_rates = [1 - rate for rate in drop_rates]
+
+    @property
+    def micro_batches(self) -> int:
+        """The micro-batches of the busiest rank."""
+        return math.ceil(self.config.micro_batches / self.ranks)
+
+    @property
+    def images(self) -> int:
+        """The images of the busiest rank."""
+        return self.micro_batches * self.micro_batch
+
+    def held_parameters(self, strategy: str) -> float:
+        """Return how many trained values a rank holds and updates."""
+        return self.trained_parameters - self.sharded_parameters[strategy] * (1 - 1 / self.ranks)
+
+    def on_other_ranks(self, config: ResolvedConfig, ranks: int) -> "Workload":
+        """Return the workload of the same networks on this many `ranks`. `config` may have another global batch."""
+        other = copy.copy(self)
+        other.config = config
+        other.ranks = ranks
+        return other
 
     def most_masked_patches(self, images: int) -> float:
         """Return a bound on the scored patches of this many images. In a part of a micro-batch, they vary."""

@@ -67,6 +67,11 @@ def test_a_card_that_no_build_serves_with_the_others_is_no_problem(monkeypatch):
     assert not small_card.fix
 
 
+@pytest.mark.parametrize(("cosine", "is_problem"), [(0.9999, False), (0.9, True), (float("nan"), True)])
+def test_gradients_that_are_not_the_cpus_are_a_problem(cosine, is_problem):
+    assert bool(checks.judge_gradients("fp16", cosine).fix) == is_problem
+
+
 @pytest.mark.simulator
 def test_doctor_names_the_build_for_a_card_that_torch_lacks():
     """The simulator's torch is a CUDA 13 build, which has no kernels for a GTX 1080."""

@@ -1,6 +1,7 @@
 """Every command besides `train` runs on the cards, and gives what it gives on the CPU."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +87,8 @@ def test_doctor_runs_a_kernel_on_each_card_and_trains():
     output = command("doctor", "--device", "cuda")
     for index in range(torch.cuda.device_count()):
         assert f"ok       Card {index} (" in output
+    assert "ok       A step's gradients in fp16 agree" in output
+    assert re.search(r"ViT-B \d\.\d times as fast", output)
     assert "ok       Two ranks take a training step" in output
 
 

@@ -4,26 +4,21 @@ import numpy as np
 import pytest
 from helpers import metrics, saved_tensors, train_here
 from stages import stage_settings
-from updates import LOSS_TOLERANCES, saved_state, settled_loss_scale
+from updates import LOSS_TOLERANCES, saved_state
 
 pytestmark = pytest.mark.cuda
-
-
-def train_from_settled_scale(*arguments):
-    with settled_loss_scale():
-        return train_here(*arguments)
 
 
 @pytest.mark.parametrize(
     ("stage", "strategy", "precision"),
     [
-        ("adapters", "ddp", "bf16"),
+        ("adapters", "fsdp_heads", "bf16"),
         ("adapters", "fsdp", "fp16"),
         ("last block", "fsdp_full", "bf16"),
         ("high resolution", "ddp", "fp32"),
         ("distilled by heads", "fsdp", "bf16"),
         ("distilled features", "fsdp_full", "fp16"),
-        ("distilled features", "ddp", "bf16"),
+        ("distilled features", "fsdp_heads", "bf16"),
     ],
 )
 def test_a_stage_on_two_cards_follows_the_cpu(stage, strategy, precision, pair, photos, finished_run, tmp_path):
@@ -37,7 +32,7 @@ def test_a_stage_on_two_cards_follows_the_cpu(stage, strategy, precision, pair, 
     train_here(photos, "cpu", *settings)
     on_cards = ("--device", "cuda", f"parallel.strategy={strategy}", f"train.precision={precision}")
     arguments = (photos, tmp_path / "cards", *settings, *on_cards, "train.num_workers=0")
-    pair.call(train_from_settled_scale, *arguments, "parallel.stream_signals=false", "--stop-at", 3)
+    pair.call(train_here, *arguments, "parallel.stream_signals=false", "--stop-at", 3)
     pair.call(train_here, *arguments)
 
     assert saved_state("cards")["updates"] == 5

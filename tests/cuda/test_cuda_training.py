@@ -2,18 +2,13 @@
 
 import pytest
 from helpers import metrics, train, train_here
-from updates import assert_follows, assert_found_its_loss_scale, settled_loss_scale
+from updates import assert_follows
 
 pytestmark = pytest.mark.cuda
 
 EVEN = "train.global_batch_size=16"  # each rank has two micro-batches
 UNEVEN = "train.global_batch_size=12"  # one rank accumulates two, and the other takes one
 ON_CARDS = ("--device", "cuda")
-
-
-def train_from_settled_scale(*arguments):
-    with settled_loss_scale():
-        return train_here(*arguments)
 
 
 @pytest.fixture(scope="module")
@@ -27,12 +22,11 @@ def cpu_run(photos, tmp_path_factory):
     ("strategy", "precision", "workers", "activation_checkpointing", "images_per_forward"),
     [
         ("ddp", "fp32", 0, False, 3),
-        ("ddp", "bf16", 1, False, 8),
-        ("ddp", "fp16", 0, True, 4),
+        ("ddp", "fp16", 1, True, 8),
+        ("fsdp_heads", "fp16", 0, False, 4),
+        ("fsdp_heads", "bf16", 0, True, 8),
         ("fsdp", "fp32", 0, True, 8),
-        ("fsdp", "bf16", 0, False, 4),
         ("fsdp", "fp16", 1, False, 3),
-        ("fsdp_full", "fp32", 0, False, 4),
         ("fsdp_full", "bf16", 0, True, 3),
         ("fsdp_full", "fp16", 0, False, 8),
     ],
@@ -52,7 +46,7 @@ def test_two_cards_follow_the_cpu_across_a_resume(
     arguments = (photos, run, EVEN, *ON_CARDS, *settings)
 
     first_half = ("parallel.stream_signals=false", f"train.num_workers={workers}", "--stop-at", 4)
-    output = pair.call(train_from_settled_scale, *arguments, *first_half)[0]
+    output = pair.call(train_here, *arguments, *first_half)[0]
     assert f"Using {precision}, {strategy}," in output
     assert "packed attention" in output
     assert f"{workers} loader workers" in output
@@ -62,22 +56,13 @@ def test_two_cards_follow_the_cpu_across_a_resume(
     assert_follows(run, cpu_run, precision)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", ["fsdp_heads", "fsdp"])
 def test_an_uneven_split_and_knn_equal_the_cpus(strategy, pair, photos, other_photos, finished_run, tmp_path):
     run = tmp_path / "run"
     settings = ("train.precision=fp32", f"parallel.strategy={strategy}", "train.num_workers=0")
     pair.call(train_here, photos, run, UNEVEN, *ON_CARDS, *settings, "--val-data", other_photos)
     assert_follows(run, finished_run, "fp32")
     assert metrics(run)[-1]["knn_top1"] == metrics(finished_run)[-1]["knn_top1"]
-
-
-def test_fp16_finds_its_loss_scale_across_a_resume(pair, photos, tmp_path):
-    run = tmp_path / "run"
-    arguments = (photos, run, *ON_CARDS, "--steps", 20, "train.global_batch_size=8", "evaluation.knn_every=0")
-    settings = ("train.precision=fp16", "train.num_workers=0")
-    pair.call(train_here, *arguments, *settings, "parallel.strategy=fsdp", "--stop-at", 6)
-    pair.call(train_here, *arguments, *settings, "parallel.strategy=ddp")
-    assert_found_its_loss_scale(run, min_updates=5)
 
 
 def test_launched_ranks_may_share_a_card_and_one_card_resumes_their_run(photos, finished_run):

@@ -21,6 +21,7 @@ from torch import nn
 from dinov2_win.distributed import connect
 from dinov2_win.distributed.backend import process_group, shm
 from dinov2_win.distributed.backend.shm_sync import READ, WRITTEN, HostSignals, StreamSignals
+from dinov2_win.distributed.backend.wire import Wire
 from dinov2_win.errors import PeerError, RunError
 from dinov2_win.system import waiting
 
@@ -75,6 +76,35 @@ def check_reductions(group, device):
     flags = torch.tensor([rank == 0, False, True], device=device)
     dist.all_reduce(flags, group=group)
     assert flags.tolist() == [True, False, True]
+
+
+def check_sums_on_a_wire(group, device):
+    """Each rank's value is exact in fp16. The sum of two is past its range, and among three the large ones cancel."""
+    rank = group.rank()
+    size = group.size()
+    large = [40_000, 40_000, -40_000][:size]
+    for shard_length in (1, shm.SLOT_BYTES[device.type] * (shm.DEPTH + 1) // 2 // size + 7):
+        everyone = torch.stack([values(r, (size * shard_length,), device=device) for r in range(size)])
+        everyone[:, 0] = torch.tensor(large)
+        expected = everyone.sum(0)
+
+        shard = torch.empty(shard_length, device=device)
+        group.sum_gradients(shard, everyone[rank].clone(), Wire(torch.float16)).wait()
+        assert torch.equal(shard, expected.view(size, -1)[rank])
+
+        whole = everyone[rank].clone()
+        group.sum_gradients(whole, whole, Wire(torch.float16)).wait()
+        assert torch.equal(whole[1:], expected[1:])
+
+    # What fp16 rounds away is lost on every rank alike, or their weights would drift apart.
+    whole = torch.rand(5001, generator=torch.Generator().manual_seed(rank)).to(device)
+    exact = whole.clone()
+    dist.all_reduce(exact, group=group)
+    group.sum_gradients(whole, whole, Wire(torch.float16)).wait()
+    torch.testing.assert_close(whole, exact, atol=2e-3, rtol=0)
+    of_first_rank = whole.clone()
+    dist.broadcast(of_first_rank, group_src=0, group=group)
+    assert torch.equal(whole, of_first_rank)
 
 
 def check_movement(group, device):
@@ -168,7 +198,7 @@ def check_async_save(device, folder):
 
 def exercise(group, device):
     """Check what has a known answer, and return what the tests compare between ranks or with plain Gloo."""
-    for check in (check_reductions, check_movement, check_async, check_training):
+    for check in (check_reductions, check_sums_on_a_wire, check_movement, check_async, check_training):
         check(group, device)
         waiting.heartbeat()  # the launcher's time limit is for each check, not for all together
     findings = {case.__name__: backend_cases.outcome(case, group, device) for case in backend_cases.AS_ON_GLOO}

@@ -14,7 +14,8 @@ from helpers import OWN_CONSOLE, ROOT, background, on_ranks, press_ctrl_c, wait_
 
 from dinov2_win.distributed.placement import Connection, TcpAddress, inherited_placement, parse_address
 from dinov2_win.errors import RunError
-from dinov2_win.launch.launcher import Launch, launch
+from dinov2_win.launch.launcher import launch
+from dinov2_win.launch.options import Launch
 from dinov2_win.system import waiting
 
 

@@ -119,7 +119,7 @@ def test_a_single_pass_casts_its_gradients_straight_into_ddps_buckets(results):
 
 
 def test_ddps_buckets_shrink_toward_the_end_of_backward():
-    assert bucket_sizes_mib([1 << 20] * 500) == [128, 128, 122, 61, 30, 15, 8, 4, 4]
+    assert bucket_sizes_mib([1 << 20] * 500) == [50] * 9 + [25, 12, 6, 4, 4]
 
 
 @pytest.mark.windows

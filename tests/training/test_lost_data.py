@@ -187,13 +187,17 @@ def test_too_many_corrupt_images_stop_a_run_after_a_save(photos, after_step):
     assert names_in("run/checkpoints") == ["step_0000003"]
 
 
-def test_running_out_of_memory_stops_a_run_after_a_save(photos, finished_run, after_step, monkeypatch):
+def test_running_out_of_memory_saves_and_tries_smaller_plans(photos, finished_run, after_step, monkeypatch):
     def overflow(*_):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB.")
 
     with monkeypatch.context() as patch:
         after_step(3, lambda: patch.setattr(torch.Tensor, "backward", overflow))
-        assert "train.activation_checkpointing" in train_here(photos, "run", SAME_BATCH, status=1)
+        output = train_here(photos, "run", SAME_BATCH, status=1)
+    assert output.count("Resuming at step 3") == 2
+    assert "2 of 2 blocks recomputed" in output
+    assert "train.activation_checkpointing" in output
+
     assert "Resuming at step 3" in train_here(photos, "run", SAME_BATCH)
     assert_identical(finished_run, "run")
 

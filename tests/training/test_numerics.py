@@ -12,12 +12,12 @@ from updates import saved_state
 from dinov2_win.data.datasets.opening import open_dataset
 from dinov2_win.data.loader import Loader
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.errors import UserError
 from dinov2_win.method.cross_entropy import LogitsFormat
 from dinov2_win.method.targets import StepLogits, sinkhorn_knopp
 from dinov2_win.model.head import FactoredLogits
 from dinov2_win.training import train_state
-from dinov2_win.training.loss_scaler import LossScaler
+from dinov2_win.training.gradient_check import CHECKED_STEPS
+from dinov2_win.training.loss_scaler import Fp16Overflow, LossScaler, Verdict
 from dinov2_win.training.plan import Plan
 from dinov2_win.training.schedules import schedule_at
 from dinov2_win.training.train_step import TrainStep
@@ -49,7 +49,7 @@ def test_black_duplicates_train_in_half_precision(precision, tmp_path):
     output = train_here("black", "run", "--steps", 25, f"train.precision={precision}")
     assert "Skipping" not in output
     assert "collapsed" in output
-    assert saved_state("run")["updates"] >= 10  # fp16 spends some steps on finding its scale
+    assert saved_state("run")["updates"] == 25
 
 
 def copy_of_state(train_step):
@@ -58,13 +58,14 @@ def copy_of_state(train_step):
 
 
 def poison_second_rank(dist_ctx, photos, strategy, *settings):
-    """Take a good step, two that are not finite on rank 1, and a good one. Return the number of updates."""
+    """Take good steps until their sums are no longer checked, two that are not finite on rank 1, and a good one."""
     config = tiny_config("train.global_batch_size=8", *settings)
     train_step = TrainStep(dist_ctx, config, Plan(strategy=strategy))
     train_state.initialize(train_step)
     with Loader(open_dataset(str(photos)), config, dist_ctx.device, torch.float32, workers=0) as loader:
         batches = list(loader.stream(range(4), range(dist_ctx.rank, dist_ctx.rank + 1)))
-    train_step([batches[0]])
+    for _ in range(CHECKED_STEPS):
+        train_step([batches[0]])
     before = copy_of_state(train_step)
 
     # A crop is not finite.
@@ -96,7 +97,7 @@ def poison_under_each_strategy(dist_ctx, photos):
 
 def test_all_ranks_skip_a_step_that_is_not_finite_on_one(photos):
     updates_by_rank = on_ranks(poison_under_each_strategy, 2, photos)
-    assert updates_by_rank == [{"ddp": 2, "fsdp": 2}] * 2
+    assert updates_by_rank == [{"ddp": CHECKED_STEPS + 1, "fsdp": CHECKED_STEPS + 1}] * 2
 
 
 def test_a_run_that_stays_non_finite_stops_and_keeps_its_checkpoint(photos):
@@ -113,19 +114,19 @@ def test_overflows_halve_the_loss_scale_without_counting_as_failures():
     overflowed = {"backbone": math.inf}
 
     for step in range(12):
-        assert not scaler.should_step(step, losses, overflowed)
+        assert scaler.judge(step, losses, overflowed) is Verdict.REPEAT
     assert scaler.scale == 16
     assert scaler.failures == 0
 
     for step in range(2000):
-        assert scaler.should_step(step, losses, finite)
+        assert scaler.judge(step, losses, finite) is Verdict.APPLY
     assert scaler.scale == 32
 
-    # Once the scale can fall no further, overflows do count.
-    with pytest.raises(UserError, match="the gradient of backbone"):
-        for step in range(15):
-            scaler.should_step(step, losses, overflowed)
-            scaler.raise_if_diverged(step + 1, total_steps=100)
+    # Once the scale can fall no further, fp16 is given up.
+    with pytest.raises(Fp16Overflow, match="the gradient of backbone"):
+        for _ in range(6):
+            scaler.judge(0, losses, overflowed)
+    assert scaler.scale == 1
 
 
 def test_sinkhorn_knopp_survives_logits_whose_exponential_overflows():

@@ -15,10 +15,10 @@ from dinov2_win.system import gpus, hardware, host_memory
 from dinov2_win.training import planner, trial
 from dinov2_win.training.planner import Planner
 from dinov2_win.training.search import CandidateSearch
-from dinov2_win.training.speed import card_rates
+from dinov2_win.training.speed import Rates
 from dinov2_win.training.workload import Workload
 
-RTX_4090 = card_rates(multiprocessors=128, dtype=torch.bfloat16)
+RTX_4090 = Rates(flops=181e12, link_bytes=12e9)
 
 
 def vitl14_config(*overrides):
@@ -72,23 +72,19 @@ def test_a_micro_batch_that_does_not_fit_is_split(plan, printed):
 
 
 def test_communication_counts_in_the_choice_of_a_strategy():
-    """Both send as much. But `ddp` can hide it only behind backward, and `fsdp` half of it behind the teacher."""
+    """Both send as much. But `ddp` can hide it only behind backward, and `fsdp_heads` some behind the teacher."""
 
     def strategy(link_bytes):
-        config = vitl14_config("train.global_batch_size=64")
+        work = Workload(vitl14_config("train.global_batch_size=64", "ibot.separate_head=false"), ranks=2)
         rates = RTX_4090._replace(link_bytes=link_bytes)
-        return (
-            CandidateSearch(Workload(config, ranks=2), 79 * hardware.GIB, torch.bfloat16, "cuda", rates)
-            .fastest()
-            .strategy
-        )
+        return CandidateSearch(work, 79 * hardware.GIB, torch.bfloat16, "cuda", rates).fastest().strategy
 
-    assert strategy(link_bytes=12e9) == "ddp"
-    assert strategy(link_bytes=3e9) == "fsdp"
+    assert strategy(link_bytes=48e9) == "ddp"
+    assert strategy(link_bytes=3e9) == "fsdp_heads"
 
 
-def test_ddp_is_chosen_where_it_has_room(plan):
-    assert plan(gib=79, ranks=2) == ("ddp", 0, 32)
+def test_the_backbone_stays_whole_where_it_has_room(plan):
+    assert plan(gib=79, ranks=2) == ("fsdp_heads", 0, 32)
     assert plan("parallel.strategy=fsdp_full", gib=79, ranks=2) == ("fsdp_full", 0, 32)
 
 
@@ -128,16 +124,6 @@ def test_what_the_user_chose_is_tried_with_a_warning(plan, printed, ranks, gib, 
 def test_a_batch_that_the_ranks_cannot_divide_is_refused(plan, settings, message):
     with pytest.raises(UserError, match=message):
         plan(*settings, gib=79, ranks=2)
-
-
-@pytest.mark.parametrize(("capability", "precision"), [((8, 9), "bf16"), ((7, 5), "fp16"), ((6, 1), "fp32")])
-def test_a_card_gets_the_best_precision_that_it_has(monkeypatch, capability, precision):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert hardware.best_precision(torch.device("cuda")) == precision
-
-
-def test_the_weakest_card_decides_the_precision():
-    assert hardware.common_precision(["bf16", "fp16", "bf16"]) == "fp16"
 
 
 @pytest.mark.parametrize(("ranks", "strategy", "limit"), [(1, "ddp", 14), (2, "fsdp", 10.5)])

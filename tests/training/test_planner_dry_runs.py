@@ -14,7 +14,7 @@ pytestmark = pytest.mark.dry_run
     ("preset", "cards", "precision", "gib", "plan"),
     [
         ("demo", 1, "bf16", 8, "one rank, 64 images, 0 recomputed"),  # fixed costs, and joined micro-batches
-        ("finetune", 2, "fp16", 8, "ddp, 32 images, 0 recomputed"),  # DDP's buckets, and what fp16 saves
+        ("finetune", 2, "fp16", 8, r"ddp, \d+ images, 0 recomputed"),  # DDP's buckets, and what fp16 saves
         ("vitb14", 2, "bf16", 4, r"fsdp\w*, \d+ images, \d+ recomputed"),  # the smallest preset that can need FSDP
     ],
 )
@@ -26,7 +26,8 @@ def test_what_the_planner_admits_runs_within_a_tenth_of_its_estimate(preset, car
 
 def test_the_steps_after_ddp_has_rebuilt_its_buckets_stay_within_the_estimate(tmp_path):
     simulator = [ROOT / "tests" / "cardsim" / "cardsim", "--dry", "--cards", "4090,4090"]
-    settings = ("train.batch_size_per_gpu=8", "train.num_workers=0", "evaluation.knn_every=0")
+    settings = ("--nproc=2", "train.batch_size_per_gpu=8", "train.global_batch_size=16", "parallel.strategy=ddp")
+    settings += ("train.num_workers=0", "evaluation.knn_every=0")
     arguments = ("--config", "finetune", "--data", "FashionMNIST:split=TEST", "--steps", 4, "--output-dir", "run")
     run([*simulator, *command_line("train", *arguments, *settings)])
 

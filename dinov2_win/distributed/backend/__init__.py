@@ -26,6 +26,7 @@ The files, in the order in which to read them:
     transports.py      defines `Transport`, and implements it over Gloo and over two levels
     shm.py             implements it over shared memory: the slots and their protocol
     shm_sync.py        the counters by which ranks signal, from the host or from the GPU's stream
+    wire.py            sums whose operands travel in half precision
     peer_monitor.py    notices that a rank on another machine has ended
 
 `distributed/connect.py` chooses between NCCL and this backend, and creates the groups.

@@ -20,6 +20,7 @@ from dinov2_win.distributed.backend.call_check import CallChecker
 from dinov2_win.distributed.backend.scheduling import Scheduler, Work
 from dinov2_win.distributed.backend.shm import SharedMemory
 from dinov2_win.distributed.backend.transports import Gloo, NullTransport, Transport, TwoLevel, finish
+from dinov2_win.distributed.backend.wire import Wire
 from dinov2_win.distributed.stores import Exchange
 from dinov2_win.system import torch_private
 
@@ -159,6 +160,22 @@ class HostProcessGroup(torch_private.NamedGroup):
 
         call = f"reduce_scatter ({_op_name(opts)}) of {self._describe_parts(parts, outputs[0])}"
         return self._submit(call, action, outputs, parts, opts)
+
+    def sum_gradients(self, out: Tensor, gradients: Tensor, wire: Wire) -> Work:
+        """Start summing flat `gradients`, which travel as `wire` says. Torch has no such collective.
+
+        `out` is `gradients` itself, or else has the size of this rank's shard.
+        """
+
+        def action() -> None:
+            transport = self._transport(out.device)
+            if out is gradients:
+                transport.all_reduce(out.data, "SUM", wire)
+            else:
+                transport.reduce_scatter(out.data, gradients.data.view(self.size(), -1), "SUM", wire)
+
+        call = f"sum of {self._describe([gradients])} as {wire.dtype} into {self._describe([out])}"
+        return self._submit(call, action, [out], [gradients], opts=None)
 
     def alltoall(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None) -> Work:
         """Send `tensors[r]` to each rank r, and receive `outputs[r]` from it."""

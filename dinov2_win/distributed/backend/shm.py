@@ -19,6 +19,8 @@ PCIe carries data in both directions at once. A GPU therefore writes on a stream
 
     down, to the host:  | write 1 | write 2 | write 3 | write 4 |
     up, to the card:              | read 1  | read 2  | read 3  | read 4 |
+
+A sum with a `Wire` casts each piece as it writes it. Its first write goes beside the previous collective's last read.
 """
 
 import contextlib
@@ -38,6 +40,7 @@ from dinov2_win.distributed.backend import shm_sync
 from dinov2_win.distributed.backend.scheduling import HIGH_PRIORITY
 from dinov2_win.distributed.backend.shm_sync import READ, WRITTEN, HostSignals, Member, StreamSignals
 from dinov2_win.distributed.backend.transports import OPERATIONS
+from dinov2_win.distributed.backend.wire import Wire
 from dinov2_win.distributed.stores import Exchange
 from dinov2_win.system.segment import Segment
 
@@ -48,16 +51,17 @@ SLOT_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}  # small enough to stay in cache
 _ROUNDS_AHEAD = 2  # by which a GPU's writes are queued before reads; this must be less than DEPTH
 _MIN_PIECES = 4
 _MIN_PIECE_BYTES = 4 << 20  # A smaller piece takes the host longer than the bus.
+_WIRE_PIECE_BYTES = 8 << 20  # at most: the last read of a step, which nothing hides, should be short
 _MIN_ELEMENTS_TO_SHARD = 4096
-
-# One half of a round. It gets the elements that the round moves, and every member's slot as [members, elements].
-HalfRound = Callable[[slice, Tensor], None]
 
 
 class _Round(NamedTuple):
     number: int
-    piece: slice
-    slots: Tensor
+    piece: slice  # the elements that it moves
+    slots: Tensor  # [members, elements]
+
+
+HalfRound = Callable[[_Round], None]
 
 
 class SharedMemory:
@@ -92,54 +96,61 @@ class SharedMemory:
         if on_stream and not self.page_lock_failure:  # A GPU can reach counters only in page-locked memory.
             self._try_stream_signals(host_signals, memory, exchange)
 
-    def all_reduce(self, x: Tensor, op: str) -> None:
+    def all_reduce(self, x: Tensor, op: str, wire: Wire | None = None) -> None:
         """Reduce `x` [n] over the members, in place."""
         # Swapping whole pieces takes half the rounds of a reduce-scatter and an all-gather, and between two ranks it
         # moves no more bytes. So only large tensors between more ranks are sharded, as far as they divide evenly.
+        if self.size == 2 and wire:
+            self._swap_and_sum(x, wire)
+            return
         sharded_length = 0
         if self.size > 2 and len(x) >= _MIN_ELEMENTS_TO_SHARD:
             sharded_length = len(x) - len(x) % self.size
             shards = x[:sharded_length].view(self.size, -1)
-            self.reduce_scatter(shards[self.me], shards, op)
-            self.all_gather(shards, shards[self.me])
+            self.reduce_scatter(shards[self.me], shards, op, wire)
+            gathered = torch.empty_like(shards, dtype=wire.dtype) if wire else shards
+            gathered[self.me].copy_(shards[self.me])
+            self.all_gather(gathered, gathered[self.me])
+            shards.copy_(gathered)  # Without a wire, neither copy does anything.
 
         rest = x[sharded_length:]
 
-        def read(piece: slice, slots: Tensor) -> None:
-            values = rest[piece]
-            self._reduce(out=values, own=values, of_peers=[slots[peer] for peer in self.peers], op=op)
+        def read(round_: _Round) -> None:
+            values = rest[round_.piece]
+            self._reduce(out=values, own=values, of_peers=[round_.slots[peer] for peer in self.peers], op=op)
 
         self._run_rounds(rest, self._writer_of(rest), read)
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
         """Fill `out` [members, n] with every member's `x` [n]."""
 
-        def read(piece: slice, slots: Tensor) -> None:
+        def read(round_: _Round) -> None:
             for peer in self.peers:
-                out[peer, piece].copy_(slots[peer], non_blocking=True)
+                out[peer, round_.piece].copy_(round_.slots[peer], non_blocking=True)
 
         if out[self.me].data_ptr() != x.data_ptr():
             out[self.me].copy_(x)
         self._run_rounds(x, self._writer_of(x), read)
 
-    def reduce_scatter(self, out: Tensor, x: Tensor, op: str) -> None:
+    def reduce_scatter(self, out: Tensor, x: Tensor, op: str, wire: Wire | None = None) -> None:
         """Reduce this member's row of every member's `x` [members, n] into `out` [n]."""
 
-        def write(piece: slice, slots: Tensor) -> None:
+        def write(round_: _Round) -> None:
             for peer in self.peers:
-                _lane(slots, writer=self.me, reader=peer).copy_(x[peer, piece], non_blocking=True)
+                values = x[peer, round_.piece].to(round_.slots.dtype)
+                _lane(round_.slots, writer=self.me, reader=peer).copy_(values, non_blocking=True)
 
-        def read(piece: slice, slots: Tensor) -> None:
-            parts = [_lane(slots, writer=peer, reader=self.me) for peer in self.peers]
-            self._reduce(out=out[piece], own=x[self.me, piece], of_peers=parts, op=op)
+        def read(round_: _Round) -> None:
+            parts = [_lane(round_.slots, writer=peer, reader=self.me) for peer in self.peers]
+            self._reduce(out=out[round_.piece], own=x[self.me, round_.piece], of_peers=parts, op=op)
 
-        self._run_rounds(out, write, read, lanes=len(self.peers))
+        self._run_rounds(out, write, read, lanes=len(self.peers), wire=wire)
 
     def broadcast(self, x: Tensor, root: int) -> None:
         """Overwrite `x` [n] with that of the member `root`."""
 
-        def read(piece: slice, slots: Tensor) -> None:
-            x[piece].copy_(slots[root], non_blocking=True)
+        def read(round_: _Round) -> None:
+            x[round_.piece].copy_(round_.slots[root], non_blocking=True)
 
         if self.me == root:
             self._run_rounds(x, self._writer_of(x), _skip)
@@ -158,20 +169,47 @@ class SharedMemory:
         self._signals.post(READ, self._round)
         return values
 
+    def _swap_and_sum(self, x: Tensor, wire: Wire) -> None:
+        """Sum `x` between two members. Each adds its own values as it has sent them, so that both get the same bits."""
+        (peer,) = self.peers
+        places = [place.view(wire.dtype) for place in self._operand_ring]
+
+        def operands(round_: _Round) -> Tensor:
+            return places[round_.number % DEPTH][:, : round_.slots.shape[1]]
+
+        def write(round_: _Round) -> None:
+            own = operands(round_)[self.me].copy_(x[round_.piece])
+            round_.slots[self.me].copy_(own, non_blocking=True)
+
+        def read(round_: _Round) -> None:
+            both = operands(round_)
+            both[peer].copy_(round_.slots[peer], non_blocking=True)
+            torch.sum(both, 0, dtype=x.dtype, out=x[round_.piece])
+
+        self._run_rounds(x, write, read, wire=wire)
+
+    @functools.cached_property
+    def _operand_ring(self) -> Tensor:
+        """Return room on the device for the slots' contents, as [DEPTH, members, bytes]. The same counters guard it."""
+        piece_bytes = min(self._slot_bytes, _WIRE_PIECE_BYTES)
+        ring = torch.empty(DEPTH, self.size, piece_bytes, dtype=torch.uint8, device=self.device)
+        if self._write_stream:  # The memory may have served earlier work on the present stream.
+            self._write_stream.wait_stream(torch.cuda.current_stream(self.device))
+        return ring
+
     def _writer_of(self, x: Tensor) -> HalfRound:
-        def write(piece: slice, slots: Tensor) -> None:
-            slots[self.me].copy_(x[piece], non_blocking=True)
+        def write(round_: _Round) -> None:
+            round_.slots[self.me].copy_(x[round_.piece], non_blocking=True)
 
         return write
 
-    def _run_rounds(self, like: Tensor, write: HalfRound, read: HalfRound, lanes: int = 1) -> None:
+    def _run_rounds(
+        self, like: Tensor, write: HalfRound, read: HalfRound, lanes: int = 1, wire: Wire | None = None
+    ) -> None:
         """Move as many elements as `like` has, through each of the `lanes` into which a slot is divided."""
-        # The first write and the last read overlap with nothing, so a tensor is cut into a few pieces even if it fits.
-        wanted_bytes = math.ceil(like.nbytes / _MIN_PIECES / _MIN_PIECE_BYTES) * _MIN_PIECE_BYTES
-        piece_bytes = min(self._slot_bytes // lanes, max(wanted_bytes, _MIN_PIECE_BYTES))
-        piece_length = piece_bytes // like.element_size()
-        rounds = [self._next_round(like, start, piece_length, lanes) for start in range(0, len(like), piece_length)]
-        if not self._write_stream or len(rounds) == 1:
+        rounds = self._next_rounds(len(like), wire.dtype if wire else like.dtype, lanes, is_on_wire=bool(wire))
+        ready = wire.ready if wire else None
+        if not self._write_stream or (len(rounds) == 1 and not ready):
             stream = torch.cuda.current_stream(self.device) if self._write_stream else None
             for round_ in rounds:
                 self._write_half(round_, write, stream)
@@ -179,7 +217,7 @@ class SharedMemory:
             return
 
         read_stream = torch.cuda.current_stream(self.device)
-        self._write_stream.wait_stream(read_stream)  # which makes the inputs
+        self._write_stream.wait_event(ready or read_stream.record_event())
         for index in range(len(rounds) + _ROUNDS_AHEAD):
             if index < len(rounds):
                 with _on_stream(self._write_stream, afterwards=read_stream):
@@ -187,27 +225,37 @@ class SharedMemory:
             if index >= _ROUNDS_AHEAD:
                 self._read_half(rounds[index - _ROUNDS_AHEAD], read, read_stream)
 
-    def _next_round(self, like: Tensor, start: int, piece_length: int, lanes: int) -> _Round:
-        count = min(piece_length, like.numel() - start)
-        self._round += 1
-        slots = self._slots[self._round % DEPTH].view(like.dtype)[:, : lanes * count]
-        return _Round(self._round, slice(start, start + count), slots)
+    def _next_rounds(self, length: int, dtype: torch.dtype, lanes: int, is_on_wire: bool) -> list[_Round]:
+        # The first write and the last read overlap with nothing, so a tensor is cut into a few pieces even if it fits.
+        wanted_bytes = math.ceil(length * dtype.itemsize / _MIN_PIECES / _MIN_PIECE_BYTES) * _MIN_PIECE_BYTES
+        if is_on_wire:
+            wanted_bytes = min(wanted_bytes, _WIRE_PIECE_BYTES)
+        piece_length = min(self._slot_bytes // lanes, max(wanted_bytes, _MIN_PIECE_BYTES)) // dtype.itemsize
+        rounds = []
+        for start in range(0, length, piece_length):
+            count = min(piece_length, length - start)
+            self._round += 1
+            slots = self._slots[self._round % DEPTH].view(dtype)[:, : lanes * count]
+            rounds.append(_Round(self._round, slice(start, start + count), slots))
+        return rounds
 
     def _write_half(self, round_: _Round, write: HalfRound, stream: torch.cuda.Stream | None) -> None:
         self._signals.wait_for_all(READ, round_.number - DEPTH, stream)
-        write(round_.piece, round_.slots)
+        write(round_)
         self._signals.post(WRITTEN, round_.number, stream)
 
     def _read_half(self, round_: _Round, read: HalfRound, stream: torch.cuda.Stream | None) -> None:
         # This waits for our own write too: the read, or the caller after it, may overwrite what that is sending.
         self._signals.wait_for_all(WRITTEN, round_.number, stream)
-        read(round_.piece, round_.slots)
+        read(round_)
         self._signals.post(READ, round_.number, stream)
 
     def _reduce(self, out: Tensor, own: Tensor, of_peers: list[Tensor], op: str) -> None:
-        """Combine this member's `own` values with those in the peers' slots, in rank order."""
+        """Combine this member's `own` values with the peers', in rank order and in the dtype of `out`."""
         operands = [values.to(self.device, non_blocking=True) for values in of_peers]
         operands.insert(self.me, own)
+        if self.me > 1:  # Otherwise the first operation has `own` in it, which sets the dtype.
+            operands[0] = operands[0].to(out.dtype)
         # `out` may be `own`, so only the last operation writes to it.
         combine = OPERATIONS[op]
         all_but_last = functools.reduce(combine, operands[:-1])
@@ -262,5 +310,5 @@ def _on_stream(stream: torch.cuda.Stream, afterwards: torch.cuda.Stream) -> Iter
         torch.cuda.set_stream(afterwards)
 
 
-def _skip(_piece: slice, _slots: Tensor) -> None:
+def _skip(_round: _Round) -> None:
     """Stand in for the half of a round in which this member has nothing to copy."""

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dinov2_win.distributed.backend.peer_monitor import PeerMonitor
+from dinov2_win.distributed.backend.wire import Wire, sum_everywhere_, sum_own_part
 from dinov2_win.distributed.stores import Exchange
 from dinov2_win.errors import PeerError
 from dinov2_win.system.torch_private import create_gloo
@@ -34,15 +35,18 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
 
 
 class Transport(Protocol):
-    """The four collectives from which the backend builds the rest. Tensors are contiguous; `op` is in `OPERATIONS`."""
+    """The four collectives from which the backend builds the rest.
 
-    def all_reduce(self, x: Tensor, op: str) -> None:
+    Tensors are contiguous, and `op` is in `OPERATIONS`. Only a sum may have a `wire`.
+    """
+
+    def all_reduce(self, x: Tensor, op: str, wire: Wire | None = None) -> None:
         """Reduce `x` [n] over the ranks, in place."""
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
         """Fill `out` [ranks, n] with every rank's `x` [n]."""
 
-    def reduce_scatter(self, out: Tensor, x: Tensor, op: str) -> None:
+    def reduce_scatter(self, out: Tensor, x: Tensor, op: str, wire: Wire | None = None) -> None:
         """Reduce this rank's row of every rank's `x` [ranks, n] into `out` [n]."""
 
     def broadcast(self, x: Tensor, root: int) -> None:
@@ -60,7 +64,10 @@ class Gloo:
         exchange = Exchange(store, rank, size, timeout.total_seconds())
         self._peer_monitor = PeerMonitor(exchange, rank, size, address)
 
-    def all_reduce(self, x: Tensor, op: str) -> None:
+    def all_reduce(self, x: Tensor, op: str, wire: Wire | None = None) -> None:
+        if wire:
+            sum_everywhere_(self.all_to_all, self.group.rank(), self.group.size(), x, wire.dtype)
+            return
         options = dist.AllreduceOptions()
         options.reduceOp = getattr(dist.ReduceOp, op)
         staged = x.cpu()
@@ -73,9 +80,9 @@ class Gloo:
         self._finish(self.group.allgather([rows], [x.cpu().view(torch.uint8)]))
         out.copy_(staged)
 
-    def reduce_scatter(self, out: Tensor, x: Tensor, op: str) -> None:
+    def reduce_scatter(self, out: Tensor, x: Tensor, op: str, wire: Wire | None = None) -> None:
         counts = [len(out)] * len(x)
-        out.copy_(self.reduce_parts(x.flatten(), counts, op))
+        out.copy_(self.reduce_parts(x.flatten(), counts, op, wire))
 
     def broadcast(self, x: Tensor, root: int) -> None:
         options = dist.BroadcastOptions()
@@ -95,8 +102,10 @@ class Gloo:
         self._finish(work)
         out.copy_(staged)
 
-    def reduce_parts(self, x: Tensor, counts: list[int], op: str) -> Tensor:
-        """Return this rank's part of `x`, reduced over all ranks, on the CPU. `counts` has each part's length."""
+    def reduce_parts(self, x: Tensor, counts: list[int], op: str, wire: Wire | None) -> Tensor:
+        """Return this rank's part of `x`, reduced over all ranks. `counts` has each part's length."""
+        if wire:
+            return sum_own_part(self.all_to_all, self.group.rank(), x, counts, wire.dtype)
         own_count = counts[self.group.rank()]
         received = torch.empty(len(counts), own_count, dtype=x.dtype)
         self.all_to_all(received.view(-1), x, receive=[own_count] * len(counts), send=counts)
@@ -118,13 +127,13 @@ class Gloo:
 class NullTransport:
     """The `Transport` of a rank that is alone on its machine."""
 
-    def all_reduce(self, x: Tensor, op: str) -> None:
+    def all_reduce(self, x: Tensor, op: str, wire: Wire | None = None) -> None:
         """Leave `x` as it is."""
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
         out[0].copy_(x)
 
-    def reduce_scatter(self, out: Tensor, x: Tensor, op: str) -> None:
+    def reduce_scatter(self, out: Tensor, x: Tensor, op: str, wire: Wire | None = None) -> None:
         out.copy_(x[0])
 
     def broadcast(self, x: Tensor, root: int) -> None:
@@ -145,11 +154,11 @@ class TwoLevel:
         self.network = network
         self.local_ranks = machines[self._machine_of(rank)]
 
-    def all_reduce(self, x: Tensor, op: str) -> None:
+    def all_reduce(self, x: Tensor, op: str, wire: Wire | None = None) -> None:
         """Reduce inside each machine, then between the leaders, which hand the result out."""
-        self.local.all_reduce(x, op)
+        self.local.all_reduce(x, op, wire)
         if self.network:
-            self.network.all_reduce(x, op)
+            self.network.all_reduce(x, op, wire)
         self.local.broadcast(x, root=_LEADER)
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
@@ -166,14 +175,14 @@ class TwoLevel:
             for rank, row in zip(ranks, rows):
                 out[rank].copy_(row)
 
-    def reduce_scatter(self, out: Tensor, x: Tensor, op: str) -> None:
+    def reduce_scatter(self, out: Tensor, x: Tensor, op: str, wire: Wire | None = None) -> None:
         """Reduce inside each machine, then send each leader only the rows of its own machine."""
         rows_by_machine = torch.cat([x[rank] for ranks in self.machines for rank in ranks])
-        self.local.all_reduce(rows_by_machine, op)
+        self.local.all_reduce(rows_by_machine, op, Wire(wire.dtype) if wire else None)  # They were only just joined.
         local_rows = x.new_empty(len(self.local_ranks), len(out))
         if self.network:
             counts = [len(ranks) * len(out) for ranks in self.machines]
-            local_rows.view(-1).copy_(self.network.reduce_parts(rows_by_machine, counts, op))
+            local_rows.view(-1).copy_(self.network.reduce_parts(rows_by_machine, counts, op, wire))
         self.local.broadcast(local_rows.view(-1), root=_LEADER)
         out.copy_(local_rows[self.local_ranks.index(self.rank)])
 
