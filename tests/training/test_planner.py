@@ -84,7 +84,7 @@ def test_communication_counts_in_the_choice_of_a_strategy():
 
 
 def test_the_backbone_stays_whole_where_it_has_room(plan):
-    assert plan(gib=79, ranks=2) == ("fsdp_heads", 0, 32)
+    assert plan(gib=79, ranks=2) == ("ddp", 0, 32)
     assert plan("parallel.strategy=fsdp_full", gib=79, ranks=2) == ("fsdp_full", 0, 32)
 
 
