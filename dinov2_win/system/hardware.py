@@ -32,6 +32,7 @@ def choose_device(wanted: str, local_rank: int) -> torch.device:
             log.warning("%s", trouble)
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
+        torch.ones(1, device=device)  # A card that this build lacks fails here, before any rank waits for it.
         return device
     if cards := list(gpus.visible_gpus().values()):
         raise UserError(

@@ -18,6 +18,7 @@ from dinov2_win.training.workload import Workload
 
 _FP32 = 4
 _CUBLAS_WORKSPACES = 17 << 20  # one for the main thread and one for autograd's
+_WIRE_BUFFERS = 64 << 20  # in which gradients are cast for the link, and added up
 _ATTENTION_TILE = 64  # queries
 _AUGMENTATION_COPIES = 4  # of a micro-batch's crops in fp32, while their hue is turned
 
@@ -42,7 +43,9 @@ class MemoryModel:
         trained = 4 * work.held_parameters(candidate.strategy)  # the student, its average and AdamW's two moments
         frozen = work.parameters - work.trained_parameters + work.frozen_teacher_parameters
         state = _FP32 * (trained + frozen + work.averaged_offsets)
-        workspaces = _CUBLAS_WORKSPACES if self._device_type == "cuda" else 0
+        workspaces = 0
+        if self._device_type == "cuda":
+            workspaces = _CUBLAS_WORKSPACES + (_WIRE_BUFFERS if work.ranks > 1 else 0)
         ddp_buckets = self._ddp_buckets(candidate.strategy)
         return int(state + workspaces + ddp_buckets + max(*self.phases(candidate).values(), self._knn()))
 

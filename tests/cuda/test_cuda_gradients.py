@@ -11,14 +11,18 @@ from dinov2_win.distributed.context import DistContext
 
 pytestmark = pytest.mark.cuda
 
-# With the original's first LayerScale, a block's gradients are near the least that fp16 holds.
 SETTINGS = ("student.depth=4", "train.num_workers=0", "evaluation.knn_every=0", "train.global_batch_size=8")
-LAYERSCALES = (0.5, 1e-5)
+STARTS = {
+    "trained": SETTINGS,
+    # With the original's first LayerScale, a block's gradients are near the least that fp16 holds. The class tokens
+    # then differ by less than any half precision resolves, so KoLeo has no gradient to compare.
+    "fresh": (*SETTINGS, "student.layerscale=1e-5", "dino.koleo_loss_weight=0"),
+}
 
 
 @functools.cache
-def on_the_cpu(photos, layerscale):
-    return first_gradients(DistContext(), tiny_config(*SETTINGS, f"student.layerscale={layerscale}"), 2, str(photos))
+def on_the_cpu(photos, start):
+    return first_gradients(DistContext(), tiny_config(*STARTS[start]), 2, str(photos))
 
 
 def assert_alike(actual, expected):
@@ -27,18 +31,18 @@ def assert_alike(actual, expected):
         assert (actual[name] - expected[name]).norm() < 0.05 * expected[name].norm(), name
 
 
-@pytest.mark.parametrize("layerscale", LAYERSCALES)
-def test_one_card_has_the_cpus_gradients(layerscale, photos):
-    config = tiny_config(*SETTINGS, f"student.layerscale={layerscale}")
+@pytest.mark.parametrize("start", STARTS)
+def test_one_card_has_the_cpus_gradients(start, photos):
+    config = tiny_config(*STARTS[start])
     actual = first_gradients(DistContext(torch.device("cuda", 0)), config, 2, str(photos))
-    assert_alike(actual, on_the_cpu(photos, layerscale))
+    assert_alike(actual, on_the_cpu(photos, start))
 
 
-@pytest.mark.parametrize(("strategy", "layerscale"), [("ddp", 1e-5), ("fsdp_heads", 0.5), ("fsdp", 1e-5)])
-def test_two_cards_have_the_cpus_gradients(strategy, layerscale, pair, photos, tmp_path):
-    settings = (*SETTINGS, f"student.layerscale={layerscale}", f"parallel.strategy={strategy}")
+@pytest.mark.parametrize(("strategy", "start"), [("ddp", "fresh"), ("fsdp_heads", "trained"), ("fsdp", "fresh")])
+def test_two_cards_have_the_cpus_gradients(strategy, start, pair, photos, tmp_path):
+    settings = (*STARTS[start], f"parallel.strategy={strategy}")
     output = pair.call(train_here, photos, tmp_path / "run", *settings, "--device", "cuda", "--stop-at", 1)[0]
     assert "Using fp16" in output
 
     actual = {name.removeprefix("exp_avg."): tensor for name, tensor in saved_tensors("run").items()}
-    assert_alike(actual, on_the_cpu(photos, layerscale))
+    assert_alike(actual, on_the_cpu(photos, start))

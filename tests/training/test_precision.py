@@ -49,12 +49,6 @@ def test_a_run_stores_what_auto_came_to(finished_run):
     assert saved_state(finished_run)["settings"]["settled"]["train.precision"] == "fp32"
 
 
-def test_no_step_is_lost_while_the_loss_scale_falls(photos, finished_run):
-    train_here(photos, "run", *SETTINGS, "train.precision=fp16")
-    assert saved_state("run")["guard"]["scale"] < 65536
-    assert_follows("run", finished_run, "fp16")
-
-
 @pytest.mark.parametrize("good_steps", [0, 3])
 def test_an_overflow_in_the_forward_pass_moves_a_run_to_bf16_for_good(good_steps, photos, finished_run, monkeypatch):
     loss = DINOv2.loss

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import assert_identical, losses, metrics, saved_tensors, train, train_here, train_on_ranks
 from run_files import SAME_BATCH
-from updates import assert_follows, assert_found_its_loss_scale, settled_loss_scale
+from updates import assert_follows, saved_state
 
 
 def assert_equal_to_rounding(first_run, second_run):
@@ -51,15 +51,15 @@ def test_the_seed_matters(photos, finished_run):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_follows_fp32_and_keeps_fp32_weights(precision, photos, finished_run):
-    with settled_loss_scale():
-        train_here(photos, "run", SAME_BATCH, f"train.precision={precision}")
+    train_here(photos, "run", SAME_BATCH, f"train.precision={precision}")
     assert_follows("run", finished_run, precision)
 
 
 def test_fp16_finds_its_loss_scale_and_resumes_with_it(photos):
     settings = ("train.precision=fp16", "--steps", 20, "evaluation.knn_every=0")
     train_here(photos, "straight", *settings)
-    assert_found_its_loss_scale("straight", min_updates=5)
+    assert saved_state("straight")["guard"]["scale"] < 65536
+    assert saved_state("straight")["updates"] == 20
 
     train_here(photos, "resumed", *settings, "--stop-at", 6)
     train_here(photos, "resumed", *settings)
