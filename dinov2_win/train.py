@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dinov2_win.cli import launching
 from dinov2_win.cli.data_flags import add_data_options, add_dataset, data_settings
@@ -73,7 +73,9 @@ def main(argv: list[str]) -> int:
         args.config = args.config or _default_preset(args)
     request = _build_request(args)
     config = request.config
-    options = launching.launch_options(args, config, _most_ranks(config, args.nnodes))
+    asked_folder = Path(config.train.output_dir or _default_folder(args.config, config))
+    paused = None if args.no_resume else newest_state(files.full_path(asked_folder) / CHECKPOINTS)
+    options = launching.launch_options(args, config, _most_ranks(config, paused, args.nnodes))
 
     if not (parse_spec(config.train.dataset_path).has_images or request.inherits_config):
         if args.data is not None or args.slurm:
@@ -83,7 +85,7 @@ def main(argv: list[str]) -> int:
 
     if not request.inherits_config:
         _check_inputs(config)
-    folder = files.writable_folder(config.train.output_dir or _default_folder(args.config, config))
+    folder = files.writable_folder(asked_folder)
     announce(folder)
     if args.slurm:
         _check_start(request, folder, resume=not args.no_resume)
@@ -246,8 +248,11 @@ def _superseded_keys(from_file: Settings, from_cli: Settings) -> set[str]:
     return superseded
 
 
-def _most_ranks(config: Config, nodes: int) -> int | None:
+def _most_ranks(config: Config, paused: dict[str, Any] | None, nodes: int) -> int | None:
     """Return how many ranks on each machine a step has work for. Without a fixed global batch there is no limit."""
+    if paused:  # A run keeps the batch that it began with.
+        global_batch = paused["settings"]["settled"]["train.global_batch_size"]
+        return max(1, global_batch // config.train.batch_size_per_gpu // nodes)
     if config.train.global_batch_size is None:
         return None
     return max(1, resolve(config).micro_batches // nodes)

@@ -50,7 +50,7 @@ class Restarts:
         elif isinstance(error, RankError) and explanations.is_unusable_card(text) and self._has_a_card_to_spare():
             self._leave_out([error.index], "the job would fail, since this torch build cannot use it")
         elif recovers and explanations.is_out_of_memory(text) and times_out_of_memory < _MOST_TIMES_OUT_OF_MEMORY:
-            log.warning("A card ran out of memory. Resuming from the latest checkpoint, with a plan that needs less.")
+            log.warning("A card ran out of memory. Measuring it again, to go on with a plan that needs less.")
             self._change_connection(times_out_of_memory=times_out_of_memory + 1)
         elif self._restarts < self.options.max_restarts:
             self._restarts += 1

@@ -73,10 +73,8 @@ class GradientCheck:
     def _watch_weights(self, prefix: str, module: nn.Module, _inputs: object) -> None:
         for name, weight in module.named_parameters(prefix):
             if name in self._weights and name not in self._hooks and not is_sharded(weight):
-                self._hooks[name] = weight.register_hook(functools.partial(self._note, name))
-
-    def _note(self, name: str, grad: Tensor) -> None:
-        self._samples.setdefault(name, []).append(_sample(grad).to(torch.float32, copy=True))
+                # The collector cannot see a cycle through a tensor's hook, so the hook must not lead to the weights.
+                self._hooks[name] = weight.register_hook(functools.partial(_note, self._samples, name))
 
     @torch.no_grad()
     def _any_is_wrong(self) -> bool:
@@ -93,6 +91,10 @@ class GradientCheck:
         is_close = (actual - expected).abs() <= _TOLERANCE * size + limits.smallest_normal
         is_in_range = size < limits.max / 2  # What overflows is the loss scaler's business.
         return bool((is_in_range & ~is_close).any())
+
+
+def _note(samples: dict[str, list[Tensor]], name: str, grad: Tensor) -> None:
+    samples.setdefault(name, []).append(_sample(grad).to(torch.float32, copy=True))
 
 
 def _sample(grad: Tensor) -> Tensor:

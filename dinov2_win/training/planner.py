@@ -137,7 +137,7 @@ class Planner:
         log.debug("Estimated peak: %d bytes, for %s.", search.memory.peak(chosen), chosen)
 
     def _despite_estimate(self, search: CandidateSearch) -> Candidate:
-        """Nothing seems to fit. An estimate can be wrong, so a candidate that the user chose is still tried."""
+        """Nothing seems to fit. An estimate can be wrong, so a candidate that the user chose is tried once."""
         candidate = search.smallest()
         need = search.need(candidate)
         problem = f"This needs about {need / GIB:.1f} GiB for each rank, and {self._budget / GIB:.1f} GiB are free."
@@ -145,6 +145,8 @@ class Planner:
         settings = flatten(self._config)
         users_keys = [key for key, value in _LEFT_TO_THE_SEARCH.items() if settings[key] != value]
         advice = self._advice(users_keys)
+        if self._dist_ctx.times_out_of_memory:
+            raise UserError(f"Video memory has run out, and no plan is likely to fit. {problem} {advice}")
         if not users_keys:
             raise UserError(f"{problem} To try it anyway, set train.activation_checkpointing=true. {advice}")
         log.warning("%s Trying the chosen settings anyway: memory may run out. %s", problem, advice)

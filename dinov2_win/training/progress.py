@@ -107,7 +107,7 @@ def bottleneck(times_by_rank: list[StepTimes], device: torch.device) -> str:
         remedy = "Raise train.num_workers, move the images to a faster disk, or shrink very large ones once."
         return f"loading images ({loading:.0%} of a step). {remedy}"
     if least_waiting > _NOTABLE_SHARE:
-        remedy = "A larger train.global_batch_size exchanges gradients less often; parallel.strategy=ddp sends least."
+        remedy = "A larger train.global_batch_size exchanges gradients less often. A faster slot would help too."
         return f"communication ({least_waiting:.0%} of a step). {remedy}"
     if most_waiting > 2 * _NOTABLE_SHARE:
         remedy = "A larger train.global_batch_size gives more micro-batches to share out by speed."

@@ -13,6 +13,7 @@ from dinov2_win.launch.options import Launch
 from dinov2_win.launch.restarts import RankError, Restarts
 from dinov2_win.system import gpus
 from dinov2_win.system.hardware import GIB
+from dinov2_win.train import _most_ranks
 from dinov2_win.training.card_choice import CardChoice, LeftOpen
 from dinov2_win.training.rates import Card, Machine
 from dinov2_win.training.workload import Workload
@@ -125,3 +126,9 @@ def test_a_run_leaves_out_a_card_that_is_nearly_full_and_one_that_torch_lacks():
     assert "Leaving out card 2" in output
     assert "Devices: Simulated 4090." in output
     assert Path("run/checkpoints/step_0000001").is_dir()
+
+
+def test_a_paused_run_has_work_for_as_many_cards_as_its_own_batch_gives():
+    config = build_config(read_settings(find_config("finetune")), parse_overrides(["train.batch_size_per_gpu=128"]))
+    paused = {"settings": {"settled": {"train.global_batch_size": 256}}}
+    assert (_most_ranks(config, None, nodes=1), _most_ranks(config, paused, nodes=1)) == (1, 2)

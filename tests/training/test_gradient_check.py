@@ -1,5 +1,6 @@
 """The first steps of each start notice sums of gradients that have gone wrong."""
 
+import weakref
 from unittest import mock
 
 import pytest
@@ -8,6 +9,8 @@ from helpers import on_ranks, tiny_config
 from dinov2_win.diagnostics.cards import first_gradients
 from dinov2_win.distributed.gradient_sums import GradientSums
 from dinov2_win.errors import RunError
+from dinov2_win.system.hardware import release_memory
+from dinov2_win.training.gradient_check import GradientCheck
 
 STRATEGIES = ("ddp", "fsdp_heads", "fsdp")
 
@@ -41,3 +44,22 @@ def with_a_torch_that_meddles(dist_ctx, photos):
 def test_a_wrong_sum_is_never_applied(photos):
     right = dict.fromkeys(STRATEGIES, pytest.approx(0, abs=1e-7))
     assert on_ranks(with_a_torch_that_meddles, 2, str(photos)) == [(right, False), (right, True)]
+
+
+def student_outlives_its_step(dist_ctx, photos):
+    """Return whether a student that is dropped after one step, as after an overflow, keeps its memory."""
+    weights = []
+    watch = GradientCheck._watch_weights
+
+    def watch_and_note(check, *given):
+        weights.extend(weakref.ref(weight) for weight in check._weights.values())
+        watch(check, *given)
+
+    with mock.patch.object(GradientCheck, "_watch_weights", watch_and_note):
+        first_gradients(dist_ctx, tiny_config("parallel.strategy=ddp"), 1, photos)
+    release_memory(dist_ctx.device)
+    return {weight() is not None for weight in weights}
+
+
+def test_an_unfinished_check_does_not_keep_the_student(photos):
+    assert on_ranks(student_outlives_its_step, 2, str(photos)) == [{False}, {False}]

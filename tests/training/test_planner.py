@@ -40,10 +40,10 @@ def plan(monkeypatch):
     def search_for_gpus(work, budget, dtype, *_):
         return CandidateSearch(work, budget, dtype, "cuda", RTX_4090)
 
-    def plan(*overrides, gib, ranks):
+    def plan(*overrides, gib, ranks, **context):
         monkeypatch.setattr(hardware, "free_memory", lambda *_: gib * hardware.GIB)
         config = vitl14_config(f"train.global_batch_size={32 * ranks}", *overrides)
-        chosen = Planner(IdenticalRanks(size=ranks), config).plan()
+        chosen = Planner(IdenticalRanks(size=ranks, **context), config).plan()
         return chosen.strategy, chosen.recomputed_blocks, chosen.images_per_forward
 
     monkeypatch.setattr(planner, "CandidateSearch", search_for_gpus)
@@ -86,6 +86,18 @@ def test_communication_counts_in_the_choice_of_a_strategy():
 def test_the_backbone_stays_whole_where_it_has_room(plan):
     assert plan(gib=79, ranks=2) == ("ddp", 0, 32)
     assert plan("parallel.strategy=fsdp_full", gib=79, ranks=2) == ("fsdp_full", 0, 32)
+
+
+def test_after_running_out_the_plan_is_smaller_or_the_run_stops(plan):
+    assert plan(gib=23, ranks=1, times_out_of_memory=1)[1] > plan(gib=23, ranks=1)[1]
+    with pytest.raises(UserError, match="activation_checkpointing=auto"):
+        plan(
+            "train.activation_checkpointing=false",
+            "train.images_per_forward=32",
+            gib=12,
+            ranks=1,
+            times_out_of_memory=1,
+        )
 
 
 def test_a_model_that_cannot_fit_at_all_is_refused(plan):
