@@ -7,7 +7,7 @@ from dinov2_win import __version__
 from dinov2_win.cli import startup
 from dinov2_win.system import console
 
-COMMANDS = ("train", "evaluate", "predict", "export", "embed", "visualize", "doctor", "benchmark")
+COMMANDS = ("describe", "train", "evaluate", "predict", "export", "embed", "visualize", "doctor", "benchmark")
 
 
 def main() -> int:

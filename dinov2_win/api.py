@@ -19,6 +19,7 @@ from typing import Any, Literal
 import numpy as np
 
 from dinov2_win.cli.embedded import run_command
+from dinov2_win.data.manifest.csv_file import from_cell
 from dinov2_win.errors import RunError, UserError
 from dinov2_win.system import files
 
@@ -63,6 +64,7 @@ class Embeddings:
     features: np.ndarray  # [images, D]
     patches: np.ndarray | None  # [images, rows, columns, D], if they were asked for
     positions: dict[str, np.ndarray]  # `x` and `y` for tiles, and `frame` for frames
+    left_out: dict[str, str]  # why each file that has no row has none
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Prediction:
     probability: float | None = None
     mask: Path | None = None
     position: dict[str, int] | None = None  # of a tile or a frame
+    left_out: str | None = None  # why it has none of these
 
 
 def train(
@@ -141,7 +144,8 @@ def embed(
         run_command("embed", [], named | flags, overrides)
         with np.load(files.full_path(path)) as arrays:
             positions = {key: arrays[key] for key in _POSITION_KEYS if key in arrays}
-            return Embeddings(arrays["files"].tolist(), arrays["features"], arrays.get("patches"), positions)
+            left_out = dict(arrays["left_out"].tolist())
+            return Embeddings(arrays["files"].tolist(), arrays["features"], arrays.get("patches"), positions, left_out)
 
 
 def predict(
@@ -172,8 +176,9 @@ def export(
 def _prediction(row: dict[str, str], output: Path) -> Prediction:
     """Undo what keeps a spreadsheet from running a cell."""
     file = row["file"].removeprefix("./")
+    if row.get("left_out"):
+        return Prediction(file, left_out=row["left_out"])
     position = {key: int(row[key]) for key in _POSITION_KEYS if key in row} or None
     if "mask" in row:
         return Prediction(file, mask=output / row["mask"], position=position)
-    label = row["label"][1:] if row["label"].startswith(("'=", "'+", "'-", "'@", "' ")) else row["label"]
-    return Prediction(file, label, float(row["probability"]), position=position)
+    return Prediction(file, from_cell(row["label"]), float(row["probability"]), position=position)

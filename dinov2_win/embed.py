@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from dinov2_win.cli import launching
 from dinov2_win.cli.data_flags import add_data_options, add_dataset, data_settings
-from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, positive, up_to
+from dinov2_win.cli.parsing import Parser, command, positive, read_given, up_to
 from dinov2_win.config.schema import MAX_BATCH_SIZE
 from dinov2_win.data.datasets.specs import check_output_is_not_a_source, locate
 from dinov2_win.evaluation.options import EmbedOptions
@@ -26,17 +26,18 @@ def main(argv: list[str]) -> None:
     """Run the command line `argv`."""
     args = build_parser().parse_intermixed_args(argv)
     flags = {"evaluation.image_size": args.image_size} | data_settings(args)
-    config, arch_overrides = config_and_arch_overrides(args, flags)
+    given = read_given(args, flags)
     options = EmbedOptions(
         weights=args.weights,
         data=args.data,
         output=args.output,
         patches=args.patches,
         batch_size=args.batch_size,
-        config=config,
-        arch_overrides=arch_overrides,
+        config=given.config,
+        given=given.keys,
+        arch_overrides=given.arch_overrides,
     )
-    embed(options, launching.launch_options(args, config))
+    embed(options, launching.launch_options(args, given.config))
 
 
 def embed(options: EmbedOptions, launch_options: Launch) -> None:

@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING
 from dinov2_win.cli import launching
 from dinov2_win.cli.data_flags import add_data_options, add_dataset, data_settings
 from dinov2_win.cli.embedded import announce
-from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, positive, up_to, whole
-from dinov2_win.cli.protocol_flags import add_protocol_flags, read_protocol
+from dinov2_win.cli.parsing import Parser, command, positive, read_given, up_to, whole
+from dinov2_win.cli.protocol_flags import add_protocol_flags, read_protocol, read_test_sets
 from dinov2_win.config.schema import MAX_BATCH_SIZE
-from dinov2_win.data.datasets.specs import locate
+from dinov2_win.data.datasets.specs import is_same_dataset, locate, locate_masks
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.options import (
     METRICS,
     EvaluateOptions,
-    LinearOptions,
     ScoredData,
     SegmentationOptions,
 )
@@ -37,7 +36,9 @@ def main(argv: list[str]) -> None:
     options = _read_options(args)
     if args.slurm:
         folder = _prepare(options)
-        launching.submit("evaluate", argv, args, folder)
+        launching.submit(
+            "evaluate", argv, args, folder, [options.train_data, options.val_data.spec], options.config.data
+        )
     else:
         evaluate(options, launching.launch_options(args, options.config))
 
@@ -53,12 +54,11 @@ def _prepare(options: EvaluateOptions) -> Path:
     """Check that the images and the weights exist, and return the output folder."""
     locate(options.train_data)
     locate(options.val_data.spec)
-    if isinstance(options.protocol, LinearOptions):
-        for test_set in options.protocol.test_sets:
-            locate(test_set.spec)
+    for test_set in options.test_sets:
+        locate(test_set.spec)
     if isinstance(options.protocol, SegmentationOptions):
         for masks in filter(None, [options.protocol.train_masks, options.protocol.val_masks]):
-            locate(masks)
+            locate_masks(masks)
     for weights in filter(None, [options.weights, options.baseline]):
         locate_weights(weights)  # Any download happens here, since in a rank it would look like a hang.
     return files.writable_folder(options.output_dir)
@@ -152,10 +152,13 @@ def _add_common_flags(parser: Parser) -> None:
 
 def _read_options(args: argparse.Namespace) -> EvaluateOptions:
     flags = {"evaluation.image_size": args.image_size, "train.num_workers": args.num_workers}
-    config, arch_overrides = config_and_arch_overrides(args, flags | data_settings(args))
+    given = read_given(args, flags | data_settings(args))
     if bool(args.data) == bool(args.train_data or args.val_data) or bool(args.train_data) != bool(args.val_data):
         raise UserError("Give either --data, or both --train-data and --val-data.")
     protocol = read_protocol(args)
+    is_one_dataset = bool(args.data) or (
+        is_same_dataset(args.train_data, args.val_data) and args.train_masks == args.val_masks
+    )
     (usual_folder,) = paths_inside(Path("runs"), [f"{protocol.name}-{files.full_path(args.weights).stem}"])
     return EvaluateOptions(
         weights=args.weights,
@@ -164,11 +167,14 @@ def _read_options(args: argparse.Namespace) -> EvaluateOptions:
         output_dir=args.output_dir or str(usual_folder),
         protocol=protocol,
         baseline=args.baseline,
-        is_one_dataset=bool(args.data),
+        test_sets=read_test_sets(args),
+        scores_test_split=args.test,
+        is_one_dataset=is_one_dataset,
         batch_size=args.batch_size,
         real_labels=args.real_labels,
-        config=config,
-        arch_overrides=arch_overrides,
+        config=given.config,
+        given=given.keys,
+        arch_overrides=given.arch_overrides,
     )
 
 

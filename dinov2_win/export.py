@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, positive, whole
+from dinov2_win.cli.parsing import Parser, command, positive, read_given, whole
 from dinov2_win.config import Config
 from dinov2_win.errors import UserError
 from dinov2_win.system import extras, files
@@ -32,15 +32,15 @@ class ExportOptions:
 def main(argv: list[str]) -> None:
     """Run the command line `argv`."""
     args = build_parser().parse_intermixed_args(argv)
-    config, arch_overrides = config_and_arch_overrides(args, {"evaluation.image_size": args.image_size})
+    given = read_given(args, {"evaluation.image_size": args.image_size})
     options = ExportOptions(
         weights=args.weights,
         layout=args.format,
         output_dir=args.output_dir,
         overwrite=args.overwrite,
         block_chunks=args.block_chunks,
-        config=config,
-        arch_overrides=arch_overrides,
+        config=given.config,
+        arch_overrides=given.arch_overrides,
     )
     export(options)
 

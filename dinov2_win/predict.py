@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from dinov2_win.cli import launching
 from dinov2_win.cli.data_flags import add_data_options, add_dataset, data_settings
-from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, up_to
+from dinov2_win.cli.parsing import Parser, command, read_given, up_to
 from dinov2_win.config.schema import MAX_BATCH_SIZE
 from dinov2_win.data.datasets.specs import check_output_is_not_a_source, locate
 from dinov2_win.errors import UserError
@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 def main(argv: list[str]) -> None:
     """Run the command line `argv`."""
     args = build_parser().parse_intermixed_args(argv)
-    config, _ = config_and_arch_overrides(args, data_settings(args))
+    config, given = read_given(args, data_settings(args))
     options = PredictOptions(
-        model=args.model, data=args.data, output=args.output, batch_size=args.batch_size, config=config
+        model=args.model, data=args.data, output=args.output, batch_size=args.batch_size, config=config, given=given
     )
     predict(options, launching.launch_options(args, config))
 

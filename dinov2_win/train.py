@@ -14,7 +14,7 @@ from dinov2_win.cli.parsing import INTERRUPTED, Parser, command, positive, read_
 from dinov2_win.config import Config, build_config, resolve, with_values
 from dinov2_win.config.loading import Settings, preset_name
 from dinov2_win.config.validation import check_image_settings, check_normalization_scale
-from dinov2_win.data.datasets.specs import locate, parse_spec
+from dinov2_win.data.datasets.specs import locate, locate_masks, parse_spec
 from dinov2_win.errors import UserError
 from dinov2_win.launch import slurm
 from dinov2_win.launch.launcher import launch
@@ -91,7 +91,8 @@ def main(argv: list[str]) -> int:
         _check_start(request, folder, resume=not args.no_resume)
         if args.no_resume:
             files.write_atomically(folder / START_AFRESH, "")
-        launching.submit("train", argv, args, folder)
+        datasets = [config.train.dataset_path, config.evaluation.dataset_path]
+        launching.submit("train", argv, args, folder, datasets, config.data)
         return 0
     # Slurm repeats the command line of a job that it requeues, and --no-resume is meant to act only once.
     has_started_afresh = slurm.was_requeued() and not (folder / START_AFRESH).exists()
@@ -120,8 +121,10 @@ def trial(request: TrainRequest, options: Launch) -> None:
 
 def _check_inputs(config: Config) -> None:
     evaluation = config.evaluation
-    for dataset in filter(None, [config.train.dataset_path, evaluation.dataset_path, evaluation.masks_path]):
+    for dataset in filter(None, [config.train.dataset_path, evaluation.dataset_path]):
         locate(dataset)
+    if evaluation.masks_path:
+        locate_masks(evaluation.masks_path)
     if evaluation.masks_path and not evaluation.dataset_path:
         raise UserError("--val-masks needs --val-data, the images that the masks belong to.")
     if evaluation.best_by == "miou" and not evaluation.masks_path:
@@ -225,6 +228,7 @@ def _build_request(args: argparse.Namespace) -> TrainRequest:
     return TrainRequest(
         config,
         cli_keys=frozenset(from_cli),
+        given=frozenset(from_file | from_cli),
         preset=preset_name(args.config) if args.config else "",
         stop_at=args.stop_at,
         eval_only=args.eval_only,

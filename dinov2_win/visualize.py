@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dinov2_win.cli.data_flags import add_data_options, add_dataset, data_settings
-from dinov2_win.cli.parsing import Parser, command, config_and_arch_overrides, up_to
+from dinov2_win.cli.parsing import Parser, command, read_given, up_to
 from dinov2_win.distributed.placement import Connection
 from dinov2_win.launch.launcher import launch
 from dinov2_win.launch.options import Launch
@@ -29,7 +29,8 @@ def main(argv: list[str]) -> None:
     elif not args.weights:
         parser.error(f"{args.kind} needs --weights")
 
-    config, arch_overrides = config_and_arch_overrides(args, data_settings(args))
+    given = read_given(args, data_settings(args))
+    config = given.config
     data = args.data or config.train.dataset_path
     if not data:
         parser.error(f"{args.kind} needs --data")
@@ -42,7 +43,7 @@ def main(argv: list[str]) -> None:
         count=args.count,
         image_size=args.image_size,
         config=config,
-        arch_overrides=arch_overrides,
+        arch_overrides=given.arch_overrides,
     )
     visualize(options, args.device)
 

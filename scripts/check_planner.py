@@ -49,7 +49,7 @@ def sizes_by_plan(case: Case, card_sizes: list[int]) -> dict[Candidate | None, l
     """Return the sizes in GiB, smallest first, at which the planner chooses each plan. None is a refusal."""
     overrides = parse_overrides(case.settings)
     config = build_config(read_settings(find_config(case.preset)), overrides)
-    config, _, frozen_teacher = read_initial_weights(config, frozenset(overrides))
+    config, _, frozen_teacher, _ = read_initial_weights(config, frozenset(overrides))
     config = resolve(config, ranks=case.cards)
     dtype = DTYPES[case.precision]
     sizes = defaultdict(list)

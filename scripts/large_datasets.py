@@ -23,6 +23,7 @@ from dinov2_win.config import build_config, find_config, parse_overrides, read_s
 from dinov2_win.data.loader import Loader
 from dinov2_win.diagnostics.synthetic_photos import write_many_files
 from dinov2_win.system.hardware import GIB, peak_memory
+from dinov2_win.training import data_record
 from dinov2_win.training.run_data import RunData
 
 _TIFF_TILE = 512
@@ -59,9 +60,12 @@ def first_batches(data: Path, tile_size: int, batches: int) -> Cost:
     start = time.perf_counter()
     settings = parse_overrides([f"train.dataset_path={data}", f"data.tile_size={tile_size}"])
     config = resolve(build_config(read_settings(find_config("finetune")), settings))
-    images = RunData.open(config).cut(config)
-    images.describe(channels=3)
+    images = RunData.open(config)
+    images.account(channels=3)
     assert images.train.fingerprint, "A run takes it before its first step."
+    with tempfile.TemporaryDirectory() as folder:
+        data_record.write_memory(Path(folder), "run", images, np.zeros(0, np.uint64))
+        data_record.write_manifest(Path(folder), images)
     with Loader(images.train, config, torch.device("cpu"), torch.float32, workers=0) as loader:
         stream = loader.stream(range(batches), range(1))
         next(stream)

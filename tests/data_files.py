@@ -1,15 +1,20 @@
 """Writing datasets in the forms in which people keep them."""
 
+import csv
 import io
 import tarfile
 import zipfile
+from pathlib import Path
 
 import numpy as np
 from helpers import picture
 from PIL import Image
 
 from dinov2_win.config.schema import Data
-from dinov2_win.data.datasets.opening import open_dataset
+from dinov2_win.data.manifest.layout import Split
+from dinov2_win.data.manifest.manifest import EMPTY_MASK, NO_MASK
+from dinov2_win.data.manifest.reading import open_dataset, read_manifest
+from dinov2_win.data.manifest.request import DataRequest, Purpose
 
 
 def write_images(root, names):
@@ -62,6 +67,11 @@ def write_dicom(path, pixels, photometric="MONOCHROME2", syntax=None, **tags):
     return path
 
 
+def read_table(path):
+    """Return the rows of a CSV file that we have written."""
+    return list(csv.DictReader(Path(path).read_text("utf-8-sig").splitlines()))
+
+
 def opened(source, **settings):
     """Open a dataset with some `data` settings."""
     return open_dataset(str(source), Data(**settings))
@@ -69,12 +79,27 @@ def opened(source, **settings):
 
 def contents(source, **settings):
     """Return the name, the class and the split of each image of a dataset."""
-    dataset = opened(source, **settings)
-    groups = (dataset.groups[group_id] for group_id in dataset.group_ids)
-    return [(name, group.class_name, group.split.name.lower()) for name, group in zip(dataset.names(), groups)]
+    manifest = read_manifest(DataRequest(str(source), Data(**settings)))
+    for column in ("file", "label", "split"):
+        manifest.require(column)
+    return [
+        (manifest.files.name(row), manifest.labels[row] or None, Split(manifest.splits[row]).name.lower())
+        for row in np.flatnonzero(manifest.is_used).tolist()
+    ]
 
 
-def groups(source, **settings):
+def described(source, masks="", **settings):
+    """Return the manifest that `describe` shows."""
+    return read_manifest(DataRequest(str(source), Data(**settings), Purpose.DESCRIPTION, holds_out=True, masks=masks))
+
+
+def mask_pairs(manifest):
+    """Return the name of each image's mask, which is None if it has none, and empty text for an empty one."""
+    names = dict(enumerate(manifest.files.names())) | {NO_MASK: None, EMPTY_MASK: ""}
+    return {names[row]: names[manifest.masks[row]] for row in np.flatnonzero(manifest.is_used)}
+
+
+def places(source, **settings):
     """Return the class and the split of each image of a dataset."""
     return [(class_name, split) for _, class_name, split in contents(source, **settings)]
 

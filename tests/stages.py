@@ -4,8 +4,8 @@ import torch
 from helpers import tiny_config
 
 from dinov2_win.config import resolve
-from dinov2_win.data.datasets.opening import open_dataset
 from dinov2_win.data.loader import Loader
+from dinov2_win.data.manifest.reading import open_dataset
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.training import train_state
 from dinov2_win.training.initial_weights import read_initial_weights
@@ -30,7 +30,7 @@ def stage_settings(stage, run):
 def first_step(*settings, dist_ctx=None, **plan):
     """Return the `TrainStep` of a new run of the tiny model, which has taken no step."""
     dist_ctx = dist_ctx or DistContext()
-    config, tensors, frozen_teacher = read_initial_weights(tiny_config(*settings), frozenset())
+    config, tensors, frozen_teacher, _ = read_initial_weights(tiny_config(*settings), frozenset())
     train_step = TrainStep(dist_ctx, resolve(config), Plan(**plan), frozen_teacher)
     train_state.initialize(train_step, tensors)
     return train_step

@@ -6,7 +6,16 @@ from typing import Any
 from dinov2_win.cli.parsing import Parser
 
 KINDS = "DIR|FILE"
-_SETTINGS = ("include", "exclude", "image_folder", "file_column", "label_column", "split_column")
+_SETTINGS = (
+    "include",
+    "exclude",
+    "image_folder",
+    "file_column",
+    "label_column",
+    "split_column",
+    "group_column",
+    "mask_column",
+)
 
 
 class AppendSource(argparse.Action):
@@ -24,20 +33,25 @@ def add_dataset(parser: Parser, *flags: str, help: str, required: bool = False) 
 
 def add_data_options(parser: Parser) -> None:
     """Add the flags that filter datasets, and that say how to read a table."""
-    about = "A dataset is a folder, an image, a zip or tar file, a CSV table or a list of paths. Its flag may repeat."
+    about = (
+        "A dataset is a folder, an image, a zip or tar file, a CSV or Excel table or a list of paths. Its flag may "
+        "repeat. Columns go by their names, or by their numbers from 1."
+    )
     add = parser.add_argument_group("datasets", about).add_argument
     add("--include", action="append", metavar="GLOB", help='use only the files that match, such as "*.tif"; may repeat')
     add(
         "--exclude",
         action="append",
         metavar="GLOB",
-        help="leave out the files or folders that match; may repeat. With --slurm, a value without * or / names "
-        "machines that the job must not use, such as node3,node7",
+        help="leave out the files or folders that match; may repeat. With --slurm, a plain name that matches no file "
+        "is that of machines to avoid, such as node3,node7",
     )
     add("--image-folder", metavar="DIR", help="where a table's files are (default: in or just below its own folder)")
     add("--file-column", metavar="NAME", help="a table's column of files (default: by the usual names)")
-    add("--label-column", metavar="NAME", help="its column of classes, or none")
-    add("--split-column", metavar="NAME", help="its column that says train, val or test, or none")
+    add("--label-column", metavar="NAME", help="its column of classes; or folders, or none")
+    add("--split-column", metavar="NAME", help="its column of train, val and test; or NAME=VALUE for val, or none")
+    add("--group-column", metavar="NAME", help="its column of patients or scenes, which no split divides; or none")
+    add("--mask-column", metavar="NAME", help="its column of masks, or none")
 
 
 def data_settings(args: argparse.Namespace) -> dict[str, Any]:

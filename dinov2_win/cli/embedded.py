@@ -24,7 +24,7 @@ from dinov2_win.errors import RunError, UserError
 from dinov2_win.system import files
 
 _POLL_SECONDS = 0.1
-_REPEATED_FLAGS = {"data", "train_data", "val_data", "train_masks", "val_masks", "include", "exclude"}
+_REPEATED_FLAGS = {"data", "train_data", "val_data", "masks", "train_masks", "val_masks", "include", "exclude"}
 _OUTPUT_VARIABLE = "DINOV2_WIN_EXCHANGE"  # the temporary folder, in the command's process
 
 

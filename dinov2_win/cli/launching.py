@@ -9,11 +9,15 @@ from typing import Any
 
 from dinov2_win.cli.parsing import Parser, positive, up_to, whole
 from dinov2_win.config import Config
+from dinov2_win.config.schema import Data
+from dinov2_win.data.datasets.specs import sources_of
+from dinov2_win.data.manifest.filters import matching
+from dinov2_win.data.manifest.sources import list_source
 from dinov2_win.distributed.placement import Connection, Placement, inherited_placement, parse_address
 from dinov2_win.errors import UserError
 from dinov2_win.launch import slurm
 from dinov2_win.launch.options import Launch
-from dinov2_win.system import gpus
+from dinov2_win.system import gpus, logs
 
 log = logging.getLogger(__name__)
 
@@ -124,16 +128,33 @@ def leads(args: argparse.Namespace) -> bool:
     return Launch(node=args.node_rank or 0, inherited=_inherited_placement(args)).leads
 
 
-def submit(name: str, argv: list[str], args: argparse.Namespace, folder: Path) -> None:
+def submit(
+    name: str, argv: list[str], args: argparse.Namespace, folder: Path, datasets: list[str], settings: Data
+) -> None:
     """Queue the command `name` with Slurm. The job gets the same arguments, except for `--slurm`."""
     _check_cluster_options(args)
-    # The original's `--exclude` names machines, and ours also files.
-    machines = ",".join(value for value in args.exclude or [] if not re.search(r"[*?/\\]", value))
+    machines = _machines_to_avoid(args.exclude or [], datasets, settings)
     request = slurm.JobRequest(
-        **{option: getattr(args, option) for option in _SLURM_DEFAULTS}, exclude=machines or None
+        **{option: getattr(args, option) for option in _SLURM_DEFAULTS}, exclude=",".join(machines) or None
     )
-    job_arguments = [argument for argument in argv if argument != "--slurm"]
+    job_arguments: list[str] = []
+    for argument in argv:
+        if argument in machines and job_arguments[-1:] == ["--exclude"]:
+            job_arguments.pop()
+        elif argument != "--slurm" and argument not in [f"--exclude={value}" for value in machines]:
+            job_arguments.append(argument)
     slurm.submit(name, job_arguments, request, folder)
+
+
+def _machines_to_avoid(excluded: list[str], datasets: list[str], settings: Data) -> list[str]:
+    """The original's `--exclude` names machines, and ours files. A value that matches any file means only that."""
+    names = [value for value in excluded if not re.search(r"[*?/\\]", value)]
+    if not names:
+        return []
+    sources = [source for text in filter(None, datasets) for source in sources_of(text)]
+    with logs.silenced():
+        listings = [list_source(source, settings)[0].files for source in sources]
+        return [name for name in names if not any(matching(files, [name]).any() for files in listings)]
 
 
 def _inherited_placement(args: argparse.Namespace) -> Placement | None:

@@ -5,7 +5,7 @@ import functools
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from dinov2_win.cli.startup import INTERRUPTED  # first, to guard the imports below
 from dinov2_win.config import Config, build_config, find_config, parse_overrides, read_settings
@@ -117,17 +117,21 @@ def read_layers(args: argparse.Namespace, flags: dict[str, Any] | None = None) -
     return from_file, from_overrides | from_flags
 
 
-def config_and_arch_overrides(
-    args: argparse.Namespace, flags: dict[str, Any] | None = None
-) -> tuple[Config, dict[str, Any]]:
-    """Return the config of a command on finished weights, and what the user set of their architecture.
+class Given(NamedTuple):
+    """The settings of a command on finished weights."""
 
-    Weights from other projects do not show everything about their architecture, so the user may have to say.
-    """
+    config: Config
+    keys: frozenset[str]  # that the user has set, even if to their defaults
+
+    @property
+    def arch_overrides(self) -> dict[str, Any]:
+        """What the user has set of the architecture, which weights from other projects do not show in full."""
+        return {key: getattr(self.config.student, key) for key in ARCH_OVERRIDE_KEYS if f"student.{key}" in self.keys}
+
+
+def read_given(args: argparse.Namespace, flags: dict[str, Any] | None = None) -> Given:
+    """Return the settings of a command that trains nothing. `flags` maps keys to the flags' values."""
     from_file, from_command_line = read_layers(args, flags)
     if args.config and is_written_by_a_run(find_config(args.config)):
         from_file.pop("train.precision", None)  # It was resolved for training, and perhaps on other devices.
-    config = build_config(from_file, from_command_line)
-    given = from_file | from_command_line
-    arch_overrides = {key: getattr(config.student, key) for key in ARCH_OVERRIDE_KEYS if f"student.{key}" in given}
-    return config, arch_overrides
+    return Given(build_config(from_file, from_command_line), frozenset(from_file | from_command_line))

@@ -4,6 +4,7 @@ import argparse
 
 from dinov2_win.cli.data_flags import AppendSource
 from dinov2_win.cli.parsing import Parser, above_zero, positive, up_to, whole
+from dinov2_win.data.datasets.specs import is_same_dataset
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.options import (
     METRICS,
@@ -18,10 +19,30 @@ from dinov2_win.evaluation.options import (
 
 def add_protocol_flags(parser: Parser) -> None:
     """Add a group of flags for each protocol."""
+    _add_test_flags(parser)
     _add_knn_flags(parser)
     _add_linear_flags(parser)
     _add_logreg_flags(parser)
     _add_segmentation_flags(parser)
+
+
+def _add_test_flags(parser: Parser) -> None:
+    group = parser.add_argument_group("test sets")
+    group.add_argument("--test", action="store_true", help="also score the data's own test split")
+    group.add_argument("--test-datasets", nargs="+", default=[], metavar="DIR|SPEC", help="also score on these")
+    group.add_argument(
+        "--test-metric-types",
+        nargs="+",
+        choices=METRICS,
+        metavar="TYPE",
+        help="a metric type for each of --test-datasets (default: that of --metric-type)",
+    )
+    group.add_argument(
+        "--test-class-mapping-fpaths",
+        nargs="+",
+        metavar="FILE",
+        help="a file like that of --val-class-mapping-fpath for each of --test-datasets",
+    )
 
 
 def _add_knn_flags(parser: Parser) -> None:
@@ -33,8 +54,8 @@ def _add_knn_flags(parser: Parser) -> None:
         nargs="+",
         default=list(KnnOptions.ks),
         metavar="K",
-        help="the numbers of neighbours that vote; each gets a score, and the main score uses 20 "
-        "(default: 10 20 100 200)",
+        help="the numbers of neighbours that vote; each gets a score, and the main score uses 20, or else the "
+        "first (default: 10 20 100 200)",
     )
     group.add_argument(
         "--temperature",
@@ -98,22 +119,6 @@ def _add_linear_flags(parser: Parser) -> None:
     )
     group.add_argument("--no-resume", action="store_true", help="start again, even if --output-dir has saved progress")
     group.add_argument("--classifier-fpath", metavar="FILE", help="start from the classifiers saved in this file")
-    group.add_argument(
-        "--test-datasets", nargs="+", default=[], metavar="DIR|SPEC", help="also score the best classifier on these"
-    )
-    group.add_argument(
-        "--test-metric-types",
-        nargs="+",
-        choices=METRICS,
-        metavar="TYPE",
-        help="a metric type for each of --test-datasets (default: that of --metric-type)",
-    )
-    group.add_argument(
-        "--test-class-mapping-fpaths",
-        nargs="+",
-        metavar="FILE",
-        help="a file like that of --val-class-mapping-fpath for each of --test-datasets",
-    )
     # This flag of the original has no effect, since every epoch is saved.
     group.add_argument("--save-checkpoint-frequency", help=argparse.SUPPRESS)
 
@@ -125,7 +130,13 @@ def _add_logreg_flags(parser: Parser) -> None:
         metavar="DIR|SPEC",
         help="the images on which to choose the regularisation, C (default: a tenth of --train-data)",
     )
-    group.add_argument("--finetune-on-val", action="store_true", help="choose C on --val-data")
+    group.add_argument(
+        "--choose-on-val",
+        "--finetune-on-val",
+        dest="finetune_on_val",
+        action="store_true",
+        help="choose C, or for linear the best classifier, on the scored images, as the paper does; that flatters them",
+    )
     group.add_argument(
         "--train-features-device",
         choices=("cpu", "cuda"),
@@ -189,18 +200,21 @@ def read_protocol(args: argparse.Namespace) -> Protocol:
             eval_period=args.eval_period_iterations,
             resume=not args.no_resume,
             initial_classifiers=args.classifier_fpath,
-            test_sets=_read_test_sets(args),
+            select_on_val=args.finetune_on_val,
         )
+    selection = args.finetune_dataset_str
+    is_val = bool(selection) and is_same_dataset(selection, args.data or args.val_data)
     return LogRegOptions(
-        selection_data=ScoredData(args.finetune_dataset_str, args.metric_type) if args.finetune_dataset_str else None,
-        select_on_val=args.finetune_on_val,
+        selection_data=ScoredData(selection, args.metric_type) if selection and not is_val else None,
+        select_on_val=args.finetune_on_val or is_val,
         device=args.train_features_device,
         dtype=args.train_dtype,
         max_iterations=args.max_train_iters,
     )
 
 
-def _read_test_sets(args: argparse.Namespace) -> list[ScoredData]:
+def read_test_sets(args: argparse.Namespace) -> list[ScoredData]:
+    """Return the further sets that are to be scored."""
     specs = args.test_datasets
     metrics = args.test_metric_types or [args.metric_type] * len(specs)
     mappings = args.test_class_mapping_fpaths or [None] * len(specs)

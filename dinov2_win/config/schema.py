@@ -374,10 +374,14 @@ class Data:
     exclude: list[str] = setting([], "Patterns of files to leave out, as with `--exclude`.", on_resume=OnResume.FREE)
     image_folder: str = setting("", "Where a table's files are, as with `--image-folder`.", on_resume=OnResume.LOCAL)
     file_column: str = setting("", "A table's column of files, as with `--file-column`.", on_resume=OnResume.FREE)
-    label_column: str = setting("", "Its column of classes, or `none`.", on_resume=OnResume.FREE)
-    split_column: str = setting("", "Its column of splits, or `none`.", on_resume=OnResume.FREE)
+    label_column: str = setting("", "Its column of classes, `folders`, or `none`.", on_resume=OnResume.FREE)
+    split_column: str = setting("", "Its column of splits, or `none` to ignore any splits.", on_resume=OnResume.FREE)
+    group_column: str = setting(
+        "", "Its column of patients or scenes, or `none` to join only identical files.", on_resume=OnResume.FREE
+    )
+    mask_column: str = setting("", "Its column of masks, or `none`.", on_resume=OnResume.FREE)
     skip_masks: bool = setting(
-        True, "Whether to leave out files that are named as the masks of others.", on_resume=OnResume.FREE
+        True, "Whether to look for masks among the images, and leave them out.", on_resume=OnResume.FREE
     )
     val_fraction: float = setting(
         0.2,
@@ -400,6 +404,19 @@ class Data:
         bounds=up_to(65535, least=-1),
         on_resume=OnResume.FREE,
     )
+    mask_palette: str = setting(
+        "auto",
+        "What stands for a class in masks whose palettes differ. `auto` stops where both would make sense.",
+        choices=("auto", "index", "color"),
+        on_resume=OnResume.FREE,
+    )
+    turn_masks: bool | None = setting(
+        None,
+        "Whether masks were drawn on a photo's stored pixels, and so must be turned as its EXIF data turns it. `auto` "
+        "goes by the masks' shapes.",
+        on_resume=OnResume.FREE,
+    )
+    stack_slices: bool = setting(True, "Whether each slice of a TIFF stack counts as an image, or only the first.")
     mean: list[float] | None = setting(
         None,
         "What is subtracted from each channel, on a scale from 0 to 1. `auto` takes ImageNet's values for RGB, and "
@@ -414,6 +431,9 @@ class Data:
         "The values that count as black and white in [16-bit and float images]"
         "(own-data.md#16-bit-float-and-multi-band-images), once or for each channel. `auto` measures them.",
         bounds=FINITE,
+    )
+    stretch_each_image: bool = setting(
+        False, "Whether, without `value_range`, each deep gray or RGB image is stretched to its own range."
     )
     max_pixels: int = setting(
         150_000_000,
@@ -570,7 +590,7 @@ class Evaluation:
     )
     max_images: int = setting(
         20_000,
-        "The most training images, and the most validation images, that a score during training uses.",
+        "The most voters, and the most validation images, of a score during training. The verdict uses them all.",
         bounds=POSITIVE,
         on_resume=OnResume.FREE,
     )

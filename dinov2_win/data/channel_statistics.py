@@ -1,7 +1,10 @@
-"""Measuring the channels of images that are not RGB, for which ImageNet's statistics mean nothing."""
+"""Measuring the range of deep images, and the channels of those for which ImageNet's statistics mean nothing."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -9,60 +12,90 @@ from dinov2_win.config.schema import Data
 from dinov2_win.data.corrupt_images import Skipped, too_many
 from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.decoding import Decoding, decode, sample_values, subsample, value_limits
+from dinov2_win.data.formats import read_header
 from dinov2_win.data.source import Source, UnreadableImage
 from dinov2_win.system import waiting
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _SAMPLED_IMAGES = 64
 _SAMPLED_SIDE = 64
 _MIN_STD = 0.01  # A constant channel must not be divided by zero.
+_FEWEST_LEVELS = 8  # of the 256, below which an image has lost its contrast
 
 
 def measure_channel_statistics(dataset: Dataset, channels: int, given: Data) -> Data:
     """Return `given`, with what it leaves open filled in from a fixed sample of the images."""
+    measured = dataclasses.replace(
+        given, value_range=given.value_range or measure_value_range(dataset, channels, given)
+    )
     if channels == 3:
-        return given
+        return measured
 
-    value_range = given.value_range
-    if value_range is None and channels > 1:
-        value_range = _measure_value_range(dataset, Decoding(channels, max_pixels=given.max_pixels))
-
-    decoding = Decoding(channels, value_range, given.max_pixels)
-    samples = _sample_pixels(dataset, lambda source: decode(source, decoding))
-    pixels = np.concatenate(samples) / 255
+    decoding = Decoding(channels, measured.value_range, given.max_pixels)
+    samples = _read_each(_sample(dataset), lambda source: subsample(decode(source, decoding), _SAMPLED_SIDE).copy())
+    pixels = np.concatenate([values.reshape(-1, channels) for values in samples]) / 255
     mean = pixels.mean(axis=0).round(4).tolist()
     std = pixels.std(axis=0).clip(min=_MIN_STD).round(4).tolist()
-    return dataclasses.replace(given, value_range=value_range, mean=given.mean or mean, std=given.std or std)
+    return dataclasses.replace(measured, mean=given.mean or mean, std=given.std or std)
 
 
-def _measure_value_range(dataset: Dataset, decoding: Decoding) -> list[float] | None:
-    """Return the low and the high value of each channel in turn, or None if all images have 8 bits.
+def measure_value_range(dataset: Dataset, channels: int, settings: Data) -> list[float] | None:
+    """Return black and white for all deep images, or None if there are none that need them.
 
-    One range for each channel, shared by all images, keeps both a dim channel's contrast and each image's spectrum.
+    One range for all keeps what an image's level means, as with temperatures. Of many bands each gets its own, which
+    keeps a dim one's contrast. Gray and RGB files that state their range, as DICOM's do by a window, keep that.
     """
-    samples = _sample_pixels(dataset, lambda source: sample_values(source, decoding, _SAMPLED_SIDE))
-    deep_samples = [pixels for pixels in samples if pixels.dtype != np.uint8]
-    if not deep_samples:
+    is_gray_or_rgb = channels in (1, 3)
+    samples = [] if is_gray_or_rgb and settings.stretch_each_image else deep_samples(dataset, channels, settings)
+    if not samples:
         return None
-    value_range: list[float] = []
-    for channel in np.concatenate(deep_samples).T:
-        value_range.extend(value_limits(channel))
-    return value_range
+    if not is_gray_or_rgb:
+        return [limit for channel in np.concatenate(samples).T for limit in value_limits(channel)]
+
+    low, high = value_limits(np.concatenate([values.ravel() for values in samples]))
+    log.info("In all deep images, %g is black and %g is white (data.value_range).", low, high)
+    flat = sum(np.ptp(value_limits(values)) < _FEWEST_LEVELS / 256 * (high - low) for values in samples)
+    if 4 * flat > len(samples):
+        log.warning(
+            "That range leaves %d of %d sampled images almost without contrast. If their scales differ, and their "
+            "levels mean nothing, set data.stretch_each_image=true.",
+            flat,
+            len(samples),
+        )
+    return [low, high]
 
 
-def _sample_pixels(dataset: Dataset, read: Callable[[Source], np.ndarray]) -> list[np.ndarray]:
-    """Return some pixels [pixels, C] of each of some evenly spaced images."""
-    samples = []
-    corrupt_images: Skipped = {}
-    indices = np.linspace(0, len(dataset) - 1, _SAMPLED_IMAGES).astype(int)
-    for index in np.unique(indices):
+def deep_samples(dataset: Dataset, channels: int, settings: Data) -> list[np.ndarray]:
+    """Return some values [pixels, C] of each of a few images that have over 8 bits, and need a range to be shown."""
+    decoding = Decoding(channels, max_pixels=settings.max_pixels)
+    images = []
+    for source in _sample(dataset):
         waiting.heartbeat()
-        source = dataset.source(index)
+        with contextlib.suppress(UnreadableImage):  # It is reported when it is needed.
+            if read_header(source, channels).bits > 8:
+                images.append(sample_values(source, decoding, _SAMPLED_SIDE))
+    if channels in (1, 3) and any(image.value_range for image in images):
+        return []
+    return [image.values.reshape(-1, image.values.shape[2]) for image in images if image.values.dtype != np.uint8]
+
+
+def _sample(dataset: Dataset) -> list[Source]:
+    indices = np.linspace(0, len(dataset) - 1, _SAMPLED_IMAGES).astype(int)
+    return [dataset.source(index) for index in np.unique(indices).tolist()]
+
+
+def _read_each(sources: Sequence[Source], read: Callable[[Source], T]) -> list[T]:
+    results = []
+    corrupt_images: Skipped = {}
+    for source in sources:
+        waiting.heartbeat()
         try:
-            values = subsample(read(source), _SAMPLED_SIDE)
+            results.append(read(source))
         except UnreadableImage as error:
             corrupt_images[source.name] = str(error)
-        else:
-            samples.append(values.reshape(-1, values.shape[2]).copy())  # A view would keep the whole image alive.
-    if not samples:
+    if not results:
         raise too_many(corrupt_images)
-    return samples
+    return results

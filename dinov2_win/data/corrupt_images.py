@@ -21,6 +21,11 @@ class CorruptImageReport:
         self._known: Skipped = {}
         self._images_read = 0
 
+    @property
+    def reasons(self) -> Skipped:
+        """All images that have been skipped so far."""
+        return self._known
+
     def unknown(self, skipped: Skipped) -> Skipped:
         """Return those of `skipped` that have not been reported yet."""
         return {name: reason for name, reason in skipped.items() if name not in self._known}

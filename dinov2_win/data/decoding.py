@@ -39,6 +39,8 @@ def decode(source: Source, decoding: Decoding, detail: Detail = full_detail) -> 
         return fractions[0]
 
     raw = _read_for(source, decoding, noting_detail)
+    if raw.curve and not decoding.value_range:
+        raw = raw._replace(values=raw.curve(raw.values))
     height, width, bands = raw.values.shape
     limits = None if raw.values.dtype == np.uint8 else _limits(raw, decoding.value_range or source.value_range)
     factor = 1
@@ -58,9 +60,10 @@ def decode(source: Source, decoding: Decoding, detail: Detail = full_detail) -> 
     return pixels.repeat(3, axis=2)
 
 
-def sample_values(source: Source, decoding: Decoding, side: int) -> np.ndarray:
-    """Return a `subsample` of an image's values as they are stored, without any opacity."""
-    return _sample(_read_for(source, decoding, full_detail), side)
+def sample_values(source: Source, decoding: Decoding, side: int) -> RawImage:
+    """Return an image with a `subsample` of its values as they are stored, without any opacity."""
+    raw = _read_for(source, decoding, full_detail)
+    return raw._replace(values=_sample(raw, side).copy())  # A view would keep the whole image alive.
 
 
 def value_limits(values: np.ndarray) -> tuple[float, float]:

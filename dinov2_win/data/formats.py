@@ -8,9 +8,7 @@ import contextlib
 import functools
 import logging
 import math
-import os
 import warnings
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
@@ -19,8 +17,18 @@ from PIL import Image
 
 from dinov2_win.data import dicom, tiff
 from dinov2_win.data.availability import DataUnreachable, check_file_reachable
-from dinov2_win.data.raw_image import NEEDS_TRANSPOSE, ORIENTATION_TAG, UPRIGHT, Header, RawImage, check_size, upright
-from dinov2_win.data.source import Source, UnreadableImage, open_image_bytes
+from dinov2_win.data.raw_image import (
+    NEEDS_TRANSPOSE,
+    ORIENTATION_TAG,
+    UPRIGHT,
+    Header,
+    RawImage,
+    ScanFacts,
+    check_size,
+    upright,
+)
+from dinov2_win.data.recent import Recent
+from dinov2_win.data.source import Source, UnreadableImage, file_key, open_image_bytes
 
 WHOLE_IMAGES_KEPT_BYTES = 512 << 20  # by each process, of the images that it has had to decode for one tile
 
@@ -33,7 +41,7 @@ _PNG_COLOR_TYPE = 25
 # Takes an image's upright width and height, and returns the smallest fraction of that resolution which is enough.
 Detail = Callable[[int, int], float]
 
-_whole_images: OrderedDict[object, RawImage] = OrderedDict()  # the most recently used last
+_whole_images: Recent[RawImage] = Recent(WHOLE_IMAGES_KEPT_BYTES, lambda raw: raw.values.nbytes)
 
 
 def full_detail(width: int, height: int) -> float:
@@ -61,7 +69,7 @@ def read_image(source: Source, channels: int, max_pixels: int, detail: Detail = 
         detail(source.pixels.shape[1], source.pixels.shape[0])
         return RawImage(np.atleast_3d(source.pixels))
     with opened(source) as file:
-        return _read_file(file, source.frame, channels, max_pixels, detail)
+        return _read_file(file, source, channels, max_pixels, detail)
 
 
 def read_header(source: Source, channels: int) -> Header:
@@ -71,16 +79,29 @@ def read_header(source: Source, channels: int) -> Header:
     with opened(source) as file:
         start = _peek(file)
         if dicom.is_dicom(file):
-            return dicom.read_header(file)
+            return dicom.read_header(file, file_key(source))
         if start.startswith(tiff.MAGIC):
-            with tiff.open_tiff(file, channels) as image:
+            with tiff.open_tiff(file, file_key(source), channels, source.frame) as image:
                 return image.header._replace(has_windows=image.has_windows and source.size is None)
         picture = Image.open(file, formats=pillow_formats())
         is_turned = picture.format != "PNG" or "exif" in picture.info  # A PNG would be decoded to look for more.
-        width, height = picture.size[::-1] if is_turned and _orientation(picture) in NEEDS_TRANSPOSE else picture.size
+        orientation = _orientation(picture) if is_turned else UPRIGHT
+        width, height = picture.size[::-1] if orientation in NEEDS_TRANSPOSE else picture.size
         is_deep = picture.mode.startswith("I;16") or (picture.format == "PNG" and start[_PNG_BIT_DEPTH] == 16)
         bits = 16 if is_deep else 32 if picture.mode in ("I", "F") else 8
-        return Header(width, height, Image.getmodebands(_plain_mode(picture)), bits)
+        return Header(width, height, Image.getmodebands(_plain_mode(picture)), bits, orientation=orientation)
+
+
+def read_scan_facts(source: Source, channels: int) -> ScanFacts:
+    """Return how many images a file holds, and whose they are, or raise `UnreadableImage`."""
+    if source.pixels is not None:
+        return ScanFacts()
+    with opened(source) as file:
+        if dicom.is_dicom(file):
+            return dicom.read_scan_facts(file, file_key(source))
+        if not _peek(file).startswith(tiff.MAGIC) or tiff.has_one_page(file):
+            return ScanFacts()
+    return ScanFacts(read_header(source, channels).frames)
 
 
 @contextlib.contextmanager
@@ -120,39 +141,36 @@ def _decoders_without_guards() -> Iterator[None]:
 def _read_window(source: Source, channels: int, max_pixels: int) -> RawImage:
     window = source.window
     assert window is not None, "The source is a tile."
-    key = (source.path, source.offset, source.size, source.frame, channels, _modified_at(source.path))
-    whole = _whole_images.pop(key, None)
-    if whole is None:
+    if source.size is None:
         with opened(source) as file:
-            if source.size is None and _peek(file).startswith(tiff.MAGIC):
-                with tiff.open_tiff(file, channels) as image:
+            if _peek(file).startswith(tiff.MAGIC) and not dicom.is_dicom(file):
+                with tiff.open_tiff(file, file_key(source), channels, source.frame) as image:
                     if image.has_windows:
                         return image.read_window(window)
-            whole = _read_file(file, source.frame, channels, max_pixels, full_detail)
-    _whole_images[key] = whole
-    while len(_whole_images) > 1 and sum(raw.values.nbytes for raw in _whole_images.values()) > WHOLE_IMAGES_KEPT_BYTES:
-        _whole_images.popitem(last=False)
+
+    def read_whole() -> RawImage:
+        return read_image(source._replace(window=None), channels, max_pixels)
+
+    whole = _whole_images.get((file_key(source), source.frame, channels), read_whole)
     return whole._replace(values=whole.values[window.top : window.bottom, window.left : window.right])
 
 
-def _modified_at(path: str) -> int | None:
-    with contextlib.suppress(OSError):  # Opening it then says why.
-        return os.stat(path).st_mtime_ns
-    return None
-
-
-def _read_file(file: BinaryIO, frame: int, channels: int, max_pixels: int, detail: Detail) -> RawImage:
+def _read_file(file: BinaryIO, source: Source, channels: int, max_pixels: int, detail: Detail) -> RawImage:
     start = _peek(file)
     raw = None
+    page_number = 0
     if dicom.is_dicom(file):  # first, since a DICOM file's preamble may be a TIFF's header
-        raw = dicom.read_frame(file, frame, max_pixels)
+        raw = dicom.read_frame(file, file_key(source), source.frame, max_pixels)
     elif start.startswith(tiff.MAGIC):
-        with tiff.open_tiff(file, channels) as tiff_image:
+        with tiff.open_tiff(file, file_key(source), channels, source.frame) as tiff_image:
             raw = tiff_image.read(max_pixels) if tiff_image.is_plain else None
+            page_number = tiff_image.first_page_number
 
     if raw is None:
         file.seek(0)
         image = Image.open(file, formats=pillow_formats())
+        if page_number:
+            image.seek(page_number)
         check_size(image.width, image.height, channels=1, max_pixels=max_pixels)
         orientation = _orientation(image)
         if image.format in ("JPEG", "MPO"):

@@ -1,34 +1,31 @@
 """Segmentation masks: from indices, a palette or colors to class numbers, and back.
 
-Whatever a file holds, each pixel first becomes a *code*: its gray value, or its color with the bit `_COLOR` set. So the
+Whatever a file holds, each pixel first becomes a *code*: its gray value, or its color with the bit `COLOR` set. So the
 same mask means the same, however it was saved.
 """
 
 import colorsys
 import contextlib
 import io
-import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from dinov2_win.config.schema import Data
 from dinov2_win.data.formats import opened, pillow_formats, read_image
 from dinov2_win.data.raw_image import ORIENTATION_TAG, UPRIGHT, check_size, upright
 from dinov2_win.data.source import Source, UnreadableImage
-from dinov2_win.errors import UserError
-from dinov2_win.system.progress import Ticker
-
-log = logging.getLogger(__name__)
 
 IGNORED = 255  # the label of the pixels that count in no loss and no score
 MAX_CLASSES = 255
 
-_COLOR = 1 << 24
+NO_DATA = -1  # the code of a gap
+COLOR = 1 << 24
+EMPTY = Source("an empty mask")  # of an image that is all background
+
 _SOFTWARE = "dinov2_win"
 
 
@@ -41,10 +38,11 @@ class CodedMask(NamedTuple):
 
 @dataclass(frozen=True)
 class Legend:
-    """What stands for each class in a dataset's masks. Stored models have these fields."""
+    """What stands for each class in a dataset's masks. Stored models have the first two fields."""
 
     codes: list[int]
     palette_indices: list[int] | None = None  # if all masks have the same palette
+    aliases: dict[int, int] = field(default_factory=dict, repr=False)  # the code that each further one counts as
 
     @property
     def names(self) -> list[str]:
@@ -62,8 +60,9 @@ class Legend:
 
     def labels_of(self, codes: np.ndarray) -> np.ndarray:
         """Return the class number of each code, or IGNORED."""
-        order = np.argsort(self.codes)
-        known = np.array(self.codes)[order]
+        labels = {code: label for label, code in enumerate(self.codes)}
+        labels |= {alias: labels.get(code, IGNORED) for alias, code in self.aliases.items()}
+        known, order = np.array(sorted(labels.items())).T
         places = np.searchsorted(known, codes).clip(max=len(known) - 1)
         return np.where(known[places] == codes, order[places], IGNORED).astype(np.uint8)
 
@@ -92,11 +91,10 @@ class Legend:
 
     @property
     def _has_colors(self) -> bool:
-        return max(self.codes) >= _COLOR
+        return max(self.codes) >= COLOR
 
     def _own_colors(self) -> np.ndarray:
-        codes = np.array(self.codes)[:, None]
-        return np.where(codes >= _COLOR, codes >> [16, 8, 0], codes).astype(np.uint8)
+        return colors_of(self.codes).astype(np.uint8)
 
 
 def is_predicted_mask(path: Path) -> bool:
@@ -108,58 +106,44 @@ def is_predicted_mask(path: Path) -> bool:
 
 def read_mask(source: Source, max_pixels: int) -> CodedMask:
     """Read a mask, or the part of it that a tile covers. Raise `UnreadableImage` if it cannot be read."""
+    if source.turn != UPRIGHT:
+        stored = read_mask(source._replace(turn=UPRIGHT, window=None), max_pixels)
+        return stored._replace(codes=_in_window(upright(stored.codes[..., None], source.turn)[..., 0], source))
     with opened(source) as file, contextlib.suppress(Image.UnidentifiedImageError):
         image = Image.open(file, formats=pillow_formats())
-        if image.mode == "P":
+        if image.mode == "P" and not source.frame:
             check_size(image.width, image.height, 1, max_pixels)
             return _read_palette_mask(image, source)
 
     raw = read_image(source, 3, max_pixels)
-    values = raw.values[..., :-1] if raw.has_alpha else raw.values
+    values = _without_opacity(raw.values) if raw.has_alpha else raw.values
     if values.shape[2] == 3 and values.dtype == np.uint8:
         return CodedMask(_codes_of(values), {})
+    is_gap = np.isnan(raw.with_nan(values[..., 0]))
+    values = np.where(is_gap[..., None], 0, values)
     if (values != values[..., :1]).any() or (values % 1).any():
         raise UnreadableImage("it holds neither whole numbers nor 8-bit colors")
     gray = values[..., 0].astype(np.int32)
-    return CodedMask(np.where((gray < 0) | (gray >= 0xFFFF), IGNORED, gray), {})
+    return CodedMask(np.where(is_gap | (gray < 0) | (gray >= 0xFFFF), NO_DATA, gray), {})
 
 
-def read_legend(masks: Sequence[Source], settings: Data) -> Legend:
-    """Find the classes in `masks`. Those that cannot be read are reported when they are needed."""
-    ticker = Ticker("Reading masks", "files", len(masks))
-    codes: set[int] = set()
-    palette_entries: set[tuple[int, int | None]] = set()
-    for source in masks:
-        ticker.advance()
-        with contextlib.suppress(UnreadableImage):
-            mask = read_mask(source, settings.max_pixels)
-            own_codes = np.unique(mask.codes).tolist()
-            codes.update(own_codes)
-            palette_entries.update((code, mask.palette_indices.get(code)) for code in own_codes)
-        if len(codes) > MAX_CLASSES + 1:
-            raise UserError(
-                f"The masks have over {MAX_CLASSES} different values, up to {source.name}. Each class needs one exact "
-                "value or color, which JPEG and smooth resizing do not keep."
-            )
-
-    index_of = {code: index for code, index in palette_entries if index is not None}
-    has_one_palette = len(palette_entries) == len(codes) == len(set(index_of.values()))
-    names = index_of if has_one_palette else {code: code for code in codes}
-    ignored = _usual_ignored(set(names.values())) if settings.ignore_label is None else settings.ignore_label
-    ordered = sorted((code for code in codes if names[code] != ignored), key=names.__getitem__)
-    if not 2 <= len(ordered) <= MAX_CLASSES:
-        raise UserError(f"The masks have {len(ordered)} classes that can be read, and need from 2 to {MAX_CLASSES}.")
-    legend = Legend(ordered, [index_of[code] for code in ordered] if has_one_palette else None)
-    ignoring = f" Pixels of {ignored} are ignored (data.ignore_label)." if ignored in names.values() else ""
-    log.info("The masks have %d classes: %s.%s", len(ordered), ", ".join(legend.names[:30]), ignoring)
-    return legend
+def colors_of(codes: Sequence[int]) -> np.ndarray:
+    """Return the red, green and blue [codes, 3] of each code."""
+    column = np.array(codes)[:, None]
+    return np.where(column >= COLOR, column >> [16, 8, 0] & 0xFF, column)
 
 
-def _usual_ignored(values: set[int]) -> int | None:
-    """Among indices, 255 is to be ignored. Among colors it is white, and so it is among evenly spaced grays."""
-    steps = np.diff(sorted(values))
-    is_white = len(steps) and (max(values) >= _COLOR or (steps.min() > 1 and np.ptp(steps) <= 3))
-    return None if is_white else IGNORED
+def _without_opacity(values: np.ndarray) -> np.ndarray:
+    """What is transparent is background. If black is drawn on that, the opacity itself is the mask."""
+    colors, opacity = values[..., :-1], values[..., -1:]
+    if opacity.all():
+        return colors
+    return np.where(opacity > 0, colors, 0) if colors[opacity[..., 0] > 0].any() else opacity
+
+
+def _in_window(values: np.ndarray, source: Source) -> np.ndarray:
+    window = source.window
+    return values[window.top : window.bottom, window.left : window.right] if window else values
 
 
 def _read_palette_mask(image: Image.Image, source: Source) -> CodedMask:
@@ -167,9 +151,7 @@ def _read_palette_mask(image: Image.Image, source: Source) -> CodedMask:
     entries = np.reshape(image.getpalette() or [], (-1, 3))
     palette[: len(entries)] = entries
     orientation = UPRIGHT if image.format == "TIFF" else image.getexif().get(ORIENTATION_TAG, UPRIGHT)
-    indices = upright(np.asarray(image)[..., None], orientation)[..., 0]
-    if window := source.window:
-        indices = indices[window.top : window.bottom, window.left : window.right]
+    indices = _in_window(upright(np.asarray(image)[..., None], orientation)[..., 0], source)
 
     used = np.unique(indices)
     code_of_index = _codes_of(palette)
@@ -180,4 +162,4 @@ def _read_palette_mask(image: Image.Image, source: Source) -> CodedMask:
 
 def _codes_of(colors: np.ndarray) -> np.ndarray:
     red, green, blue = np.moveaxis(colors.astype(np.int32), -1, 0)
-    return np.where((red == green) & (green == blue), red, _COLOR | red << 16 | green << 8 | blue)
+    return np.where((red == green) & (green == blue), red, COLOR | red << 16 | green << 8 | blue)

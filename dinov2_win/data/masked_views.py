@@ -8,7 +8,7 @@ from PIL import Image
 from dinov2_win.data.boxes import Box
 from dinov2_win.data.corrupt_images import Skipped
 from dinov2_win.data.decoding import decode
-from dinov2_win.data.label_masks import IGNORED, Legend, read_mask
+from dinov2_win.data.label_masks import EMPTY, IGNORED, Legend, read_mask
 from dinov2_win.data.preprocessing import Preprocessing, resize
 from dinov2_win.data.source import Source, UnreadableImage
 
@@ -65,6 +65,8 @@ def make_masked_views(job: MaskedViewJob, buffer: np.ndarray) -> tuple[list[tupl
 
 def read_labels(mask: Source, legend: Legend, image_shape: tuple[int, ...], max_pixels: int) -> np.ndarray:
     """Return the class numbers [H, W] of an image's mask, at the image's size. The mask may have another resolution."""
+    if mask.name == EMPTY.name:
+        return np.zeros(image_shape, np.uint8)
     try:
         labels = legend.labels_of(read_mask(mask, max_pixels).codes)
     except UnreadableImage as error:

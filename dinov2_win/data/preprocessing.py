@@ -42,6 +42,7 @@ class Preprocessing:
     mean: Sequence[float] = IMAGENET_MEAN
     std: Sequence[float] = IMAGENET_STD
     value_range: Sequence[float] | None = None
+    stretch_each_image: bool = False  # Whether it was trained so. Otherwise a range that is lacking may be measured.
 
     @classmethod
     def usual(cls, trained_size: int, patch: int, channels: int) -> "Preprocessing":
@@ -77,7 +78,8 @@ class Preprocessing:
             self,
             mean=for_each_channel(settings.mean, self.mean),
             std=for_each_channel(settings.std, self.std),
-            value_range=settings.value_range or self.value_range,
+            value_range=settings.value_range or (None if settings.stretch_each_image else self.value_range),
+            stretch_each_image=settings.stretch_each_image or self.stretch_each_image,
         )
 
     @property

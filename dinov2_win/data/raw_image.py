@@ -1,6 +1,6 @@
 """What the readers of all file formats return."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,11 +26,21 @@ class Header(NamedTuple):
     bits: int  # for each value
     frames: int = 1
     has_windows: bool = False  # Whether a part can be read without the rest.
+    orientation: int = UPRIGHT  # by which the stored pixels are turned
 
     @property
     def nbytes(self) -> int:
         """Return the size of the decoded image."""
         return self.width * self.height * self.bands * max(self.bits // 8, 1)
+
+
+class ScanFacts(NamedTuple):
+    """How many images a file holds, and for DICOM whose they are. The scan's cache stores the fields in order."""
+
+    frames: int = 1
+    patient: str = ""
+    study: str = ""
+    series: str = ""
 
 
 class RawImage(NamedTuple):
@@ -41,6 +51,7 @@ class RawImage(NamedTuple):
     nodata: float | None = None  # The value that marks a gap.
     value_range: Sequence[float] | None = None  # What the file itself says is black and white.
     is_inverted: bool = False  # Whether high values are dark.
+    curve: Callable[[np.ndarray], np.ndarray] | None = None  # What a viewer applies, before `value_range`.
 
     def with_nan(self, values: np.ndarray) -> np.ndarray:
         """Return a part of this image's `values`, with NaN in the gaps."""

@@ -8,18 +8,21 @@ import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple, cast
 
 import numpy as np
 
 from dinov2_win.data.availability import check_file_reachable
+from dinov2_win.data.recent import Recent
 from dinov2_win.system import files
 
 MAX_ZIPPED_BYTES = 2 << 30  # of one member, which is unpacked into memory
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _ZIP_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the two fields between it and the data.
+
+_recent_members: Recent[bytes] = Recent(256 << 20, len)
 
 
 class ZipEntry(NamedTuple):
@@ -57,7 +60,8 @@ class Source(NamedTuple):
     pixels: np.ndarray | None = None
     container: str = ""  # A folder or archive that holds it. If that is gone too, the image is not at fault.
     zip_entry: ZipEntry | None = None
-    frame: int = 0  # of a DICOM file
+    frame: int = 0  # of a DICOM file or a TIFF stack
+    turn: int = 1  # The EXIF orientation of a mask's photo, if the mask needs it too.
     window: Window | None = None  # for a tile
     value_range: Sequence[float] | None = None  # Black and white in the whole image that a tile is from.
 
@@ -86,12 +90,28 @@ def open_image_bytes(source: Source) -> Iterator[BinaryIO]:
         if source.size is None:
             yield file
             return
-        file.seek(source.offset)
-        member = _unzip(file, source.size, source.zip_entry) if source.zip_entry else file.read(source.size)
+        if source.frame:  # Its other frames will be asked for too.
+            member = _recent_members.get(file_key(source), lambda: _read_member(file, source))
+        else:
+            member = _read_member(file, source)
         if member.startswith(_GZIP_MAGIC):  # Some of ImageNet-22k's images are compressed.
             yield cast(BinaryIO, gzip.GzipFile(fileobj=io.BytesIO(member)))
         else:
             yield io.BytesIO(member)
+
+
+def file_key(source: Source) -> Hashable:
+    """Return what tells an image's file, as it is now, from all others."""
+    try:
+        return source.path, source.offset, source.size, os.stat(source.path).st_mtime_ns
+    except OSError:  # Opening it then says why.
+        return None
+
+
+def _read_member(file: BinaryIO, source: Source) -> bytes:
+    assert source.size is not None, "The image lies inside an archive."
+    file.seek(source.offset)
+    return _unzip(file, source.size, source.zip_entry) if source.zip_entry else file.read(source.size)
 
 
 def _unzip(file: BinaryIO, packed_size: int, entry: ZipEntry) -> bytes:

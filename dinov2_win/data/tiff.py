@@ -1,14 +1,18 @@
 """Reading gray, RGB and multi-band TIFF files through tifffile, whole or by window."""
 
 import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, BinaryIO
+import os
+import struct
+from collections.abc import Hashable, Iterator
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from dinov2_win.data.raw_image import NEEDS_TRANSPOSE, ORIENTATION_TAG, UPRIGHT, Header, RawImage, check_size, upright
+from dinov2_win.data.recent import Recent
 from dinov2_win.data.source import Window
 
 if TYPE_CHECKING:
@@ -19,37 +23,62 @@ MAGIC = (b"II*", b"MM\0*", b"II+", b"MM\0+")
 _GDAL_NODATA_TAG = 42113
 _MAX_SEGMENT_PIXELS = 1 << 24  # A larger strip or tile is as good as the whole image.
 _READ_AHEAD_BYTES = 16 << 20
+_TAG_BYTES = 12
+_MOST_UNNAMED_BANDS = 16  # More pages on an axis without a name are slices, unless the model takes as many bands.
+
+
+class _Layout(NamedTuple):
+    """How a file's pages make up its images."""
+
+    pages: np.ndarray  # [frames, pages of each]: their numbers in the file
+    whole_shape: tuple[int, ...] | None = None  # of an image whose rows are the pages
+
+
+_recent_layouts: Recent[_Layout] = Recent(64)  # Finding one may take a look at every page.
 
 
 @contextlib.contextmanager
-def open_tiff(file: BinaryIO, channels: int) -> Iterator["TiffImage"]:
-    """Open a TIFF for a model with this many `channels`, which tells a multi-band image from a stack of pictures."""
+def open_tiff(file: BinaryIO, key: Hashable, channels: int, frame: int = 0) -> Iterator["TiffImage"]:
+    """Open one frame of the TIFF that `key` stands for. The model's `channels` tell a multi-band image from a stack."""
     import tifffile
 
     with tifffile.TiffFile(file, name="image.tif") as tiff:
-        yield TiffImage(tiff, channels)
+        read = functools.partial(_read_layout, tiff, channels)
+        yield TiffImage(tiff, _recent_layouts.get((key, channels), read) if frame else read(), frame)
+
+
+def has_one_page(file: BinaryIO) -> bool:
+    """Return whether a classic TIFF's first directory is its last. That is a hundred times as quick as opening it."""
+    start = file.read(8)
+    if not start.startswith(MAGIC[:2]):
+        return False
+    order = "<" if start.startswith(b"II") else ">"
+    file.seek(struct.unpack(f"{order}I", start[4:])[0])
+    (tags,) = struct.unpack(f"{order}H", file.read(2))
+    file.seek(_TAG_BYTES * tags, os.SEEK_CUR)
+    return not any(file.read(4))
 
 
 class TiffImage:
-    """A file's first plane, with all its channels, whether they are interleaved or each has a plane or a page."""
+    """One plane of a file, with all its channels, whether they are interleaved or each has a plane or a page."""
 
-    def __init__(self, tiff: "tifffile.TiffFile", channels: int) -> None:
+    def __init__(self, tiff: "tifffile.TiffFile", layout: _Layout, frame: int) -> None:
         from tifffile import COMPRESSION, PHOTOMETRIC
 
         self._tiff = tiff
         self._first = page = tiff.pages.first
-        self._series = series = tiff.series[0]
+        self._frames = len(layout.pages)
         self._orientation = int(page.tags.valueof(ORIENTATION_TAG, UPRIGHT))
         self._is_inverted = page.photometric == PHOTOMETRIC.MINISWHITE and page.bitspersample > 8
         is_direct = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB) and page.bitspersample >= 8
         self.is_plain = is_direct or self._is_inverted  # Pillow knows palettes, CMYK and the like better.
 
-        # An array [H, W, C] that was saved without a word on its axes becomes H pages of W x C.
-        self._rows_are_pages = series.axes == "QYX" and series.shape[0] > series.shape[2]
-        self._page_numbers = _pages_of_channels(series.axes, series.shape, len(page.shape), channels)
+        self._rows_are_pages = layout.whole_shape is not None
+        self._page_numbers = layout.pages[frame if self._frames > 1 else 0].tolist()
+        self.first_page_number = self._page_numbers[0]
         planes, _, height, width, samples = page.shaped
         bands = len(self._page_numbers) * planes * samples
-        self._shape = series.shape if self._rows_are_pages else (height, width, bands)
+        self._shape = layout.whole_shape or (height, width, bands)
 
         is_jpeg = page.photometric == PHOTOMETRIC.YCBCR and page.compression == COMPRESSION.JPEG  # as in slides
         has_small_parts = page.is_final or math.prod(self._segment_shape()) <= _MAX_SEGMENT_PIXELS
@@ -62,14 +91,16 @@ class TiffImage:
         height, width, bands = self._shape
         if self._orientation in NEEDS_TRANSPOSE:
             width, height = height, width
-        return Header(width, height, bands, self._first.bitspersample, has_windows=self.has_windows)
+        return Header(
+            width, height, bands, self._first.bitspersample, self._frames, self.has_windows, self._orientation
+        )
 
     def read(self, max_pixels: int) -> RawImage:
         """Read the whole image."""
         height, width, bands = self._shape
         check_size(width, height, bands, max_pixels)
         if self._rows_are_pages:
-            values = self._series.asarray(maxworkers=1)
+            values = self._tiff.series[0].asarray(maxworkers=1)
         else:
             planes = np.empty((len(self._page_numbers), *self._first.shaped), self._first.dtype)
             for page, out in zip(self._pages(), planes):
@@ -120,7 +151,7 @@ class TiffImage:
             target[:] = segment[max(-top, 0) :, max(-left, 0) :][: target.shape[0], : target.shape[1]]
 
     def _pages(self) -> list[Any]:
-        return [self._series.pages[number] if number else self._first for number in self._page_numbers]
+        return [self._tiff.pages[number] for number in self._page_numbers]
 
     def _segment_shape(self) -> tuple[int, int]:
         page = self._first
@@ -136,20 +167,31 @@ class TiffImage:
         return RawImage(values, has_alpha, nodata)
 
 
-def _pages_of_channels(axes: str, shape: tuple[int, ...], page_dims: int, channels: int) -> range:
-    """Return the pages of the first plane. In tifffile's names, C is channels, S a pixel's samples, and Q is unknown.
+def _read_layout(tiff: "tifffile.TiffFile", channels: int) -> _Layout:
+    """In tifffile's names of axes, C is channels, S a pixel's samples, Z slices, T times, and Q is unknown.
 
     Pages are also channels if their number fits a multi-band model. Slices and times never become red, green and blue.
     """
-    leading = axes[: len(axes) - page_dims]
-    if "S" in axes or not leading:
-        return range(1)
+    series = tiff.series[0]
+    axes, shape = series.axes, series.shape
+    only_first = np.zeros((1, 1), int)
+    if axes == "QYX" and shape[0] > shape[2]:  # [H, W, C], saved without a word on its axes, becomes H pages of W x C.
+        return _Layout(only_first, shape)
+    leading = axes[: len(axes) - len(tiff.pages.first.shape)]
+    counts = shape[: len(leading)]
+    if not leading and len(tiff.series) > 1 and all(own.shape == shape for own in tiff.series):  # written one by one
+        return _Layout(np.array([[own.keyframe.index] for own in tiff.series]))
+    if not leading or len(series.pages) < math.prod(counts):
+        return _Layout(only_first)
+
+    pages = np.array([page.index if page else 0 for page in series.pages]).reshape(counts)
+    if "S" in axes:
+        return _Layout(pages.reshape(-1, 1))
     if "C" in leading:
-        axis = leading.index("C")
-        stride = math.prod(shape[axis + 1 : len(leading)])
-        return range(0, shape[axis] * stride, stride)
-    fits = len(leading) == 1 and shape[0] == channels and not (leading in "ZT" and channels == 3)
-    return range(shape[0] if leading == "Q" or fits else 1)
+        return _Layout(np.moveaxis(pages, leading.index("C"), -1).reshape(-1, counts[leading.index("C")]))
+    fits = counts == (channels,) and not (leading in "ZT" and channels == 3)
+    are_bands = fits or (leading == "Q" and (counts[0] <= _MOST_UNNAMED_BANDS or channels not in (1, 3)))
+    return _Layout(pages.reshape((1, -1) if are_bands else (-1, 1)))
 
 
 def _channels_last(planes: np.ndarray) -> np.ndarray:

@@ -11,8 +11,8 @@ from PIL import Image
 
 from dinov2_win.config import Config, resolve, with_values
 from dinov2_win.data import multi_crop
-from dinov2_win.data.datasets.opening import open_dataset
 from dinov2_win.data.loader import Loader
+from dinov2_win.data.manifest.reading import open_dataset
 from dinov2_win.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from dinov2_win.diagnostics.measurement import Candidates, Row, median_seconds, millisecond_rows, speedup_row
 from dinov2_win.diagnostics.synthetic_photos import CAMERA_SIZE, IMAGENET_SIZE, write_photos

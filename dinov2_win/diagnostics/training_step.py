@@ -9,8 +9,8 @@ import torch
 
 from dinov2_win.config import Config, resolve, with_values
 from dinov2_win.data.corrupt_images import CorruptImageReport
-from dinov2_win.data.datasets.opening import open_dataset
 from dinov2_win.data.loader import Loader
+from dinov2_win.data.manifest.reading import open_dataset
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.system import hardware
 from dinov2_win.training import train_state
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 def build_train_step(dist_ctx: DistContext, config: Config, micro_batches: int = 1) -> TrainStep | None:
     """Return a first step with this many micro-batches for each rank, or None if it would not fit."""
-    config, tensors, frozen_teacher = read_initial_weights(config, cli_keys=frozenset())
+    config, tensors, frozen_teacher, _ = read_initial_weights(config, cli_keys=frozenset())
     global_batch_size = config.train.batch_size_per_gpu * dist_ctx.size * micro_batches
     resolved = resolve(with_values(config, {"train.global_batch_size": global_batch_size, "evaluation.knn_every": 0}))
     planner = Planner(dist_ctx, resolved, frozen_teacher)
@@ -83,7 +83,7 @@ def measure_peak_gib(dist_ctx: DistContext, config: Config, photos: Path) -> flo
 
 def estimate_peak_gib(config: Config, ranks: int, strategy: str, activation_checkpointing: bool) -> float:
     """Return the planner's estimate of a rank's memory for one micro-batch in one pass, on a GPU in fp16."""
-    config, _, frozen_teacher = read_initial_weights(config, cli_keys=frozenset())
+    config, _, frozen_teacher, _ = read_initial_weights(config, cli_keys=frozenset())
     work = Workload(resolve(with_values(config, {"train.global_batch_size": None})), ranks, frozen_teacher)
     candidate = Candidate(strategy, work.arch.depth if activation_checkpointing else 0, work.micro_batch)
     return MemoryModel(work, torch.float16, "cuda").peak(candidate) / hardware.GIB

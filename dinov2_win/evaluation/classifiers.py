@@ -9,12 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dinov2_win.errors import UserError, check_format_version
+from dinov2_win.errors import UserError
 from dinov2_win.evaluation.features import PROBE_BLOCKS, FeatureKind
 from dinov2_win.evaluation.predictors import LinearPredictor
+from dinov2_win.migrations import PROBE_VERSION, upgrade_probe
 from dinov2_win.weights.tensor_files import read_tensor_file, write_safetensors
 
-VERSION = 1
+REHEARSAL = "rehearsal."  # begins the names of the second grid's tensors
 _REFERENCE_BATCH_SIZE = 256  # The learning rates hold at this batch size, and scale in proportion to it.
 
 
@@ -104,20 +105,22 @@ class Classifiers(nn.Module):
             for weight, bias in zip(weights.detach().cpu().chunk(rates), biases.detach().cpu().chunk(rates))
         ]
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self, prefix: str = "") -> dict[str, Tensor]:
         """Return the parameters and their momentum buffers. These are not copies, so they can be written to."""
         tensors = dict(self.state_dict())
         for name, parameter in self.named_parameters():
             tensors[f"momentum.{name}"] = self._optimizer.state[parameter]["momentum_buffer"]
-        return tensors
+        return {prefix + name: tensor for name, tensor in tensors.items()}
 
-    def save(self, path: Path, state: dict[str, Any]) -> None:
-        """Write the tensors, with `state` in the file's header."""
-        write_safetensors(path, self.tensors(), state | {"version": VERSION, "classifiers": self.descriptions})
+    def save(self, path: Path, state: dict[str, Any], rehearsal: "Classifiers | None") -> None:
+        """Write the tensors, and those of any `rehearsal`, with `state` in the file's header."""
+        tensors = self.tensors() | (rehearsal.tensors(REHEARSAL) if rehearsal else {})
+        about = {"version": PROBE_VERSION, "classifiers": self.descriptions, "has_rehearsal": bool(rehearsal)}
+        write_safetensors(path, tensors, state | about)
 
-    def load(self, saved: "SavedClassifiers") -> None:
+    def load(self, saved: "SavedClassifiers", prefix: str = "") -> None:
         """Take the parameters and momentum buffers from a file's content."""
-        for name, tensor in self.tensors().items():
+        for name, tensor in self.tensors(prefix).items():
             if name not in saved.tensors or saved.tensors[name].shape != tensor.shape:
                 raise UserError(f"{saved.path} was trained for another model, other classes or other rates.")
             tensor.copy_(saved.tensors[name])
@@ -141,5 +144,4 @@ def read_classifiers(path: Path, advice: str) -> SavedClassifiers:
         is_head = {name.rpartition(".")[2] for name in tensors} == {"weight", "bias"} and len(tensors) == 2
         kind = "one finished linear head, such as those released with DINOv2" if is_head else "other weights"
         raise UserError(f"{path} holds {kind}, and not the grid of classifiers that a linear probe saves. {advice}")
-    check_format_version(path, state["version"], VERSION)
-    return SavedClassifiers(path, tensors, state)
+    return SavedClassifiers(path, tensors, upgrade_probe(path, state))

@@ -9,15 +9,20 @@ from typing import IO, Any, BinaryIO
 
 import numpy as np
 
+from dinov2_win.config.inheritance import TILES
+from dinov2_win.config.schema import Data
+from dinov2_win.data.channel_statistics import deep_samples
 from dinov2_win.data.datasets.dataset import Dataset
-from dinov2_win.data.datasets.opening import open_dataset
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation import image_tables
 from dinov2_win.evaluation.features import FeatureExtractor, FeatureKind
+from dinov2_win.evaluation.inputs import Inputs
 from dinov2_win.evaluation.options import EmbedOptions
-from dinov2_win.evaluation.setup import load_for_eval, resources_for
-from dinov2_win.system import files, waiting
+from dinov2_win.evaluation.output_kinds import LEFT_OUT
+from dinov2_win.evaluation.setup import load_for_eval, resources_for, with_inherited
+from dinov2_win.system import files, outputs, waiting
+from dinov2_win.weights.backbone import BackboneWeights
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +32,13 @@ VERSION = 1
 def write_embeddings(dist_ctx: DistContext, options: EmbedOptions, path: Path) -> None:
     """Compute the features on all ranks, and have the first write them to `path`."""
     backbone = load_for_eval(options.weights, options.config, options.arch_overrides)
-    dataset = open_dataset(options.data, options.config.data, backbone.arch.in_chans)
-    resources = resources_for(dist_ctx, options.config, options.batch_size)
-    extractor = FeatureExtractor(dist_ctx, backbone, resources, options.config.data)
+    config = with_inherited(options.config, options.given, options.weights, backbone, TILES)
+    inputs = Inputs(options.data, config.data, backbone.arch.in_chans, output=path)
+    dataset = inputs.images
+    _warn_of_stretching(backbone, dataset, config.data)
+    extractor = FeatureExtractor(dist_ctx, backbone, resources_for(dist_ctx, config, options.batch_size), config.data)
     if options.patches:
-        _write_with_patches(extractor, dataset, path)
+        _write_with_patches(extractor, inputs, path)
         return
 
     features = extractor.features(dataset)
@@ -41,14 +48,40 @@ def write_embeddings(dist_ctx: DistContext, options: EmbedOptions, path: Path) -
     if path.suffix.lower() == ".csv":
         header = [f"f{number}" for number in range(values.shape[1])]
         image_tables.write_csv(path, dataset, features.indices, header, lambda row: values[row].astype(str))
+        _write_left_out(path, dataset, inputs.left_out(features.indices, extractor.skipped(dataset)))
     else:
-        files.write_atomically(path, lambda file: np.savez(file, **_arrays(dataset, features.indices, values)))
+        files.write_atomically(
+            path, lambda file: np.savez(file, **_arrays(extractor, inputs, features.indices, values))
+        )
     log.info("Wrote %d x %d features to %s.", len(values), values.shape[1], path)
 
 
-def _write_with_patches(extractor: FeatureExtractor, dataset: Dataset, path: Path) -> None:
+def _warn_of_stretching(backbone: BackboneWeights, dataset: Dataset, settings: Data) -> None:
+    """A range that was measured here would make an image's features depend on the others that came with it."""
+    preprocessing = backbone.preprocessing
+    if preprocessing.value_range or preprocessing.stretch_each_image:
+        return
+    if deep_samples(dataset, backbone.arch.in_chans, settings):
+        log.warning(
+            "These weights have no range for deep images, so each is stretched by itself, and its level is lost. To "
+            "keep that, set data.value_range, such as to [0,65535]."
+        )
+
+
+def _write_left_out(table: Path, dataset: Dataset, left_out: list[tuple[str, str]]) -> None:
+    """These get a table of their own, since rows without features would spoil the matrix."""
+    path = table.with_suffix(".left_out.csv")
+    if outputs.may_replace(path, LEFT_OUT.recognizes):
+        path.unlink(missing_ok=True)
+        if left_out:
+            image_tables.write_csv(path, dataset, np.zeros(0, int), [], lambda _: (), left_out)
+            log.info("%d files have no features, and %s says why.", len(left_out), path)
+
+
+def _write_with_patches(extractor: FeatureExtractor, inputs: Inputs, path: Path) -> None:
     """The patches go to a nameless file as they come. Their array's header must wait for their number."""
     is_main = extractor.dist_ctx.is_main
+    dataset = inputs.images
     grid_shape = (extractor.grid, extractor.grid, extractor.model.arch.embed_dim)
     class_tokens = np.zeros((len(dataset) if is_main else 0, grid_shape[2]), np.float32)
     indices: list[int] = []
@@ -62,15 +95,22 @@ def _write_with_patches(extractor: FeatureExtractor, dataset: Dataset, path: Pat
                 except OSError as error:
                     raise UserError(f"Cannot write {path}: {files.describe(error)}") from error
         if patches:
-            arrays = _arrays(dataset, np.array(indices), class_tokens[: len(indices)])
+            arrays = _arrays(extractor, inputs, np.array(indices), class_tokens[: len(indices)])
             shape = (len(indices), *grid_shape)
             files.write_atomically(path, lambda file: _save_npz(file, arrays, patches, shape))
             log.info("Wrote %d x %d x %d x %d patch features, and the class tokens, to %s.", *shape, path)
 
 
-def _arrays(dataset: Dataset, indices: np.ndarray, class_tokens: np.ndarray) -> dict[str, Any]:
-    names = [dataset.file_name(index) for index in indices]
-    return {"features": class_tokens, "files": names, "version": VERSION, **image_tables.positions(dataset, indices)}
+def _arrays(extractor: FeatureExtractor, inputs: Inputs, indices: np.ndarray, features: np.ndarray) -> dict[str, Any]:
+    dataset = inputs.images
+    return {
+        "features": features,
+        "files": [dataset.file_name(index) for index in indices],
+        "version": VERSION,
+        "account": [line for lines in inputs.account.values() for line in lines],
+        "left_out": np.array(inputs.left_out(indices, extractor.skipped(dataset)), str).reshape(-1, 2),
+        **image_tables.positions(dataset, indices),
+    }
 
 
 def _save_npz(file: BinaryIO, arrays: dict[str, Any], patches: IO[bytes], shape: tuple[int, ...]) -> None:

@@ -204,6 +204,11 @@ class FeatureExtractor:
             )
         self.corrupt_images[dataset.description].add(skipped, images_read)
 
+    def skipped(self, dataset: Dataset) -> Skipped:
+        """Return the images of `dataset` that have been counted as corrupt."""
+        report = self.corrupt_images.get(dataset.description)
+        return report.reasons if report else {}
+
     def _run_in_parts(self, model: VisionTransformer, images: Tensor, kind: FeatureKind) -> Tensor:
         """Run `model` on as many of `images` at a time as the card has room for."""
         while True:

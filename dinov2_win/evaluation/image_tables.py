@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -10,11 +9,10 @@ from typing import BinaryIO
 import numpy as np
 
 from dinov2_win.data.datasets.dataset import Dataset
+from dinov2_win.data.manifest.csv_file import as_cell, path_as_cell
 from dinov2_win.evaluation.outcomes import NO_PREDICTION
 from dinov2_win.evaluation.predictors import Ranking
 from dinov2_win.system import files, waiting
-
-_FORMULA = re.compile(r"(?![+-]?[\d.]+$)[=+\-@\s]")  # what a spreadsheet would run; a plain number is none
 
 
 def positions(dataset: Dataset, indices: np.ndarray) -> dict[str, np.ndarray]:
@@ -28,19 +26,25 @@ def write_csv(
     indices: np.ndarray,
     header: Sequence[str],
     cells_of: Callable[[int], Iterable[object]],
+    left_out: Sequence[tuple[str, str]] = (),
 ) -> None:
-    """Write the file and the position of each of the images `indices`, and then the `cells_of` its row."""
+    """Write the file and the position of each of the images `indices`, and then the `cells_of` its row.
+
+    Files that are `left_out` follow, each with its reason in a further column.
+    """
+    columns = [*dataset.position(0), *header]
+    no_reason = [""] if left_out else []
 
     def write(file: BinaryIO) -> None:
         # The byte order mark of "utf-8-sig" tells Excel that this is UTF-8.
         text = io.TextIOWrapper(file, "utf-8-sig", errors="backslashreplace", newline="")
         writer = csv.writer(text)
-        writer.writerow(["file", *dataset.position(0), *header])
+        writer.writerow(["file", *columns, *(["left_out"] if left_out else [])])
         for row, index in enumerate(indices):
             waiting.heartbeat()
-            name = dataset.file_name(index)
-            same_path = f"./{name}" if _FORMULA.match(name) else name
-            writer.writerow([same_path, *dataset.position(index).values(), *cells_of(row)])
+            name = path_as_cell(dataset.file_name(index))
+            writer.writerow([name, *dataset.position(index).values(), *cells_of(row), *no_reason])
+        writer.writerows([path_as_cell(name), *[""] * len(columns), as_cell(reason)] for name, reason in left_out)
         text.detach()  # The caller closes the file.
 
     files.write_atomically(path, write)
@@ -53,9 +57,10 @@ def write_predictions(
     ranking: Ranking,
     classes: Sequence[str],
     true_labels: np.ndarray | None = None,
+    left_out: Sequence[tuple[str, str]] = (),
 ) -> None:
     """Write each image's likeliest class and its probability, and where it is known, its true class."""
-    names = {label: f"'{name}" if _FORMULA.match(name) else name for label, name in enumerate(classes)}
+    names = {label: as_cell(name) for label, name in enumerate(classes)}
     names[NO_PREDICTION] = ""
     labels = ranking.classes[:, 0].tolist()
     probabilities = ranking.probabilities.tolist()
@@ -65,4 +70,4 @@ def write_predictions(
         return [names[labels[row]], f"{probabilities[row]:.6f}", *truth]
 
     header = ["label", "probability"] if true_labels is None else ["label", "probability", "true_label"]
-    write_csv(path, dataset, indices, header, cells_of)
+    write_csv(path, dataset, indices, header, cells_of, left_out)

@@ -1,15 +1,18 @@
-"""95% confidence intervals, in percent. They cover the luck of the draw of the images, and not that of training."""
+"""95% confidence intervals, in percent. They cover the luck of the draw of the groups, and not that of training.
+
+The images of one group, such as a patient's or a scene's, are right or wrong together. So they count as one draw.
+"""
 
 import math
 from collections.abc import Callable
-from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
+from scipy import stats
 
-_Z = NormalDist().inv_cdf(0.975)
+_Z = float(stats.norm.ppf(0.975))
 _RESAMPLES = 2000
-_FEWEST_TO_RESAMPLE = 5
+_FEWEST_GROUPS = 5  # Fewer rule nothing out.
 
 
 class Interval(NamedTuple):
@@ -22,68 +25,122 @@ class Interval(NamedTuple):
         return f"{self.low:.1f} to {self.high:.1f}"
 
 
-def accuracy_interval(correct: np.ndarray, classes: np.ndarray | None = None) -> Interval:
-    """Return the interval of an accuracy, given whether each image was labeled correctly.
+def accuracy_interval(
+    correct: np.ndarray, classes: np.ndarray | None = None, groups: np.ndarray | None = None
+) -> Interval:
+    """Return the interval of an accuracy, given whether each image was labeled correctly: that of Wilson (1927).
 
-    With each image's class, it is that of the classes' mean accuracy (Price and Bonett, 2004).
+    With each image's class, it is that of the classes' mean accuracy (Price and Bonett, 2004). With `groups` of
+    several images, it is that of Korn and Graubard (1998).
     """
+    if groups is not None and _has_repeats(groups):
+        return _interval_of_groups(_Clustered.of(correct.astype(float), classes, groups), len(correct))
     if classes is None:
-        return wilson_interval(int(correct.sum()), len(correct))
+        low, high = stats.binomtest(int(correct.sum()), len(correct)).proportion_ci(method="wilson")
+        return Interval(100 * float(low), 100 * float(high))
     counts, (hits,) = _tally(classes, correct)
     added = 2 / len(counts)  # right and wrong images, so that a perfect class still has a variance
     counts = counts + 2 * added
     shares = (hits + added) / counts
     variance = max(np.sum(shares * (1 - shares) / counts), _unbiased_variance(correct.astype(float), classes, counts))
-    radius = _Z * math.sqrt(variance) / len(counts)
-    return _in_percent(shares.mean(), radius, lowest=0)
+    return _in_percent(shares.mean(), _Z * math.sqrt(variance) / len(counts), lowest=0)
 
 
-def wilson_interval(hits: int, count: int) -> Interval:
-    """Return the score interval of Wilson (1927), for `hits` out of `count`."""
-    share = hits / count
-    pull = _Z**2 / count  # toward one half
-    radius = _Z * math.sqrt((share * (1 - share) + pull / 4) / count) / (1 + pull)
-    return _in_percent((share + pull / 2) / (1 + pull), radius, lowest=0)
-
-
-def gain_interval(correct: np.ndarray, baseline_correct: np.ndarray, classes: np.ndarray | None = None) -> Interval:
+def gain_interval(
+    correct: np.ndarray,
+    baseline_correct: np.ndarray,
+    classes: np.ndarray | None = None,
+    groups: np.ndarray | None = None,
+) -> Interval:
     """Return the interval of the difference between two accuracies on the same images (Agresti and Min, 2005).
 
     Only the images on which the two disagree make it uncertain. Half an image is added to each of the four outcomes,
-    so that it has a width even if there are none. With `classes`, the accuracies are means over those.
+    so that it has a width even if there are none. With `classes`, the accuracies are means over those. With `groups`,
+    it is at least as wide as Student's interval over those.
     """
-    classes = np.zeros(len(correct), int) if classes is None else classes
-    counts, (won, lost) = _tally(classes, correct & ~baseline_correct, baseline_correct & ~correct)
+    differences = correct.astype(float) - baseline_correct
+    strata = np.zeros(len(correct), int) if classes is None else classes
+    counts, (won, lost) = _tally(strata, differences > 0, differences < 0)
     added = 0.5 / len(counts)
     counts = counts + 4 * added
     gains = (won - lost) / counts
     variance = np.sum(((won + lost + 2 * added) / counts - gains**2) / counts)
-    variance = max(variance, _unbiased_variance(correct.astype(float) - baseline_correct, classes, counts))
-    return _in_percent(gains.mean(), _Z * math.sqrt(variance) / len(counts), lowest=-1)
+    variance = max(variance, _unbiased_variance(differences, strata, counts)) / len(counts) ** 2
+    if groups is None or not _has_repeats(groups):
+        return _in_percent(gains.mean(), _Z * math.sqrt(variance), lowest=-1)
+
+    clustered = _Clustered.of(differences, classes, groups)
+    if clustered.groups < _FEWEST_GROUPS:
+        return Interval(-100.0, 100.0)
+    return _in_percent(clustered.mean, clustered.quantile * math.sqrt(max(variance, clustered.variance)), lowest=-1)
 
 
-def bootstrap_interval(rows: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray], lowest: float) -> Interval:
-    """Return the percentile interval of a `statistic` of sums, for `rows` [images, ...] drawn with replacement.
+def bootstrap_interval(
+    rows: np.ndarray, groups: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray], lowest: float
+) -> Interval:
+    """Return the percentile interval of a `statistic` of the sum of `rows` [images, ...], by drawing whole groups.
 
     The statistic maps sums [resamples, ...] to percentages [resamples], from `lowest` to 100. The draws are seeded.
-    Resamples vary less than samples do, so the interval is widened as Student's is. Very few images rule nothing out.
+    Resamples vary less than samples do, so the interval is widened as Student's is.
     """
-    count = len(rows)
-    if count < _FEWEST_TO_RESAMPLE:
+    _, members = np.unique(groups, return_inverse=True)
+    count = members.max() + 1
+    if count < _FEWEST_GROUPS:
         return Interval(lowest, 100.0)
+    sums = np.zeros((count, rows[0].size))
+    np.add.at(sums, members, rows.reshape(len(rows), -1))
+
+    def of_draws(draws: np.ndarray, axis: int = -1) -> np.ndarray:
+        times_drawn = np.array([np.bincount(own, minlength=count) for own in np.atleast_2d(draws)])
+        return statistic((times_drawn @ sums).reshape(-1, *rows.shape[1:])).reshape(draws.shape[:-1])
+
+    every_group = np.arange(count)
     rng = np.random.default_rng(0)
-    flat = rows.reshape(count, -1).astype(float)
-    sums = np.stack([np.bincount(rng.integers(count, size=count), minlength=count) @ flat for _ in range(_RESAMPLES)])
-    ends = np.percentile(statistic(sums.reshape(_RESAMPLES, *rows.shape[1:])), [2.5, 97.5])
+    result = stats.bootstrap((every_group,), of_draws, n_resamples=_RESAMPLES, batch=100, method="percentile", rng=rng)
+    estimate = of_draws(every_group)
+    widening = stats.t.ppf(0.975, count - 1) / _Z * math.sqrt(count / (count - 1))
+    return Interval(
+        *(estimate + widening * (np.array(result.confidence_interval) - estimate)).clip(lowest, 100).tolist()
+    )
 
-    estimate = statistic(rows.sum(0, keepdims=True))
-    widening = _student_quantile(count - 1) / _Z * math.sqrt(count / (count - 1))
-    return Interval(*(estimate + widening * (ends - estimate)).clip(lowest, 100).tolist())
+
+class _Clustered(NamedTuple):
+    """A mean over images, with the variance that the differences between its groups show."""
+
+    mean: float
+    variance: float
+    groups: int
+    effective_groups: float  # as many equal ones would tell as much (Kish, 1965)
+
+    @classmethod
+    def of(cls, values: np.ndarray, classes: np.ndarray | None, groups: np.ndarray) -> "_Clustered":
+        weights = np.ones(len(values)) if classes is None else 1 / np.bincount(classes)[classes]
+        weights /= weights.sum()
+        mean = float(weights @ values)
+        _, (shares, deviations) = _tally(groups, weights, weights * (values - mean))
+        # A large group draws the mean toward itself, which hides a part of its deviation.
+        variance = np.sum(deviations**2 / np.maximum(1 - shares, 1e-9))
+        return cls(mean, float(variance), len(shares), float(1 / np.sum(shares**2)))
+
+    @property
+    def quantile(self) -> float:
+        return float(stats.t.ppf(0.975, max(self.effective_groups - 1, 1)))
 
 
-def _student_quantile(freedom: int) -> float:
-    """Return the 97.5% quantile of Student's t, by its expansion in 1 / freedom. From 4 on, that is within 1%."""
-    return _Z + (_Z**3 + _Z) / (4 * freedom) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)
+def _interval_of_groups(accuracy: _Clustered, images: int) -> Interval:
+    """Return Clopper and Pearson's interval for as many independent images as would vary that much."""
+    share = min(max(accuracy.mean, 0.0), 1.0)
+    count = accuracy.effective_groups
+    if accuracy.groups >= _FEWEST_GROUPS and accuracy.variance > 1e-12:
+        count = max(min(share * (1 - share) / accuracy.variance, images) * (_Z / accuracy.quantile) ** 2, 1)
+    hits = share * count
+    low = stats.beta.ppf(0.025, hits, count - hits + 1) if share > 1e-9 else 0
+    high = stats.beta.ppf(0.975, hits + 1, count - hits) if share < 1 - 1e-9 else 1
+    return Interval(100 * float(low), 100 * float(high))
+
+
+def _has_repeats(groups: np.ndarray) -> bool:
+    return len(np.unique(groups)) < len(groups)
 
 
 def _unbiased_variance(values: np.ndarray, classes: np.ndarray, padded_counts: np.ndarray) -> float:

@@ -3,6 +3,7 @@
 The training images' features form the "bank", whose nearest rows vote on a query's class.
 """
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +20,7 @@ from dinov2_win.evaluation.predictors import KnnPredictor
 
 log = logging.getLogger(__name__)
 
-DEFAULT_K = 20  # the k of the headline score
+DEFAULT_K = 20  # the k of the headline score, unless only others are asked for
 _QUERIES_PER_CHUNK = 8192  # The ranks take such chunks in turn.
 
 
@@ -40,13 +41,15 @@ def evaluate(
     dist_ctx: DistContext, train: LabeledFeatures, val: LabeledFeatures, options: KnnOptions
 ) -> tuple[KnnPredictor, dict[str, Any]]:
     """Return the classifier, and for results.json the scores at other values of k and any few-shot scores."""
-    predictor = fit(train, val, options.temperature)
+    headline_k = DEFAULT_K if DEFAULT_K in options.ks else options.ks[0]
+    predictor = dataclasses.replace(fit(train, val, options.temperature), k=headline_k)
     if copies := int(torch.isin(val.features.digests, predictor.keys).sum()):
         log.warning(
             "%d of the %d validation images are in the k-NN bank too. None finds its own copy.", copies, len(val.values)
         )
-    outcomes = classify(dist_ctx, predictor, val, sorted({*options.ks, DEFAULT_K}))
+    outcomes = classify(dist_ctx, predictor, val, sorted({*options.ks}))
     details: dict[str, Any] = {"k": {k: outcome.accuracies() for k, outcome in outcomes.items()}}
+    details |= {"headline_k": headline_k, "voters": len(train.values)}
     if options.shots:
         details["few_shot"] = {shots: _few_shot(dist_ctx, train, val, options, shots) for shots in options.shots}
     return predictor, details
@@ -87,5 +90,9 @@ def _few_shot(
         outcomes = classify(dist_ctx, fit(train.select(rows), val, options.temperature), val, ks)
         trials.append({k: outcome.accuracies() for k, outcome in outcomes.items()})
     return {
-        k: {name: np.mean([trial[k][name] for trial in trials], axis=0).tolist() for name in trials[0][k]} for k in ks
+        k: {
+            name: None if first is None else np.mean([trial[k][name] for trial in trials], axis=0).tolist()
+            for name, first in trials[0][k].items()
+        }
+        for k in ks
     }

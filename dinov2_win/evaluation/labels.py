@@ -7,22 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from dinov2_win.config.schema import Data
-from dinov2_win.data.datasets import splits
 from dinov2_win.data.datasets.dataset import UNLABELED, Dataset
-from dinov2_win.data.datasets.opening import open_files
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.metrics import LabeledDataset
 from dinov2_win.evaluation.options import ScoredData
 from dinov2_win.system import files
 
 log = logging.getLogger(__name__)
-
-
-def open_files_to_score(text: str, settings: Data) -> Dataset:
-    """Return a dataset's validation split, or all its files if it has none."""
-    files = open_files(text, settings)
-    return splits.validation_part(files) or files
 
 
 def label_scored_data(

@@ -1,13 +1,16 @@
 """The linear probe: train a grid of linear classifiers on frozen features, and report the best.
 
+The best must not be chosen on the images that it is scored on. So a second grid, the rehearsal, trains on the same
+batches without a fifth of the training images, and shows on those which settings do best.
+
 The ranks divide the backbone's work on each batch. They then all train the same classifiers on the whole batch, so
 no gradients are exchanged.
 """
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +22,14 @@ from dinov2_win.data.preprocessing import ViewJob
 from dinov2_win.data.sampler import Sampler
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
-from dinov2_win.evaluation.classifiers import Classifiers, bytes_needed, read_classifiers
+from dinov2_win.evaluation.classifiers import REHEARSAL, Classifiers, bytes_needed, read_classifiers
 from dinov2_win.evaluation.features import FeatureExtractor, FeatureKind
 from dinov2_win.evaluation.metrics import LabeledDataset, LabeledFeatures
 from dinov2_win.evaluation.options import LinearOptions
 from dinov2_win.evaluation.outcomes import Classification
 from dinov2_win.evaluation.predictors import LinearPredictor
 from dinov2_win.evaluation.results import PROBE_STATE_FILE, ResultFiles
+from dinov2_win.evaluation.selection import chosen_on, merit
 from dinov2_win.system import files, hardware, outputs, waiting
 
 log = logging.getLogger(__name__)
@@ -33,6 +37,8 @@ log = logging.getLogger(__name__)
 _BATCH_SIZE = 128
 _EPOCH_LENGTH = 1250
 _MIN_QUICK_EPOCH_LENGTH = 50
+_SELECTION_SHARE = 0.2
+_MOST_SELECTION_IMAGES = 20_000
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,7 @@ class Probe:
         train: LabeledDataset,
         settings: ProbeSettings,
         folder: Path,
+        selects_on_val: bool = False,
     ) -> None:
         self.extractor = extractor
         self.dist_ctx = extractor.dist_ctx
@@ -84,8 +91,12 @@ class Probe:
         self.step = 0
         (feature_dim,) = extractor.feature_shape(FeatureKind.PROBE)
         sizes = (extractor.model.arch.embed_dim, feature_dim, len(train.classes))
-        _check_memory(self.dist_ctx, bytes_needed(*sizes, len(settings.rates), settings.batch_size), len(train.classes))
+        needed = (1 if selects_on_val else 2) * bytes_needed(*sizes, len(settings.rates), settings.batch_size)
+        _check_memory(self.dist_ctx, needed, len(train.classes))
         self.classifiers = Classifiers(*sizes, settings.rates, self.dist_ctx.device)
+        self.rehearsal = None if selects_on_val else Classifiers(*sizes, settings.rates, self.dist_ctx.device)
+        self._held_out = train.hold_out(min(_SELECTION_SHARE, _MOST_SELECTION_IMAGES / len(train.indices)))
+        self._is_rehearsed = ~np.isin(np.arange(len(train.dataset)), self._held_out)
         preprocessing = extractor.preprocessing
         # A saved probe is resumed only if it agrees in all of this.
         self._identity = asdict(settings) | {
@@ -106,27 +117,50 @@ class Probe:
             if self.step == 0 and self.path.exists():
                 ResultFiles(self.path.parent, LinearOptions.name).keep_earlier_state()
 
-        self.step = self.dist_ctx.broadcast_object(self.step)
-        for tensor in self.classifiers.tensors().values():
-            self.dist_ctx.broadcast(tensor)
+        self.step, has_rehearsal = self.dist_ctx.broadcast_object((self.step, bool(self.rehearsal)))
+        if not has_rehearsal:
+            self.rehearsal = None
+        for grid in filter(None, [self.classifiers, self.rehearsal]):
+            for tensor in grid.tensors().values():
+                self.dist_ctx.broadcast(tensor)
 
-    def fit(self, val: LabeledFeatures, eval_period: int) -> None:
-        """Train for the remaining steps, and log the best score on `val` every `eval_period` of them."""
+    def selection(self, val: LabeledFeatures) -> LabeledFeatures:
+        """Return the features on which the best is chosen. If each class is a single group, none could be held out."""
+        if not self.rehearsal:
+            return val
+        indices = self._held_out if len(self._held_out) else self.train.indices
+        features = self.extractor.features(self.train.dataset, indices, FeatureKind.PROBE)
+        return LabeledFeatures(features, replace(self.train, metric=val.dataset.metric))
+
+    def best(self, selection: LabeledFeatures) -> int:
+        """Return the position of the classifier whose settings do best on the `selection`."""
+        merits = [merit(predictor, selection) for predictor in (self.rehearsal or self.classifiers).predictors()]
+        if not self.rehearsal:  # The paper takes the first of those that tie.
+            return int(np.argmax([accuracy for accuracy, _ in merits]))
+        return merits.index(max(merits))
+
+    def fit(self, val: LabeledFeatures, selection: LabeledFeatures, eval_period: int) -> None:
+        """Train for the remaining steps, and log the best classifier's score on `val` every `eval_period` of them."""
         settings = self.settings
         if self.step >= settings.steps:
             return
         batches = self._cached_batches() if settings.quick else self._augmented_batches()
-        for features, labels in batches:
-            if len(labels) > 0:  # All images of a batch may be corrupt.
-                self.classifiers.train_step(features, labels, self.step / settings.steps, settings.batch_size)
+        for features, indices in batches:
+            labels = self.train.targets(indices).to(features.device)
+            progress = self.step / settings.steps
+            if len(indices):  # All images of a batch may be corrupt.
+                self.classifiers.train_step(features, labels, progress, settings.batch_size)
+            if self.rehearsal and (rows := self._is_rehearsed[indices]).any():
+                self.rehearsal.train_step(features[rows], labels[rows], progress, settings.batch_size)
             self.step += 1
 
             finished = self.step == settings.steps
             if self.dist_ctx.is_main and self.step % settings.epoch_length == 0:
-                self.classifiers.save(self.path, {"step": self.step, "finished": finished, "identity": self._identity})
+                state = {"step": self.step, "finished": finished, "identity": self._identity}
+                self.classifiers.save(self.path, state, self.rehearsal)
             if eval_period and self.step % eval_period == 0 and not finished:
-                best_top1 = max(outcome.score for outcome in self.outcomes(val))
-                log.info("Step %d of %d: best top-1 %.2f%%.", self.step, settings.steps, best_top1)
+                outcome = _outcome_of(self.classifiers.predictors()[self.best(selection)], val)
+                log.info("Step %d of %d: top-1 %.2f%%.", self.step, settings.steps, outcome.score)
         self.dist_ctx.barrier()
 
     def outcomes(self, labeled: LabeledFeatures) -> list[Classification]:
@@ -138,7 +172,8 @@ class Probe:
         saved = read_classifiers(path, advice)
         saved_identity = self._identity | saved.state["identity"]  # An entry that an older file lacks counts as equal.
         differences = [key for key, value in self._identity.items() if saved_identity[key] != value]
-        if check_identity and differences:
+        lacks_rehearsal = self.rehearsal and not saved.state["has_rehearsal"]
+        if check_identity and (differences or (lacks_rehearsal and saved.state["finished"])):
             if saved.state["finished"]:  # Nothing is lost by starting again, since the file is set aside.
                 return
             raise UserError(
@@ -146,6 +181,10 @@ class Probe:
                 "Choose another --output-dir, or pass --no-resume."
             )
         self.classifiers.load(saved)
+        if lacks_rehearsal:  # It cannot be made up for, since these classifiers have seen all training images.
+            self.rehearsal = None
+        elif self.rehearsal:
+            self.rehearsal.load(saved, REHEARSAL)
         self.step = saved.state["step"]
         log.info("Resuming the probe at step %d.", self.step)
 
@@ -157,16 +196,15 @@ class Probe:
             waiting.heartbeat()
             yield np.array(sampler.take(step * batch_size, batch_size))
 
-    def _cached_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield batches of features and labels, from features of the central crops that are computed once."""
+    def _cached_batches(self) -> Iterator[tuple[Tensor, np.ndarray]]:
+        """Yield batches of features and their indices, from features of the central crops that are computed once."""
         device = self.dist_ctx.device
         cached = LabeledFeatures.extract(self.extractor, self.train, FeatureKind.PROBE)
-        labels = cached.targets
-        for rows in self._sample_batches(len(labels)):
-            yield cached.values[rows].to(device), labels[rows].to(device)
+        for rows in self._sample_batches(len(cached.values)):
+            yield cached.values[rows].to(device), cached.features.indices[rows]
 
-    def _augmented_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield batches of features and labels, from fresh random crops. Each rank encodes some rows of each batch."""
+    def _augmented_batches(self) -> Iterator[tuple[Tensor, np.ndarray]]:
+        """Yield the same from fresh random crops. Each rank encodes some rows of each batch."""
         dist_ctx = self.dist_ctx
         batch_size = self.settings.batch_size
         if batch_size < dist_ctx.size:
@@ -189,8 +227,7 @@ class Probe:
             features = own.values.new_zeros(batch_size, own.values.shape[1])
             features[own_rows] = own.values
             dist_ctx.all_reduce(features)
-            labels = self.train.targets(train_indices[positions[kept]])
-            yield features[kept], labels.to(dist_ctx.device)
+            yield features[kept], train_indices[positions[kept]]
 
     def _crop_jobs(self, train_indices: np.ndarray, own_rows: np.ndarray) -> Iterator[ViewJob]:
         """Yield this rank's job for each remaining step. A crop's seed depends on its step and row, not on the rank."""
@@ -200,27 +237,23 @@ class Probe:
 
 
 def evaluate(
-    probe: Probe, val: LabeledDataset, test_sets: Mapping[str, LabeledDataset], options: LinearOptions
+    probe: Probe, val: LabeledDataset, options: LinearOptions
 ) -> tuple[LinearPredictor, LabeledFeatures, dict[str, Any]]:
-    """Train `probe`. Return its best classifier on `val`, the features of `val`, and entries of results.json."""
+    """Train `probe`. Return its best classifier, the features of `val`, and entries of results.json."""
     with contextlib.ExitStack() as held:
         if probe.dist_ctx.is_main:
             files.writable_folder(probe.path.parent)
             held.enter_context(outputs.locked(probe.path))
         probe.restore(options.resume, options.initial_classifiers)
         val_features = LabeledFeatures.extract(probe.extractor, val, FeatureKind.PROBE)
-        probe.fit(val_features, options.eval_period)
+        selection = probe.selection(val_features)
+        probe.fit(val_features, selection, options.eval_period)
 
-    outcomes = probe.outcomes(val_features)
-    best = int(np.argmax([outcome.score for outcome in outcomes]))
-    predictor = probe.classifiers.predictors()[best]
-    tests = {
-        name: _outcome_of(predictor, LabeledFeatures.extract(probe.extractor, test_set, FeatureKind.PROBE)).as_results()
-        for name, test_set in test_sets.items()
-    }
+    best = probe.best(selection)
     descriptions = probe.classifiers.descriptions
-    classifiers = [about | {"top1": outcome.score} for about, outcome in zip(descriptions, outcomes)]
-    return predictor, val_features, {"best_classifier": descriptions[best], "classifiers": classifiers, "tests": tests}
+    classifiers = [about | {"top1": own.score} for about, own in zip(descriptions, probe.outcomes(val_features))]
+    details = {"best_classifier": descriptions[best], "classifiers": classifiers}
+    return probe.classifiers.predictors()[best], val_features, details | chosen_on(is_val=not probe.rehearsal)
 
 
 def _outcome_of(predictor: LinearPredictor, labeled: LabeledFeatures) -> Classification:

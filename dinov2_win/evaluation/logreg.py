@@ -9,11 +9,13 @@ from torch import Tensor
 
 from dinov2_win.evaluation.metrics import LabeledFeatures
 from dinov2_win.evaluation.options import LogRegOptions
-from dinov2_win.evaluation.predictors import LinearPredictor, Ranking
+from dinov2_win.evaluation.predictors import LinearPredictor
+from dinov2_win.evaluation.selection import merit
 from dinov2_win.system import waiting
 
 # C is the inverse of the regularization's strength, as in scikit-learn. These are four to a decade, from 1e-6 to 1e5.
 C_VALUES = [10 ** (-6 + step / 4) for step in range(45)]
+_SELECTION_SHARE = 0.1
 
 
 class LogisticRegression:
@@ -66,19 +68,15 @@ def fit(
     device: torch.device,
 ) -> tuple[LinearPredictor, float]:
     """Choose C on `selection`, or else on a tenth of `train`. Then fit once more, and return the result and C."""
+    learned = [train, selection] if selection and may_learn_from_selection else [train]
     if selection is None:
-        selection, train = _hold_out_a_tenth(train)
+        is_held_out = np.isin(train.features.indices, train.dataset.hold_out(_SELECTION_SHARE))
+        selection = train.select(is_held_out) if is_held_out.any() else train  # Each class may be a single group.
+        train = train.select(~is_held_out)
     best_C = _choose_C(_new_model([train], options, device), selection)
-    model = _new_model([train, selection] if may_learn_from_selection else [train], options, device)
+    model = _new_model(learned, options, device)
     model.fit(best_C)
     return model.predictor(), best_C
-
-
-def _hold_out_a_tenth(train: LabeledFeatures) -> tuple[LabeledFeatures, LabeledFeatures]:
-    """Return a random tenth of `train`, and the rest."""
-    rows = np.random.default_rng(0).permutation(len(train.values))
-    held_out = max(len(rows) // 10, 1)
-    return train.select(rows[:held_out]), train.select(rows[held_out:])
 
 
 def _new_model(
@@ -91,14 +89,9 @@ def _new_model(
 
 
 def _choose_C(model: LogisticRegression, selection: LabeledFeatures) -> float:
-    """Return the C with the best accuracy on `selection`. Small sets tie on accuracy, and then the loss decides."""
+    """Return the C that does best on `selection`."""
     selection_scores = {}
     for C in C_VALUES:
         model.fit(C)
-        predictor = model.predictor()
-        logits = F.linear(selection.values.to(predictor.weight), predictor.weight, predictor.bias)
-        logits = logits[:, selection.dataset.class_subset or slice(None)]
-        accuracy = selection.outcome(Ranking.of_logits(logits, class_subset=None).classes).score
-        loss = float(F.cross_entropy(logits, selection.targets))
-        selection_scores[C] = (accuracy, -loss)
+        selection_scores[C] = merit(model.predictor(), selection)
     return max(C_VALUES, key=lambda C: selection_scores[C])

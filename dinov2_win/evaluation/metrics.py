@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from dinov2_win.data.datasets.dataset import UNLABELED, Dataset
-from dinov2_win.data.datasets.splits import too_few_classes
+from dinov2_win.data.manifest.hold_out import hold_out
+from dinov2_win.data.manifest.splitting import too_few_classes
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.features import FeatureExtractor, FeatureKind, Features
 from dinov2_win.evaluation.outcomes import Classification
@@ -31,7 +32,7 @@ class LabeledDataset:
         """Match the class folders of `dataset` to `classes` by name. Without those, it defines the classes itself."""
         fewest_classes = 1 if classes else 2
         if len(dataset.classes) < fewest_classes:
-            raise too_few_classes(dataset)
+            raise too_few_classes(dataset.description, len(dataset.classes))
         classes = classes or dataset.classes
         unknown_classes = sorted(set(dataset.classes) - set(classes))
         if unknown_classes:
@@ -51,13 +52,25 @@ class LabeledDataset:
         """The indices of the images that have a label."""
         return np.flatnonzero(self.labels[:, 0] != UNLABELED)
 
+    @property
+    def titles(self) -> list[str]:
+        """What to show for each class."""
+        return [self.dataset.class_titles.get(name, name) for name in self.classes]
+
+    def hold_out(self, fraction: float) -> np.ndarray:
+        """Return the indices of some whole groups, on which a probe's settings can be chosen. There may be none."""
+        indices = self.indices
+        names = map(self.dataset.file_name, indices.tolist())
+        return indices[hold_out(names, self.labels[indices, 0], self.dataset.groups[indices], fraction)]
+
     def targets(self, indices: np.ndarray) -> Tensor:
         """Return the first label of each of the images `indices`."""
         return torch.from_numpy(self.labels[indices, 0])
 
     def outcome(self, ranked_classes: Tensor, indices: np.ndarray) -> Classification:
         """Hold the `Ranking.classes` of the images `indices` against their labels. All classifiers are scored so."""
-        return Classification(self.classes, indices, self.labels[indices], ranked_classes.numpy(), self.metric)
+        groups = self.dataset.groups[indices]
+        return Classification(self.titles, indices, groups, self.labels[indices], ranked_classes.numpy(), self.metric)
 
 
 @dataclass(frozen=True)
@@ -90,7 +103,8 @@ class LabeledFeatures:
 
     def class_names(self) -> list[str]:
         """Return the name of each row's class."""
-        return [self.dataset.classes[label] for label in self.targets.tolist()]
+        titles = self.dataset.titles
+        return [titles[label] for label in self.targets.tolist()]
 
     def class_tokens(self, dim: int) -> "LabeledFeatures":
         """Return only the last block's class tokens. Among the probe's features, they come before the mean patch."""

@@ -45,7 +45,7 @@ class LinearOptions:
     eval_period: int = 1250  # the steps between logged scores; 0 logs none
     resume: bool = True
     initial_classifiers: str | None = None  # a file that an earlier probe saved
-    test_sets: Sequence[ScoredData] = ()
+    select_on_val: bool = False  # as the paper does
 
 
 @dataclass(frozen=True)
@@ -90,10 +90,13 @@ class EvaluateOptions:
     output_dir: str
     protocol: Protocol
     baseline: str | None = None  # other weights, to be scored in the same way
+    test_sets: Sequence[ScoredData] = ()
+    scores_test_split: bool = False  # of the data itself
     is_one_dataset: bool = False  # whether the two are one, which is to be split
     batch_size: int | None = None
     real_labels: str | None = None  # the JSON file that the metric imagenet_real_accuracy needs
     config: Config = field(default_factory=Config)
+    given: frozenset[str] = frozenset()  # the keys that the user has set; others may come from the model
     arch_overrides: Mapping[str, Any] = field(default_factory=dict)  # for weights that do not describe themselves
 
 
@@ -107,6 +110,7 @@ class EmbedOptions:
     patches: bool = False
     batch_size: int | None = None
     config: Config = field(default_factory=Config)
+    given: frozenset[str] = frozenset()  # the keys that the user has set; others may come from the model
     arch_overrides: Mapping[str, Any] = field(default_factory=dict)  # for weights that do not describe themselves
 
 
@@ -119,3 +123,4 @@ class PredictOptions:
     output: str  # a .csv file or a folder
     batch_size: int | None = None
     config: Config = field(default_factory=Config)
+    given: frozenset[str] = frozenset()  # the keys that the user has set; others may come from the model

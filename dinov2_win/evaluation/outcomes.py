@@ -3,7 +3,7 @@
 import base64
 import io
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -13,7 +13,6 @@ from dinov2_win.evaluation.intervals import (
     accuracy_interval,
     bootstrap_interval,
     gain_interval,
-    wilson_interval,
 )
 
 NO_PREDICTION = -2  # It fills a ranking that has too few classes. No label has this value, not even UNLABELED.
@@ -35,6 +34,7 @@ class Outcome(ABC):
 
     classes: list[str]
     indices: np.ndarray  # [images]: each one's index in the dataset
+    groups: np.ndarray  # [images]: those with the same number count once in an interval
 
     @property
     @abstractmethod
@@ -61,12 +61,18 @@ class Outcome(ABC):
     def restricted_to(self, rows: np.ndarray) -> Self:
         """Return the outcome of some of the images."""
 
+    @property
+    def group_count(self) -> int:
+        """The number of independent groups among the images."""
+        return len(np.unique(self.groups))
+
     def as_results(self) -> dict[str, Any]:
         """Return the entries of results.json."""
         return {
             self.key: self.score,
             "interval": list(self.interval()),
             "images": len(self.indices),
+            "groups": self.group_count,
             "per_class": {self.classes[label]: own.score for label, own in self.per_class().items()},
         }
 
@@ -98,10 +104,10 @@ class Classification(Outcome):
         return self._mean(self._correct(1), self._strata)
 
     def interval(self) -> Interval:
-        return accuracy_interval(self._correct(1), self._strata)
+        return accuracy_interval(self._correct(1), self._strata, self.groups)
 
     def gain_interval(self, baseline: Self) -> Interval:
-        return gain_interval(self._correct(1), baseline._correct(1), self._strata)
+        return gain_interval(self._correct(1), baseline._correct(1), self._strata, self.groups)
 
     def per_class(self) -> dict[int, ClassScore]:
         counts = np.bincount(self.labels[:, 0])
@@ -117,35 +123,48 @@ class Classification(Outcome):
         return is_true.T.astype(float) @ is_predicted / is_true.sum(0)[:, None].clip(min=1)
 
     def restricted_to(self, rows: np.ndarray) -> Self:
-        return type(self)(self.classes, self.indices[rows], self.labels[rows], self.ranking[rows], self.metric)
+        return replace(
+            self,
+            indices=self.indices[rows],
+            groups=self.groups[rows],
+            labels=self.labels[rows],
+            ranking=self.ranking[rows],
+        )
 
     def balanced(self) -> "Classification | None":
         """Return this with every class counting alike, if that is another score because the classes are uneven."""
         counts = [own.images for own in self.per_class().values()]
         if self._strata is not None or max(counts) < _UNEVEN_FROM * min(counts):
             return None
-        return Classification(self.classes, self.indices, self.labels, self.ranking, "mean_per_class_accuracy")
+        return replace(self, metric="mean_per_class_accuracy")
 
     def accuracies(self) -> dict[str, Any]:
         """Return the entries that every score in results.json has."""
         return {
             "top1": self.score,
-            "top5": self._mean(self._correct(5), self._strata),
+            "top5": self._mean(self._correct(5), self._strata) if self.has_top5 else None,
             "interval": list(self.interval()),
         }
 
     def as_results(self) -> dict[str, Any]:
         classes = self.labels[:, 0]
+        correct = self._correct(1)
         intervals = {
-            self.classes[label]: list(wilson_interval(round(score * images / 100), images))
-            for label, (score, images) in self.per_class().items()
+            self.classes[label]: list(accuracy_interval(correct[classes == label], None, self.groups[classes == label]))
+            for label in self.per_class()
         }
+        top5_interval = list(accuracy_interval(self._correct(5), self._strata, self.groups)) if self.has_top5 else None
         return (self.accuracies() | {"metric": self.metric} | super().as_results()) | {
-            "top5_interval": list(accuracy_interval(self._correct(5), self._strata)),
+            "top5_interval": top5_interval,
             "per_class_intervals": intervals,
-            "balanced_accuracy": self._mean(self._correct(1), classes),
-            "balanced_interval": list(accuracy_interval(self._correct(1), classes)),
+            "balanced_accuracy": self._mean(correct, classes),
+            "balanced_interval": list(accuracy_interval(correct, classes, self.groups)),
         }
+
+    @property
+    def has_top5(self) -> bool:
+        """Whether there are enough classes for five guesses to mean anything."""
+        return len(self.classes) > 5
 
     @property
     def _strata(self) -> np.ndarray | None:
@@ -177,11 +196,13 @@ class Segmentation(Outcome):
         return float(_mean_iou(self.counts.sum(0)))
 
     def interval(self) -> Interval:
-        return bootstrap_interval(self.counts, _mean_iou, lowest=0.0)
+        return bootstrap_interval(self.counts, self.groups, _mean_iou, lowest=0.0)
 
     def gain_interval(self, baseline: Self) -> Interval:
         pairs = np.stack([self.counts, baseline.counts], axis=1)
-        return bootstrap_interval(pairs, lambda sums: _mean_iou(sums[:, 0]) - _mean_iou(sums[:, 1]), lowest=-100.0)
+        return bootstrap_interval(
+            pairs, self.groups, lambda sums: _mean_iou(sums[:, 0]) - _mean_iou(sums[:, 1]), lowest=-100.0
+        )
 
     def per_class(self) -> dict[int, ClassScore]:
         ious = _iou(self.counts.sum(0))
@@ -192,7 +213,7 @@ class Segmentation(Outcome):
         return (self.pixels / self.pixels.sum(1, keepdims=True).clip(min=1))[np.ix_(shown, shown)]
 
     def restricted_to(self, rows: np.ndarray) -> Self:
-        return type(self)(self.classes, self.indices[rows], self.counts[rows], self.pixels)
+        return replace(self, indices=self.indices[rows], groups=self.groups[rows], counts=self.counts[rows])
 
     def as_results(self) -> dict[str, Any]:
         return super().as_results() | {"pixel_accuracy": float(100 * self.pixels.trace() / max(self.pixels.sum(), 1))}
@@ -238,8 +259,13 @@ class Gain(NamedTuple):
 
 def describe(outcome: Outcome, image_size: int) -> str:
     """Return a score with all that is needed to judge it."""
-    sample = f"{len(outcome.indices):,} images at {image_size} pixels"
-    return f"{outcome.score:.2f}% (95% interval {outcome.interval()}; {sample})"
+    return f"{outcome.score:.2f}% (95% interval {outcome.interval()}; {describe_sample(outcome, image_size)})"
+
+
+def describe_sample(outcome: Outcome, image_size: int) -> str:
+    """Say what a score was taken on."""
+    groups = f" in {outcome.group_count:,} groups," if outcome.group_count < len(outcome.indices) else ""
+    return f"{len(outcome.indices):,} images{groups} at {image_size} pixels"
 
 
 def describe_balance(outcome: Outcome, baseline: Outcome | None = None) -> str:

@@ -11,7 +11,7 @@ PREDICTIONS_FILE = "predictions.csv"  # in a folder of predictions
 _FIRST_COLUMNS = rb"\xef\xbb\xbffile,(frame,)?(x,y,)?"
 _LONGEST_HEADER = 1 << 20
 _ALWAYS_EMBEDDED = {"features.npy", "files.npy", "version.npy"}
-_SOMETIMES_EMBEDDED = {"patches.npy", "frame.npy", "x.npy", "y.npy"}
+_SOMETIMES_EMBEDDED = {"patches.npy", "frame.npy", "x.npy", "y.npy", "account.npy", "left_out.npy"}
 
 
 def _has_columns(path: Path, columns: bytes) -> bool:
@@ -30,4 +30,5 @@ def _holds_features(path: Path) -> bool:
 
 
 FEATURES = Kind("a file of features", _holds_features)
-PREDICTIONS = Kind("a table of predictions", lambda path: _has_columns(path, rb"(label,probability|mask)"))
+PREDICTIONS = Kind("a table of predictions", lambda path: _has_columns(path, rb"(label,probability|mask)(,left_out)?"))
+LEFT_OUT = Kind("a table of files that were left out", lambda path: _has_columns(path, rb"left_out"))

@@ -6,20 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from dinov2_win.config import defaults, flatten, with_values
-from dinov2_win.data.datasets.dataset import Dataset
-from dinov2_win.data.datasets.opening import open_files
-from dinov2_win.data.datasets.pieces import BLANK_TILES, cut_into_pieces
+from dinov2_win.config.inheritance import inheriting
 from dinov2_win.distributed.agreement import failing_together
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation import image_tables
 from dinov2_win.evaluation.features import FeatureExtractor
+from dinov2_win.evaluation.inputs import Inputs
 from dinov2_win.evaluation.options import PredictOptions
 from dinov2_win.evaluation.output_kinds import PREDICTIONS
 from dinov2_win.evaluation.predictors import Predictor, Ranking
 from dinov2_win.evaluation.segmentation.inference import write_masks
-from dinov2_win.evaluation.segmentation.mask_outputs import without_predicted_masks
 from dinov2_win.evaluation.setup import resources_for, with_image_settings
 from dinov2_win.evaluation.stored_model import StoredModel
 from dinov2_win.system import files, outputs
@@ -33,31 +30,24 @@ def write_predictions(dist_ctx: DistContext, options: PredictOptions, model_path
     head = model.head
     if not isinstance(head, Predictor) and table == files.full_path(options.output):
         raise UserError("This model writes a mask for each image, so --output must be a folder.")
-    given = flatten(options.config)
-    usual = defaults()
-    inherited = {key: value for key, value in model.settings.items() if given[key] == usual[key]}
-    config = with_values(options.config, inherited)
+    config = inheriting(options.config, model.settings, options.given, "the model")
     backbone = with_image_settings(model.backbone, config)
-    whole_files = without_predicted_masks(open_files(options.data, config.data), table.parent)
-    dataset = cut_into_pieces(whole_files, config.data, backbone.arch.in_chans)
-    if blank := dataset.left_out[BLANK_TILES]:
-        log.warning("Leaving out %d %s. data.min_tile_contrast=0 keeps the blank ones.", blank, BLANK_TILES)
+    inputs = Inputs(options.data, config.data, backbone.arch.in_chans, output=table.parent)
     extractor = FeatureExtractor(dist_ctx, backbone, resources_for(dist_ctx, config, options.batch_size), config.data)
 
     folder = files.writable_folder(table.parent)
     with outputs.claimed(table, PREDICTIONS) if dist_ctx.is_main else contextlib.nullcontext():
         if isinstance(head, Predictor):
-            _write_labels(extractor, head, model.classes, dataset, table)
+            _write_labels(extractor, head, model.classes, inputs, table)
         else:
             assert model.legend is not None, "A segmenter is stored with its legend."
-            count = write_masks(extractor, head, model.legend, dataset, folder)
+            count = write_masks(extractor, head, model.legend, inputs, folder)
             log.info("Wrote %d masks to %s.", count, folder)
 
 
-def _write_labels(
-    extractor: FeatureExtractor, head: Predictor, classes: list[str], dataset: Dataset, path: Path
-) -> None:
+def _write_labels(extractor: FeatureExtractor, head: Predictor, classes: list[str], inputs: Inputs, path: Path) -> None:
     dist_ctx = extractor.dist_ctx
+    dataset = inputs.images
     rankings = []
     indices = []
     for chunk in extractor.chunks(dataset, np.arange(len(dataset)), head.kind):
@@ -66,5 +56,7 @@ def _write_labels(
                 rankings.append(head.rank(chunk, dist_ctx.device))
                 indices.append(chunk.indices)
     if dist_ctx.is_main:
-        image_tables.write_predictions(path, dataset, np.concatenate(indices), Ranking.join(rankings), classes)
-        log.info("Wrote the labels of %d images to %s.", sum(map(len, indices)), path)
+        done = np.concatenate(indices)
+        left_out = inputs.left_out(done, extractor.skipped(dataset))
+        image_tables.write_predictions(path, dataset, done, Ranking.join(rankings), classes, left_out=left_out)
+        log.info("Wrote the labels of %d images to %s.", len(done), path)

@@ -53,9 +53,13 @@ class LinearPredictor:
 
     def rank(self, features: Features, device: torch.device, class_subset: list[int] | None = None) -> Ranking:
         """Classify `features`. This runs on the CPU, whatever the `device`, so that it is the same everywhere."""
-        seen = features.values[:, self.first_column : self.first_column + self.weight.shape[1]]
-        logits = (F.linear(rows.to(self.weight), self.weight, self.bias) for rows in seen.split(_ROWS_AT_A_TIME))
-        return Ranking.join([Ranking.of_logits(of_rows, class_subset) for of_rows in logits])
+        parts = features.values.split(_ROWS_AT_A_TIME)
+        return Ranking.join([Ranking.of_logits(self.logits(rows), class_subset) for rows in parts])
+
+    def logits(self, values: Tensor) -> Tensor:
+        """Map features [images, all columns] to [images, classes]."""
+        seen = values[:, self.first_column : self.first_column + self.weight.shape[1]]
+        return F.linear(seen.to(self.weight), self.weight, self.bias)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from dinov2_win.system import files, outputs
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
 LATEST_FILE = "results.json"
 PROBE_STATE_FILE = "linear_classifiers.safetensors"
 
@@ -29,12 +29,14 @@ class ResultFiles:
         self.masks = folder / f"predictions_{protocol}"
         self.picture = folder / f"predictions_{protocol}.jpg"
         self.report = folder / f"report_{protocol}.html"
+        self.manifest = folder / f"manifest_{protocol}.csv"
         self._protocol = protocol
         self._latest = folder / LATEST_FILE
         self._usual_names = {
             self.results: self._latest,
             self.predictions: folder / "predictions.csv",
             self.report: folder / "report.html",
+            self.manifest: folder / "manifest.csv",
         }
         # While a new probe trains, this has the state of the one that gave the present results.
         self._earlier_state = folder / f"{protocol}_classifiers.earlier.safetensors"
@@ -59,7 +61,7 @@ class ResultFiles:
         outputs.move_into_place([staged.predictor], self.folder)
         rest = [path for path in staged._existing() if not (self.folder / path.name).exists()]
         outputs.move_into_place([*rest, staged._latest], self.folder)
-        for path in (self.predictions, self.report):
+        for path in (self.predictions, self.report, self.manifest):
             self._update_usual_copy(path, staged)
 
     def keep_earlier_state(self) -> None:
@@ -74,7 +76,7 @@ class ResultFiles:
             raise UserError(f"Cannot move {state} aside: {files.describe(error)}") from error
 
     def _existing(self) -> list[Path]:
-        paths = (self.results, self.predictor, self.predictions, self.masks, self.picture, self.report)
+        paths = (self.results, self.predictor, self.predictions, self.masks, self.picture, self.report, self.manifest)
         return [path for path in (*paths, self._earlier_state) if path.exists()]
 
     def _is_repeated_by(self, staged: "ResultFiles") -> bool:

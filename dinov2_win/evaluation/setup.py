@@ -2,24 +2,34 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from dinov2_win.config import Config
+from dinov2_win.config.inheritance import inheriting
 from dinov2_win.config.validation import check_channel_settings, check_normalization_scale
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import RunError
 from dinov2_win.evaluation.features import Resources
 from dinov2_win.system import explanations, hardware
 from dinov2_win.weights.backbone import BackboneWeights
+from dinov2_win.weights.lineage import passed_on
 from dinov2_win.weights.reading import read_weights
 
 
 def load_for_eval(weights: str, config: Config, arch_overrides: Mapping[str, Any]) -> BackboneWeights:
     """Read `weights`, `with_image_settings`."""
     return with_image_settings(read_weights(weights, arch_overrides), config)
+
+
+def with_inherited(
+    config: Config, given: Collection[str], weights: str, backbone: BackboneWeights, keys: Collection[str]
+) -> Config:
+    """Return `config` with those of `keys` that the weights pass on, and that the user has not `given`."""
+    stored = {key: value for key, value in passed_on(weights, backbone).items() if key in keys}
+    return inheriting(config, stored, given, weights)
 
 
 def with_image_settings(backbone: BackboneWeights, config: Config) -> BackboneWeights:

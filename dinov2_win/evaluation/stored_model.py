@@ -1,6 +1,5 @@
 """An evaluation's model in one safetensors file: the backbone, what was fitted on it, and the names of the classes."""
 
-import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from dinov2_win.weights.reading import from_metadata
 from dinov2_win.weights.tensor_files import read_safetensors, write_safetensors
 
 VERSION = 1
-SETTINGS_TO_REPEAT = ("data.tile_size", "data.min_tile_contrast", "train.precision")
+SETTINGS_TO_REPEAT = ("data.tile_size", "data.min_tile_contrast", "data.stack_slices", "train.precision")
 _HEADS: dict[str, type] = {head.name: head for head in (KnnPredictor, LinearPredictor, KnnSegmenter, LinearSegmenter)}
 
 
@@ -43,7 +42,7 @@ class StoredModel:
             "head": self.head.name,
             "head_settings": {name: value for name, value in fields.items() if not isinstance(value, Tensor)},
             "classes": self.classes,
-            "legend": self.legend and dataclasses.asdict(self.legend),
+            "legend": self.legend and {"codes": self.legend.codes, "palette_indices": self.legend.palette_indices},
             "settings": self.settings,
         }
         write_safetensors(path, tensors, metadata)

@@ -5,9 +5,12 @@ import contextlib
 import logging
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from dinov2_win.system import console, drives, files
+
+_MOST_KEPT = 200  # warnings, of which each damaged image has its own
 
 _logger = logging.getLogger("dinov2_win")
 
@@ -44,6 +47,18 @@ class _LogFile(logging.Handler):
             self._unwritten.clear()
 
 
+class _Collector(logging.Handler):
+    def __init__(self, prefixes: tuple[str, ...]) -> None:
+        super().__init__(logging.WARNING)
+        self.warnings: list[str] = []
+        self._prefixes = prefixes
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = files.plain(record.getMessage())
+        if record.name.startswith(self._prefixes) and text not in self.warnings and len(self.warnings) < _MOST_KEPT:
+            self.warnings.append(text)
+
+
 def start_logging(to_console: bool = True) -> None:
     """Close any log files, and send messages to the console, or nowhere if `to_console` is false."""
     console.tolerate_any_text()
@@ -69,3 +84,25 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.1f} {unit}"
     return f"{seconds:.0f} s"
+
+
+@contextlib.contextmanager
+def collecting_warnings(*packages: str) -> Iterator[list[str]]:
+    """Yield a list that gets each warning of the block once, from the modules in these `packages` of ours."""
+    handler = _Collector(tuple(f"{_logger.name}.{package}" for package in packages))
+    _logger.addHandler(handler)
+    try:
+        yield handler.warnings
+    finally:
+        _logger.removeHandler(handler)
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Drop the messages of a block, whose subject the user has not asked about."""
+    level = _logger.level
+    _logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        _logger.setLevel(level)

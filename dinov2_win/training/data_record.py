@@ -1,53 +1,64 @@
-"""What a run remembers of its images, so that a resume can say how they have changed."""
+"""What a run keeps of its data: in its checkpoints, to notice changes, and in its folder, for people and for scores."""
 
 import dataclasses
-import json
-import zlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from dinov2_win.data.datasets.dataset import Dataset
+import numpy as np
+
 from dinov2_win.data.datasets.fingerprint import Fingerprint
-from dinov2_win.system import files
+from dinov2_win.data.datasets.specs import is_bundled, locate
+from dinov2_win.data.manifest import csv_file
+from dinov2_win.data.manifest.memory import Choice, RunMemory, keys_of
+from dinov2_win.system import files, outputs
+from dinov2_win.training.run_data import RunData
+from dinov2_win.training.run_folder import MANIFESTS
 
 
-def record(dataset: Dataset) -> dict[str, Any]:
-    """Return the entries that a checkpoint keeps about `dataset`."""
-    return {"data": dataset.fingerprint.listing, "fingerprint": dataclasses.asdict(dataset.fingerprint)}
+def record(data: RunData) -> dict[str, Any]:
+    """Return the entry that a checkpoint keeps about the training images."""
+    return {"fingerprint": dataclasses.asdict(data.train.fingerprint)}
 
 
-def write_names(path: Path, dataset: Dataset) -> None:
-    """Keep the image names in a file of their own, since there may be too many for every checkpoint to repeat."""
+def write_memory(folder: Path, run_id: str, data: RunData, seen_before: np.ndarray) -> None:
+    """Remember the run's choice of files, and all files that its weights will have seen."""
     with files.best_effort("keep the names of the images"):
-        content = json.dumps({"listing": dataset.fingerprint.listing, "names": list(dataset.names())})
-        files.write_atomically(path, zlib.compress(content.encode(), level=1))
+        seen = np.union1d(seen_before, keys_of(data.manifest.files, data.trained_rows))
+        RunMemory(run_id, Choice.of(data.manifest, data.trained_rows), seen).write(folder)
 
 
-def describe_changes(saved: dict[str, Any], names_path: Path, dataset: Dataset) -> list[str]:
-    """Say how `dataset` differs from the one of which `saved` is the `record`."""
-    now = dataset.fingerprint
-    same_listing = saved["data"] == now.listing
-    changes = [] if same_listing else _added_and_removed(_read_names(names_path, saved["data"]), dataset)
+def write_manifest(folder: Path, data: RunData, *sources: str) -> None:
+    """Write manifest.csv, or another file beside it if that one is the user's, or is among the run's `sources`."""
+    if any(map(is_bundled, filter(None, sources))):
+        return
+    given = {path for text in filter(None, sources) for path in locate(text)}
+    with files.best_effort("write the manifest"):
+        for path in (folder / name for name in MANIFESTS):
+            if path not in given and outputs.may_replace(path, csv_file.MANIFEST.recognizes):
+                csv_file.write_manifest(data.manifest, path)
+                return
 
-    if "fingerprint" in saved:  # the first release stored only the listing
-        earlier = Fingerprint(**saved["fingerprint"])
-        if same_listing and earlier.labels != now.labels:
-            changes.append("the images have other labels")
-        altered = now.altered_since(earlier)
-        if altered:
-            changes.append(f"of {len(now.contents)} images sampled, {_count(altered, 'altered')}")
 
-    if not same_listing and not changes:
-        earlier_count = saved["data"].partition(" ")[0]
-        changes.append(f"there were {earlier_count} images and there are {len(dataset)}, with other names or sizes")
+def describe_changes(saved: dict[str, Any], choice: Choice | None, data: RunData) -> list[str]:
+    """Say how the training images differ from those of a run's `record` and `choice`. What is empty is not known."""
+    earlier = Fingerprint(**saved["fingerprint"])
+    now = data.train.fingerprint
+    has_same_listing = earlier.listing == now.listing
+    changes = _added_and_removed(choice, data) if choice and not has_same_listing else []
+    if has_same_listing and earlier.labels not in ("", now.labels):
+        changes.append("the images have other labels")
+    if altered := now.altered_since(earlier):
+        changes.append(f"of {len(now.contents)} images sampled, {_count(altered, 'altered')}")
+    if earlier.listing and not has_same_listing and not changes:
+        earlier_count = earlier.listing.partition(" ")[0]
+        changes.append(f"there were {earlier_count} images and there are {len(data.train)}, with other names or sizes")
     return changes
 
 
-def _added_and_removed(earlier: set[str] | None, dataset: Dataset) -> list[str]:
-    if earlier is None:
-        return []
-    names = set(dataset.names())
+def _added_and_removed(choice: Choice, data: RunData) -> list[str]:
+    earlier = set(choice.trained)
+    names = set(map(data.manifest.files.name, data.trained_rows.tolist()))
     differences = {"added": names - earlier, "removed": earlier - names}
     return [_count(found, verb) for verb, found in differences.items() if found]
 
@@ -55,11 +66,3 @@ def _added_and_removed(earlier: set[str] | None, dataset: Dataset) -> list[str]:
 def _count(names: Collection[str], verb: str) -> str:
     examples = ", ".join(sorted(names)[:3]) + (", ..." if len(names) > 3 else "")
     return f"{len(names)} {verb} ({examples})"
-
-
-def _read_names(path: Path, listing: str) -> set[str] | None:
-    try:
-        content = json.loads(zlib.decompress(path.read_bytes()))
-    except (OSError, zlib.error):
-        return None
-    return set(content["names"]) if content["listing"] == listing else None

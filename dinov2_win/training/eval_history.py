@@ -3,13 +3,28 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from dinov2_win.evaluation.outcomes import Classification, Gain, Outcome, Segmentation, describe_balance
+from dinov2_win.evaluation.outcomes import (
+    Classification,
+    Gain,
+    Outcome,
+    Segmentation,
+    describe,
+    describe_balance,
+    describe_sample,
+)
 from dinov2_win.training.run_folder import BEST_TEACHER
 
 _COLLAPSED_SPREAD = 0.02
 _GRACE_PERIOD = 0.2  # of a run: fresh weights give all images nearly the same features, and need time to part them
 # The scores that need labels, by their names among the metrics.
-_SCORES: dict[str, tuple[str, type[Outcome]]] = {"knn_top1": ("k-NN", Classification), "miou": ("mIoU", Segmentation)}
+KNN = "knn_top1"
+WHOLE_KNN = "knn_all_top1"  # with all images, at the start and the end of a run whose other scores take a sample
+VOTERS = {KNN: "knn_voters", WHOLE_KNN: "knn_all_voters"}
+_SCORES: dict[str, tuple[str, type[Outcome]]] = {
+    KNN: ("k-NN", Classification),
+    WHOLE_KNN: ("k-NN", Classification),
+    "miou": ("mIoU", Segmentation),
+}
 
 
 @dataclass
@@ -22,12 +37,13 @@ class History:
     latest: dict[str, float] | None = None
     best_top1: float = -1  # or the best mIoU, if that chooses the best teacher
     best_step: int = -1  # negative until a best teacher has been written
-    # The first release recorded none of the rest.
     latest_step: int | None = None
     frozen_teacher_top1: float | None = None  # in distillation
     frozen_teacher_description: str = ""  # that score, with its interval
     first_outcomes: dict[str, str] = field(default_factory=dict)  # packed, by the name of the score
     latest_outcomes: dict[str, str] = field(default_factory=dict)
+    own_size: int = 0  # of the weights that the run began with, if it scores at another
+    own_size_outcomes: dict[str, str] = field(default_factory=dict)  # of those weights at that size
 
     def add(self, step: int, scores: dict[str, float], outcomes: Mapping[str, Outcome]) -> None:
         """Record the scores of `step`, and the outcomes that they come from."""
@@ -42,10 +58,11 @@ class History:
     def outcomes(self) -> dict[str, tuple[Outcome, Outcome | None]]:
         """Return each score's latest outcome, with its first if that is another."""
         earlier = self.first_outcomes if self.first_step != self.latest_step else {}
+        has_whole = WHOLE_KNN in self.latest_outcomes and WHOLE_KNN in self.first_outcomes
         return {
             name: (kind.unpack(self.latest_outcomes[name]), kind.unpack(earlier[name]) if name in earlier else None)
             for name, (_, kind) in _SCORES.items()
-            if name in self.latest_outcomes
+            if name in self.latest_outcomes and name != (KNN if has_whole else WHOLE_KNN)
         }
 
     def verdict(self, total_steps: int, image_size: int, best_by: str) -> list[str]:
@@ -63,22 +80,30 @@ class History:
         outcomes = self.outcomes()
         headlines = []
         details = []
-        for name in filter(self.latest.__contains__, _SCORES):
-            word, _ = _SCORES[name]
+        for name in outcomes or [KNN]:
+            word, kind = _SCORES[name]
             change = f"{word} went from {self.first[name]:.2f}% {start} to {self.latest[name]:.2f}% {end}"
             latest, first = outcomes.get(name, (None, None))
             headlines.append(f"{change}. That is {Gain.of(latest, first)}." if latest and first else f"{change}.")
             if latest:
                 before = f", against {first.interval()}" if first else ""
+                voters = self.latest.get(VOTERS.get(name, ""))
                 details.append(
-                    f"On {len(latest.indices):,} images at {image_size} pixels, the 95% interval of {word} is "
-                    f"{latest.interval()}{before}. {describe_balance(latest, first)}".strip()
+                    f"On {describe_sample(latest, image_size)}{f', with {voters:,} voting' if voters else ''}, the 95% "
+                    f"interval of {word} is {latest.interval()}{before}. {describe_balance(latest, first)}".strip()
                 )
+            if latest and name in self.own_size_outcomes:
+                own = kind.unpack(self.own_size_outcomes[name])
+                start = describe(own, self.own_size)
+                headlines.append(f"At its own size, the start has {start}. Against that: {Gain.of(latest, own)}.")
         if self.frozen_teacher_top1 is not None:
             details.append(f"The frozen teacher has {self.frozen_teacher_description}.")
         if self.best_step >= 0:
             score = f"{self.best_top1:.2f}%{' mIoU' if best_by == 'miou' else ''}"
-            details.append(f"The best saved teacher has {score}, at step {self.best_step}: {self.best_file}.")
+            details.append(
+                f"The best saved teacher has {score}, at step {self.best_step}: {self.best_file}. It was chosen by "
+                "that score, so expect a little less."
+            )
         return headlines + details
 
     def warnings(self, progress: float) -> list[str]:
@@ -90,7 +115,7 @@ class History:
             if first:
                 has_fallen = Gain.of(latest, first).interval.high < 0
             else:  # Without the start's outcome, the fall must exceed the whole interval of the latest score.
-                has_fallen = latest.interval().high < self.first[name]
+                has_fallen = round(latest.interval().high, 6) < round(self.first[name], 6)
             if has_fallen:
                 warnings.append(
                     f"{_SCORES[name][0]} is below its start ({self.first[name]:.2f}%), by more than noise. If it stays "

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dinov2_win.data.datasets.dataset import Dataset, Selection
+from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.datasets.masked import MaskedDataset
+from dinov2_win.data.manifest.hold_out import halve
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.metrics import LabeledDataset
 from dinov2_win.training.run_data import RunData
@@ -23,7 +24,15 @@ class KnnTask:
 
     bank: LabeledDataset
     queries: LabeledDataset
+    bank_indices: np.ndarray
     query_indices: np.ndarray
+
+    def thinned(self, max_images: int, rng: np.random.Generator) -> "KnnTask":
+        """Return this with at most `max_images` on each side."""
+        if max(len(self.bank_indices), len(self.query_indices)) <= max_images:
+            return self
+        bank_indices = _sample(self.bank_indices, max_images, rng)
+        return KnnTask(self.bank, self.queries, bank_indices, _sample(self.query_indices, max_images, rng))
 
 
 @dataclass
@@ -33,9 +42,10 @@ class EvalImages:
     dataset: Dataset
     indices: np.ndarray
     knn: KnnTask | None = None  # there is none without labels
+    whole_knn: KnnTask | None = None  # with all images, if `knn` has only a sample
 
 
-def choose_eval_images(data: RunData, max_images: int, as_first_release: bool) -> EvalImages:
+def choose_eval_images(data: RunData, max_images: int) -> EvalImages:
     """Use the training images as the bank if they have the classes, and otherwise half of the validation images."""
     train = data.val_bank or data.train
     val = data.val
@@ -45,25 +55,23 @@ def choose_eval_images(data: RunData, max_images: int, as_first_release: bool) -
         return EvalImages(train, _sample(np.arange(len(train)), min(max_images, _UNLABELED_IMAGES), rng))
 
     has_the_classes = len(train.classes) > 1 and set() < set(val.classes) <= set(train.classes)
-    if as_first_release:  # It wanted the same classes in both, and a run's later scores must compare with its first.
-        has_the_classes = has_the_classes and train.classes == val.classes
     if has_the_classes and train.fingerprint != val.fingerprint:
         bank = LabeledDataset.of(train)
         queries = LabeledDataset.of(val, bank.classes)
-        bank_indices = bank.indices
-        query_indices = queries.indices
+        whole = KnnTask(bank, queries, bank.indices, queries.indices)
     else:
-        bank = queries = LabeledDataset.of(val)
-        bank_indices, query_indices = _split_each_class(queries, rng)
-    bank_indices = _sample(bank_indices, max_images, rng)
-    query_indices = _sample(query_indices, max_images, rng)
+        whole = _halves(LabeledDataset.of(val), rng)
+    task = whole.thinned(max_images, rng)
     log.info(
-        "k-NN scores %d validation images against %d images of %s.",
-        len(query_indices),
-        len(bank_indices),
-        bank.dataset.description,
+        "k-NN scores %d validation images against %d images of %s.%s",
+        len(task.query_indices),
+        len(task.bank_indices),
+        task.bank.dataset.description,
+        ""
+        if task is whole
+        else " That is a sample (evaluation.max_images). The first and the last score also use all.",
     )
-    return EvalImages(bank.dataset, bank_indices, KnnTask(bank, queries, query_indices))
+    return EvalImages(task.bank.dataset, task.bank_indices, task, None if task is whole else whole)
 
 
 def choose_masked_images(data: RunData, max_images: int) -> list[MaskedDataset]:
@@ -72,7 +80,7 @@ def choose_masked_images(data: RunData, max_images: int) -> list[MaskedDataset]:
     chosen = []
     for part in data.masked:
         indices = _sample(np.arange(len(part.images)), min(max_images, _MASKED_IMAGES), rng)
-        chosen.append(part.with_images(Selection(part.images, indices)))
+        chosen.append(part.with_images(part.images.take(indices)))
     return chosen
 
 
@@ -82,14 +90,11 @@ def _sample(indices: np.ndarray, limit: int, rng: np.random.Generator) -> np.nda
     return np.sort(rng.choice(indices, limit, replace=False))
 
 
-def _split_each_class(labeled: LabeledDataset, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Return two random halves. A class's only image goes to the first."""
-    first_half = []
-    second_half = []
-    for label in range(len(labeled.classes)):
-        shuffled = rng.permutation(np.flatnonzero(labeled.labels == label))
-        first_half.append(shuffled[0::2])
-        second_half.append(shuffled[1::2])
-    if not any(map(len, second_half)):
-        raise UserError(f"{labeled.dataset.description} needs two images in a class: one to find the other by.")
-    return np.sort(np.concatenate(first_half)), np.sort(np.concatenate(second_half))
+def _halves(labeled: LabeledDataset, rng: np.random.Generator) -> KnnTask:
+    indices = labeled.indices
+    is_query = halve(labeled.labels[indices, 0], labeled.dataset.groups[indices], rng)
+    if not is_query.any():
+        raise UserError(
+            f"{labeled.dataset.description} needs two images in a class, of different groups: one to find the other by."
+        )
+    return KnnTask(labeled, labeled, indices[~is_query], indices[is_query])

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from dinov2_win.config import Config, flatten, with_values
@@ -26,6 +27,7 @@ class InitialWeights(NamedTuple):
     config: Config
     tensors: Tensors  # the student's by their names, and a frozen teacher's by those in a checkpoint
     frozen_teacher: FrozenTeacher | None = None
+    models: Mapping[str, BackboneWeights] = MappingProxyType({})  # as they were read, by their names
 
 
 def read_initial_weights(config: Config, cli_keys: frozenset[str]) -> InitialWeights:
@@ -34,21 +36,22 @@ def read_initial_weights(config: Config, cli_keys: frozenset[str]) -> InitialWei
     if teacher:
         config = _with_what_distillation_needs(teacher, config, cli_keys)
     tensors: Tensors = {}
-    if config.student.pretrained_weights:
-        config, tensors = _start_from_weights(config, cli_keys)
+    models = {config.distill.teacher: teacher} if teacher else {}
+    if source := config.student.pretrained_weights:
+        given_keys = [key for key in ARCH_OVERRIDE_KEYS if f"student.{key}" in cli_keys]
+        models[source] = read_weights(source, {key: getattr(config.student, key) for key in given_keys})
+        config, tensors = _start_from_weights(models[source], config, cli_keys)
     check_image_settings(config)
     if teacher is None:
-        return InitialWeights(config, tensors)
+        return InitialWeights(config, tensors, models=models)
 
     has_kept_heads = any(not name.startswith("backbone.") for name in tensors)
     config, frozen_teacher, teacher_tensors = _learn_from(teacher, config, cli_keys, has_kept_heads)
-    return InitialWeights(config, tensors | teacher_tensors, frozen_teacher)
+    return InitialWeights(config, tensors | teacher_tensors, frozen_teacher, models)
 
 
-def _start_from_weights(config: Config, cli_keys: frozenset[str]) -> tuple[Config, Tensors]:
+def _start_from_weights(backbone: BackboneWeights, config: Config, cli_keys: frozenset[str]) -> tuple[Config, Tensors]:
     source = config.student.pretrained_weights
-    given_keys = [key for key in ARCH_OVERRIDE_KEYS if f"student.{key}" in cli_keys]
-    backbone = read_weights(source, {key: getattr(config.student, key) for key in given_keys})
     config = _with_architecture_of(backbone, config, cli_keys)
 
     has_same_channels = config.student.in_chans == backbone.arch.in_chans
@@ -164,7 +167,8 @@ def _with_architecture_of(backbone: BackboneWeights, config: Config, cli_keys: f
 
 def _with_normalization_of(backbone: BackboneWeights, config: Config) -> Config:
     """Weights keep the normalization that they were trained with, unless the user gave another."""
-    stored = {f"data.{key}": getattr(backbone.preprocessing, key) for key in ("mean", "std", "value_range")}
+    keys = ("mean", "std") if config.data.stretch_each_image else ("mean", "std", "value_range")
+    stored = {f"data.{key}": getattr(backbone.preprocessing, key) for key in keys}
     return _with_defaults(config, {key: list(values) for key, values in stored.items() if values})
 
 

@@ -15,6 +15,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from dinov2_win.config import Config
+from dinov2_win.migrations import upgrade_metrics_row
 from dinov2_win.system import drives, files
 from dinov2_win.training.run_folder import METRICS, TENSORBOARD
 from dinov2_win.training.trackers import MlflowSink, WandbSink
@@ -157,4 +158,4 @@ def _parse_row(line: bytes) -> dict[str, float] | None:
         return None
     numbers = {name: value for name, value in row.items() if isinstance(value, int | float)}
     is_ours = "iteration" in numbers and numbers.get("iter_time", 0) > 0
-    return numbers if is_ours else None
+    return upgrade_metrics_row(numbers) if is_ours else None

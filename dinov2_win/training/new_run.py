@@ -4,14 +4,18 @@ import dataclasses
 import logging
 from typing import NamedTuple
 
+import numpy as np
+
 from dinov2_win.config import Config, OnResume, ResolvedConfig, flatten, keys_with, resolve, with_values
+from dinov2_win.config.inheritance import inheriting
 from dinov2_win.data.channel_statistics import measure_channel_statistics
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.method.frozen_teacher import FrozenTeacher
-from dinov2_win.training.initial_weights import read_initial_weights
+from dinov2_win.training.initial_weights import InitialWeights, read_initial_weights
 from dinov2_win.training.request import TrainRequest
 from dinov2_win.training.run_data import RunData
-from dinov2_win.weights.backbone import Tensors
+from dinov2_win.weights import lineage
+from dinov2_win.weights.backbone import BackboneWeights, Tensors
 
 log = logging.getLogger(__name__)
 
@@ -25,18 +29,24 @@ class NewRun(NamedTuple):
     tensors: Tensors  # on the main rank: any weights that are not drawn at random
     frozen_teacher: FrozenTeacher | None
     data: RunData
+    seen: np.ndarray  # the keys of the files that those weights, and any frozen teacher, have trained on
+    start: BackboneWeights | None  # on the main rank: the weights of `--init`, as they were read
 
 
-def resolve_new_run(dist_ctx: DistContext, request: TrainRequest, files: RunData) -> NewRun:
+def resolve_new_run(dist_ctx: DistContext, request: TrainRequest, holds_out: bool = False) -> NewRun:
     """Let the main rank read the weights and measure the images, and tell the others what follows from them."""
-    config = request.config
-    tensors: Tensors = {}
-    frozen_teacher = None
+    initial = InitialWeights(request.config, {})
     if dist_ctx.is_main:
-        config, tensors, frozen_teacher = read_initial_weights(config, request.cli_keys)
+        initial = read_initial_weights(request.config, request.cli_keys)
+    config, tensors, frozen_teacher, models = initial
+    source = config.student.pretrained_weights
+    start = models.get(source)
+    if start:
+        config = inheriting(config, lineage.passed_on(source, start), request.given, source)
     config = _as_on_the_main_rank(dist_ctx, config)
+    seen = dist_ctx.broadcast_object(lineage.seen_by(models, warns=bool(config.evaluation.dataset_path)))
 
-    data = files.cut(config)
+    data = RunData.open(config, holds_out, request.given, seen)
     if dist_ctx.is_main:
         data_settings = measure_channel_statistics(data.train, config.student.in_chans, config.data)
         config = dataclasses.replace(config, data=data_settings)
@@ -44,7 +54,7 @@ def resolve_new_run(dist_ctx: DistContext, request: TrainRequest, files: RunData
     if request.preset and _GLOBAL_BATCH not in request.cli_keys:
         config = _with_work_for_all(config, dist_ctx.size)
     resolved = resolve(config, ranks=dist_ctx.size, dataset_size=len(data.train))
-    return NewRun(resolved, tensors, dist_ctx.broadcast_object(frozen_teacher), data)
+    return NewRun(resolved, tensors, dist_ctx.broadcast_object(frozen_teacher), data, seen, start)
 
 
 def _with_work_for_all(config: Config, ranks: int) -> Config:

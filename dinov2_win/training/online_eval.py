@@ -7,8 +7,12 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from dinov2_win import migrations
 from dinov2_win.data.corrupt_images import CorruptImageReport
-from dinov2_win.data.label_masks import read_legend
+from dinov2_win.data.datasets.fingerprint import digest
+from dinov2_win.data.legends import read_legend
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.distributed.agreement import failing_together
 from dinov2_win.distributed.context import DistContext
@@ -20,9 +24,8 @@ from dinov2_win.evaluation.outcomes import Outcome, describe
 from dinov2_win.evaluation.segmentation import inference, patch_knn
 from dinov2_win.system import files, hardware
 from dinov2_win.training.best_teacher import BestTeacher, find_best, write_best
-from dinov2_win.training.eval_history import History
+from dinov2_win.training.eval_history import KNN, VOTERS, WHOLE_KNN, History
 from dinov2_win.training.eval_images import choose_eval_images, choose_masked_images
-from dinov2_win.training.resume import UNDERSTANDS_LAYOUTS
 from dinov2_win.training.run_setup import RunSetup
 from dinov2_win.training.train_state import TeacherWeights
 from dinov2_win.visualization.report import Report
@@ -55,29 +58,24 @@ class OnlineEvaluator:
         self._report = report
         self._distills = setup.frozen_teacher is not None
         self._corrupt_images = {setup.data.train.description: corrupt_images}  # by dataset, so each is reported once
-        as_first_release = UNDERSTANDS_LAYOUTS not in setup.settings_record
-        self._images = choose_eval_images(setup.data, settings.max_images, as_first_release)
+        self._images = choose_eval_images(setup.data, settings.max_images)
         self._masked = choose_masked_images(setup.data, settings.max_images)
-        masks = [mask for part in self._masked for mask in part.all_masks()]
+        masks = [mask for part in self._masked for mask in part.whole_masks()]
         self._legend = read_legend(masks, config.data) if masks else None
         prefers_miou = settings.best_by == "miou" or (settings.best_by == "auto" and self._images.knn is None)
         self._best_by = "miou" if self._masked and prefers_miou else "knn_top1"
         self._image_size = Preprocessing.from_config(config).image_size
-        self._overlap = setup.settings_record.get("overlap", "")
+        self._overlap = setup.data.manifest.overlap
 
         tenth_of_the_run = min(max(config.total_steps // 10, 100), 5000)
         self._period = tenth_of_the_run if settings.knn_every is None else settings.knn_every
 
         # Scores on other images or at another size do not compare, so each such choice has a history of its own.
-        view = (settings.max_images, settings.image_size, settings.crop_fraction)
-        if setup.data.val is None:
-            self._history_key = self._first_release_key = repr((None, *view))
-        else:
-            bank_and_queries = (str(self._images.dataset.fingerprint), str(setup.data.val.fingerprint))
-            of_masks = [self._best_by, self._legend] if self._masked else []
-            self._history_key = repr((*bank_and_queries, *view, *of_masks))
-            self._first_release_key = repr((setup.data.val.fingerprint.listing, *view))
+        self._view = (settings.max_images, settings.image_size, settings.crop_fraction)
+        self._val = setup.data.val
+        self._history_key = repr((*self._images_behind_scores(), *self._view, *self._choices_behind_scores()))
         self._histories = {self._history_key: History()}
+        self._start = self._start_at_own_size(setup)
 
     @property
     def _history(self) -> History:
@@ -96,16 +94,28 @@ class OnlineEvaluator:
         """Measure the model that is being distilled, so that its score can stand beside the student's."""
         with _carrying_on("the frozen teacher"):
             extractor = self._build_extractor(backbone, workers)
-            outcome, _, _ = self._classify(extractor, self._bank_features(extractor))
+            outcome = self._measure(extractor, with_all=False, with_masks=False).outcomes[KNN]
             self._history.frozen_teacher_top1 = outcome.score
             self._history.frozen_teacher_description = describe(outcome, extractor.preprocessing.image_size)
+
+    def score_start(self, workers: int) -> None:
+        """Measure the weights of `--init` once at their own size, which is how anybody would have used them."""
+        start, self._start = self._start, None
+        if start is None:
+            return
+        size = start.preprocessing.image_size
+        log.info("Scoring the start at its own %d pixels too. evaluation.image_size sets one size for all.", size)
+        with _carrying_on("the start at its own size"):
+            outcomes = self._measure(self._build_extractor(start, workers), with_all=True).outcomes
+            self._history.own_size = size
+            self._history.own_size_outcomes = {name: outcome.pack() for name, outcome in outcomes.items()}
 
     def run(self, teacher: TeacherWeights, step: int, workers: int) -> dict[str, float]:
         """Measure `teacher`, and return its scores. A measurement that fails returns none, and the run goes on."""
         measurement = None
         with _carrying_on(f"the teacher at step {step}"):
             extractor = self._build_extractor(teacher.backbone, workers)
-            measurement = self._measure(extractor)
+            measurement = self._measure(extractor, with_all=step in (0, self._config.total_steps))
         if measurement is None:
             return {}
         for dataset, report in extractor.corrupt_images.items():
@@ -152,9 +162,31 @@ class OnlineEvaluator:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take on the values of a `state_dict`."""
-        for stored_key, fields in state.items():
-            key = self._history_key if stored_key == self._first_release_key else stored_key
-            self._histories[key] = History(**fields)
+        task = self._images.knn
+        is_alike = task is None or task.bank.classes == task.queries.dataset.classes
+        state = migrations.rename_histories(dict(state), self._history_key, self._val, self._view, is_alike)
+        self._histories |= {key: History(**fields) for key, fields in state.items()}
+
+    def _images_behind_scores(self) -> list[str | None]:
+        return [str(self._images.dataset.fingerprint), str(self._val.fingerprint)] if self._val else [None]
+
+    def _choices_behind_scores(self) -> list[object]:
+        choices: list[object] = [self._best_by, self._legend] if self._masked else []
+        task = self._images.knn
+        if task and task.bank is task.queries and len(np.unique(task.bank.dataset.groups)) < len(task.bank.dataset):
+            choices.append(digest(task.query_indices.astype("<i8").tobytes()))  # Its halves depend on the groups.
+        return choices
+
+    def _start_at_own_size(self, setup: RunSetup) -> BackboneWeights | None:
+        """Return those weights on every rank, if they are to be scored."""
+        start = setup.start
+        is_wanted = self._period and (self._images.knn or self._masked) and not self._config.evaluation.image_size
+        if not (start and is_wanted and start.preprocessing.image_size != self._image_size):
+            return self._dist_ctx.broadcast_object(None)
+        size, fraction = start.preprocessing.image_size, start.preprocessing.crop_fraction
+        start = start.with_channels(self._config.student.in_chans)
+        start = dataclasses.replace(start, preprocessing=Preprocessing.from_config(self._config), heads={})
+        return self._dist_ctx.broadcast_object(start.with_eval_size(size, fraction))
 
     def _build_extractor(self, backbone: BackboneWeights, workers: int) -> FeatureExtractor:
         resources = Resources(self._dtype, workers=workers)
@@ -165,39 +197,42 @@ class OnlineEvaluator:
         extractor.strict = False  # features that are not finite make a bad score, which is worth logging
         return extractor
 
-    def _measure(self, extractor: FeatureExtractor) -> _Measurement:
-        features = self._bank_features(extractor)
+    def _measure(self, extractor: FeatureExtractor, with_all: bool, with_masks: bool = True) -> _Measurement:
+        images = self._images
+        tasks = {KNN: images.knn} if images.knn else {}
+        if with_all and images.whole_knn:
+            tasks[WHOLE_KNN] = images.whole_knn
+        largest = tasks.get(WHOLE_KNN, images.knn)
+        bank_features = extractor.features(images.dataset, largest.bank_indices if largest else images.indices)
+        features = _among(bank_features, images.indices)
         with failing_together(self._dist_ctx):
             scores = {
                 "effective_rank": health.effective_rank(features.values),
                 "eval_spread": float(health.spread(features.values)),
             }
+
         outcomes: dict[str, Outcome] = {}
-        bank = queries = Shown(self._images.dataset, features)
-        if self._images.knn:
-            outcomes["knn_top1"], bank, queries = self._classify(extractor, features)
-        if self._legend:
+        shown = [Shown(images.dataset, features)] * 2
+        if largest:
+            query_features = extractor.features(largest.queries.dataset, largest.query_indices)
+        for name, task in tasks.items():
+            bank = LabeledFeatures(_among(bank_features, task.bank_indices), task.bank)
+            queries = LabeledFeatures(_among(query_features, task.query_indices), task.queries)
+            (outcomes[name],) = knn.classify(self._dist_ctx, knn.fit(bank, queries), queries, [knn.DEFAULT_K]).values()
+            scores[VOTERS[name]] = len(bank.values)
+            if name == KNN:
+                shown = [Shown.of(bank), Shown.of(queries)]
+        if self._legend and with_masks:
             masked_bank, masked_queries = self._masked
             segmenter = patch_knn.fit(extractor, masked_bank, self._legend)
             outcomes["miou"], _ = inference.score(extractor, segmenter, masked_queries, self._legend)
         for name, outcome in outcomes.items():
             low, high = outcome.interval()
             scores |= {name: outcome.score, f"{name}_low": low, f"{name}_high": high}
-        return _Measurement(scores, outcomes, bank, queries)
-
-    def _bank_features(self, extractor: FeatureExtractor) -> Features:
-        return extractor.features(self._images.dataset, self._images.indices)
-
-    def _classify(self, extractor: FeatureExtractor, bank_features: Features) -> tuple[Outcome, Shown, Shown]:
-        task = self._images.knn
-        assert task is not None, "There are labels."
-        bank = LabeledFeatures(bank_features, task.bank)
-        queries = LabeledFeatures(extractor.features(task.queries.dataset, task.query_indices), task.queries)
-        outcome = knn.classify(self._dist_ctx, knn.fit(bank, queries), queries, [knn.DEFAULT_K])[knn.DEFAULT_K]
-        return outcome, Shown.of(bank), Shown.of(queries)
+        return _Measurement(scores, outcomes, *shown)
 
     def _announce(self, step: int, scores: dict[str, float], outcomes: dict[str, Outcome]) -> None:
-        words = {"knn_top1": "k-NN", "miou": "mIoU"}
+        words = {KNN: "k-NN", WHOLE_KNN: "with all images", "miou": "mIoU"}
         parts = [f"{words[name]} {describe(outcome, self._image_size)}" for name, outcome in outcomes.items()]
         if "teacher_knn_top1" in scores:
             parts.insert(1, f"the frozen teacher's {self._history.frozen_teacher_description}")
@@ -224,6 +259,11 @@ class OnlineEvaluator:
         self._history.best_file = best.file
         self._history.best_top1 = best.top1
         self._history.best_step = best.step
+
+
+def _among(features: Features, indices: np.ndarray) -> Features:
+    is_wanted = np.isin(features.indices, indices)
+    return features if is_wanted.all() else features.select(is_wanted)
 
 
 @contextlib.contextmanager

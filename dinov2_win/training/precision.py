@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 KEY = "train.precision"
 # Entries of a run's record.
 OVERFLOWED = "overflowed_fp16"
-DEVICE_TYPE = "device_type"  # on which the precision was resolved
+DEVICE_TYPE = "device_type"  # on which the precision was resolved, or None if it holds for any
 
 
 def resolve_precision(dist_ctx: DistContext, wanted: str, record: Mapping[str, Any]) -> str:
@@ -25,8 +25,8 @@ def resolve_precision(dist_ctx: DistContext, wanted: str, record: Mapping[str, A
     if precision == "fp16" and record.get(OVERFLOWED):
         precision = "bf16" if has_bf16 else "fp32"
 
-    stored = record.get("settled", {}).get(KEY, "auto")
-    if stored not in ("auto", precision):
+    stored = record.get("settled", {}).get(KEY, precision)
+    if stored != precision and record[DEVICE_TYPE] in (None, dist_ctx.device.type):
         log.info("The run was in %s, and goes on in %s.", stored, precision)
     return precision
 
@@ -36,9 +36,7 @@ def precision_to_keep(record: Mapping[str, Any], device_type: str, best: str, ha
     if "settled" not in record:
         return None
     stored = record["settled"][KEY]
-    if stored == "auto":  # Earlier releases stored this, and took bf16 on the cards that have it.
-        return "bf16" if best == "fp16" and has_bf16 else None
-    if record.get(DEVICE_TYPE, device_type) != device_type:
+    if record[DEVICE_TYPE] not in (None, device_type):
         return None
     if stored == "bf16":
         return stored if has_bf16 else None

@@ -12,6 +12,7 @@ class TrainRequest:
 
     config: Config
     cli_keys: frozenset[str] = frozenset()  # the keys that were set on the command line
+    given: frozenset[str] = frozenset()  # those, and the config file's; others may come from `--init`
     preset: str = ""  # the name of the shipped preset, if `--config` named one
     stop_at: int | None = None
     eval_only: bool = False

@@ -7,8 +7,7 @@ resolved. Either is accepted, so both the original command and the run's own con
 import logging
 from typing import Any
 
-from dinov2_win.config import Config, OnResume, ResolvedConfig, defaults, flatten, keys_with, resolve, with_values
-from dinov2_win.config.first_presets import FIRST_PRESETS
+from dinov2_win.config import Config, OnResume, ResolvedConfig, flatten, keys_with, resolve, with_values
 from dinov2_win.config.validation import check_image_settings
 from dinov2_win.errors import UserError
 from dinov2_win.training.request import TrainRequest
@@ -18,9 +17,9 @@ log = logging.getLogger(__name__)
 
 Values = dict[str, Any]  # by dotted key
 
-# The record of a run that the first release began lacks these entries.
-UNDERSTANDS_LAYOUTS = "understands_layouts"
+# Entries of a run's record.
 HOLDS_OUT = "holds_out"
+INHERITED_FILTERS = "inherited_filters"
 
 _MICRO_BATCH = "train.batch_size_per_gpu"
 _GLOBAL_BATCH = "train.global_batch_size"
@@ -37,23 +36,21 @@ def record_of_first_start(request: TrainRequest) -> dict[str, Any]:
         "asked": flatten(request.config),
         "preset": request.preset,
         "typed": sorted(request.cli_keys),
-        UNDERSTANDS_LAYOUTS: True,
-        HOLDS_OUT: validates_on_its_data(request.config) and not request.config.evaluation.masks_path,
+        HOLDS_OUT: validates_on_its_data(request.config),
     }
 
 
 def with_fixed_settings(config: Config, record: dict[str, Any]) -> Config:
     """Return `config` with the run's own values of all that a resume cannot change."""
-    settled = _with_current_keys(record["settled"])
-    return with_values(config, {key: settled[key] for key in keys_with(OnResume.FIXED)})
+    return with_values(config, {key: record["settled"][key] for key in keys_with(OnResume.FIXED)})
 
 
 def resolve_resumed_run(
     request: TrainRequest, record: dict[str, Any], steps_done: int, data_changes: list[str]
 ) -> ResolvedConfig:
     """Return the saved run's config, with this start's choices of speed and reporting. Refuse any other change."""
-    asked = _with_current_keys(record["asked"])
-    settled = _with_current_keys(record["settled"])
+    asked = record["asked"]
+    settled = record["settled"]
     now = flatten(request.config)
 
     # A new release may have changed the preset. That is not the user's doing, so the run keeps what it began with.
@@ -91,20 +88,11 @@ def resolve_resumed_run(
     return resolve(config)
 
 
-def _with_current_keys(stored: Values) -> Values:
-    """A key that is newer than the checkpoint gets its default, which therefore must keep the old behavior."""
-    return {key: stored.get(key, default) for key, default in defaults().items()}
-
-
 def _keys_left_to_the_preset(request: TrainRequest, record: dict[str, Any], asked: Values) -> set[str]:
     """Return the keys that both the run's first command and this one take from the same shipped preset."""
-    keys: set[str] = set()
-    if "preset" not in record and request.preset in FIRST_PRESETS:  # the first release did not record it
-        preset = _with_current_keys(FIRST_PRESETS[request.preset])
-        keys = {key for key, value in preset.items() if asked[key] == value}
-    elif request.preset and record.get("preset") == request.preset:
-        keys = asked.keys() - record["typed"]
-    return keys - request.cli_keys - keys_with(OnResume.LOCAL)
+    if not request.preset or record["preset"] != request.preset:
+        return set()
+    return asked.keys() - record["typed"] - request.cli_keys - keys_with(OnResume.LOCAL)
 
 
 def _forbidden_changes(now: Values, asked: Values, settled: Values) -> list[str]:

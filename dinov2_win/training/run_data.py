@@ -1,80 +1,103 @@
 """Which images a run trains on, and which it is scored on."""
 
 import dataclasses
-import logging
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from dinov2_win.config import Config
-from dinov2_win.data.datasets import splits, summary
-from dinov2_win.data.datasets.dataset import Dataset
-from dinov2_win.data.datasets.masked import MaskedDataset, open_masked
-from dinov2_win.data.datasets.opening import open_files
-from dinov2_win.data.datasets.pieces import cut_into_pieces
-from dinov2_win.data.datasets.specs import is_same_dataset
+import numpy as np
 
-log = logging.getLogger(__name__)
+from dinov2_win.config import Config
+from dinov2_win.data.datasets.dataset import Dataset
+from dinov2_win.data.datasets.masked import MaskedDataset
+from dinov2_win.data.datasets.specs import is_same_dataset
+from dinov2_win.data.manifest.account import Account, account_of
+from dinov2_win.data.manifest.layout import Split
+from dinov2_win.data.manifest.manifest import Manifest, Role
+from dinov2_win.data.manifest.masked_images import MaskedImages
+from dinov2_win.data.manifest.memory import Choice
+from dinov2_win.data.manifest.reading import read_manifest
+from dinov2_win.data.manifest.request import DataRequest, Purpose
 
 
 @dataclass(frozen=True)
 class RunData:
-    """A run's datasets: as whole files, or once they are `cut`, as the images in them."""
+    """A run's manifest, and the images in its parts."""
 
+    manifest: Manifest
+    trained_rows: np.ndarray  # of the manifest, in the order of `train`
     train: Dataset
     val: Dataset | None = None
     val_bank: Dataset | None = None  # the training split of `--val-data`, if that has splits of its own
     masked: tuple[MaskedDataset, ...] = ()  # with `--val-masks`: the images of the patch k-NN's bank, and its queries
 
     @classmethod
-    def open(cls, config: Config, holds_out: bool = False, as_first_release: bool = False) -> "RunData":
+    def open(
+        cls,
+        config: Config,
+        holds_out: bool = False,
+        given: frozenset[str] | None = None,
+        seen: np.ndarray | None = None,
+        recall: Callable[[Manifest], Choice | None] = lambda _: None,
+    ) -> "RunData":
         """Follow the data's own splits. A run that `holds_out` validation images makes them, if there are none.
 
-        That is decided when a run begins, since a later `--val-data` must not change what it trains on.
+        That is decided when a run begins, since a later `--val-data` must not change what it trains on. The other
+        arguments are as in `DataRequest`.
         """
         settings = config.data
-        text = config.train.dataset_path
-        val_text = config.evaluation.dataset_path
-        files = open_files(text, settings, as_first_release)
-        train = splits.training_part(files)
-        is_one_dataset = validates_on_its_data(config) and not as_first_release
-        val_settings = settings if is_one_dataset else dataclasses.replace(settings, include=[])
+        channels = config.student.in_chans
+        masks = config.evaluation.masks_path
+        is_one_dataset = validates_on_its_data(config)
+        request = DataRequest(
+            config.train.dataset_path, settings, Purpose.RUN, channels, holds_out=holds_out, by_masks=bool(masks)
+        )
+        if is_one_dataset and holds_out:
+            request = dataclasses.replace(request, masks=masks)
+        else:
+            request = dataclasses.replace(request, val_data=config.evaluation.dataset_path, val_masks=masks)
+        choices = []
 
-        if config.evaluation.masks_path:
-            masked = open_masked(val_text, config.evaluation.masks_path, val_settings)
-            bank, queries = splits.split_in_two(masked.images, settings.val_fraction if is_one_dataset else 0.5, False)
-            if is_one_dataset:
-                train = splits.without(train, queries)
-            return cls(train, queries, bank, (masked.with_images(bank), masked.with_images(queries)))
-        if holds_out:
-            train, held_out = splits.split_in_two(files, settings.val_fraction)
-            if is_one_dataset or not val_text:
-                return cls(train, held_out)
-        if not val_text:
-            val = splits.validation_part(files) if train is not files else None
-            return cls(train, val if val and len(val.classes) > 1 else None)
+        def recall_once(manifest: Manifest) -> Choice | None:
+            choices.append(recall(manifest))
+            return choices[0]
 
-        val_files = open_files(val_text, val_settings, as_first_release)
-        val = splits.validation_part(val_files)
-        val_bank = splits.training_part(val_files)
-        return cls(train, val, val_bank) if val and val_bank is not val_files else cls(train, val or val_files)
+        manifest = read_manifest(dataclasses.replace(request, given=given, seen=seen, recall=recall_once))
+        trained_rows = _in_order_of(choices[0], manifest, np.flatnonzero(manifest.is_learned))
+        data = cls(manifest, trained_rows, manifest.images(trained_rows, settings, channels, "training"))
+        voters = manifest.is_in(Split.TRAIN, Role.VAL)
+        if masks:
+            masked = MaskedImages(manifest, settings, channels)
+            bank = masked.part(voters if request.val_data else manifest.is_learned, "training")
+            queries = masked.part(manifest.is_scored, manifest.scored_part)
+            return dataclasses.replace(data, val=queries.images, val_bank=bank.images, masked=(bank, queries))
 
-    def cut(self, config: Config) -> "RunData":
-        """Return the frames and the tiles of the files."""
+        images = functools.partial(manifest.images, settings=settings, channels=channels, is_scored=True)
+        scored_classes = set(manifest.labels[manifest.is_scored]) - {""}
+        is_settled = all(own.column != "label" or (request.val_data and not own.role) for own in manifest.questions)
+        if not manifest.is_scored.any() or not is_settled or (len(scored_classes) < 2 and not request.val_data):
+            return data
+        val = images(np.flatnonzero(manifest.is_scored), part=manifest.scored_part)
+        val_bank = images(np.flatnonzero(voters), part="training") if voters.any() else None
+        if val_bank is None and data.train.blank_tiles and set(val.classes) - set(data.train.classes):
+            val_bank = images(trained_rows, part="training")  # A class of blank tiles is not trained on, but votes.
+        return dataclasses.replace(data, val=val, val_bank=val_bank)
 
-        def images_in(files: Dataset) -> Dataset:
-            return cut_into_pieces(files, config.data, config.student.in_chans)
-
-        val = self.val and images_in(self.val)
-        val_bank = self.val_bank and images_in(self.val_bank)
-        masked = tuple(part.with_images(images) for part, images in zip(self.masked, (val_bank, val)) if images)
-        return RunData(images_in(self.train), val, val_bank, masked)
-
-    def describe(self, channels: int) -> dict[str, list[str]]:
-        """Return lines on what each dataset holds, by its role."""
+    def account(self, channels: int) -> Account:
+        """Return lines on the files, and on what each part holds."""
         datasets = {"Training data": self.train, "Validation data": self.val}
-        return {role: summary.describe(dataset, channels) for role, dataset in datasets.items() if dataset}
+        return account_of(self.manifest, {role: dataset for role, dataset in datasets.items() if dataset}, channels)
 
 
 def validates_on_its_data(config: Config) -> bool:
     """Return whether `--val-data` names the same dataset as `--data`."""
     val_text = config.evaluation.dataset_path
     return bool(val_text) and is_same_dataset(config.train.dataset_path, val_text)
+
+
+def _in_order_of(choice: Choice | None, manifest: Manifest, rows: np.ndarray) -> np.ndarray:
+    """A resumed run draws its files by their positions, so it keeps their order, however they are listed now."""
+    if choice is None or len(choice.trained) != len(rows):
+        return rows
+    by_name = {manifest.files.name(row): row for row in rows.tolist()}
+    return np.array([by_name[name] for name in choice.trained]) if by_name.keys() == set(choice.trained) else rows

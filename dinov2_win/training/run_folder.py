@@ -23,7 +23,8 @@ TENSORBOARD = "tensorboard"
 BEST_TEACHER = "best_teacher_checkpoint.pth"
 REPORT = "report.html"
 PICTURES = ".pictures"  # hidden, so that a dataset which contains the run does not take them in
-IMAGE_NAMES = ".image_names"
+MEMORY = ".image*"  # of the files that the run has trained on
+MANIFESTS = ("manifest.csv", "manifest.resolved.csv")
 START_AFRESH = ".start_afresh"  # there from the submission of a job with --no-resume until that has taken effect
 
 _MARKER_PREFIX = ".in-use-"
@@ -39,7 +40,7 @@ _WORK = (
     f"{TENSORBOARD}/events.*",
     REPORT,
     PICTURES,
-    IMAGE_NAMES,
+    MEMORY,
     "logs/log.txt*",
 )
 
@@ -101,7 +102,7 @@ def is_written_by_a_run(config_file: Path) -> bool:
 
 def _remove_leftovers(folder: Path) -> None:
     """Remove what a kill has left and nothing else would replace: its marker, and half-written files."""
-    written = (*_TEACHERS, *_CONFIG_FILES, METRICS, REPORT, IMAGE_NAMES, f"{PICTURES}/*")
+    written = (*_TEACHERS, *_CONFIG_FILES, METRICS, REPORT, MEMORY, *MANIFESTS, f"{PICTURES}/*")
     torn_files = (f"{pattern}.*.partial" for pattern in written)
     for path in _matching(folder, (f"{_MARKER_PREFIX}*", *torn_files)):
         with files.best_effort(f"remove {path}"):
@@ -119,7 +120,7 @@ def _set_aside(folder: Path, needed: Sequence[str]) -> None:
     if any(_would_move(files.full_path(weights), folder, present) for weights in needed if weights):
         raise UserError(f"The initial weights belong to the run in {folder}. Choose another --output-dir.")
     target = files.set_aside(folder, present)
-    for path in folder.glob("config*.yaml"):  # copied, since it may be the user's own
+    for path in _matching(folder, ("config*.yaml", *MANIFESTS)):  # copied, since they may be the user's own
         shutil.copy(path, target)
     log.info("The earlier run's work is now in %s.", target)
 

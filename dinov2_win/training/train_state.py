@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dinov2_win.config import Config
+from dinov2_win.config import Config, flatten
+from dinov2_win.config.inheritance import inherited_settings
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.distributed.dtensors import full_tensor, shard_like, to_local
@@ -18,7 +19,7 @@ from dinov2_win.errors import UserError
 from dinov2_win.method.base import Network, Role
 from dinov2_win.model.adapters import merge_dense_adapters
 from dinov2_win.training.train_step import TrainStep
-from dinov2_win.weights.backbone import RUN_ID, TRAINED_SIZE, BackboneWeights, Tensors
+from dinov2_win.weights.backbone import INHERITED, RUN_ID, TRAINED_SIZE, BackboneWeights, Tensors
 from dinov2_win.weights.writing import in_chunks
 
 
@@ -81,7 +82,7 @@ def gather_frozen_teacher(train_step: TrainStep) -> BackboneWeights:
 
 def describe_backbone(config: Config, tensors: Tensors, run_id: str) -> BackboneWeights:
     """Attach to a backbone's `tensors` what is needed to use them."""
-    notes: dict[str, Any] = {RUN_ID: run_id}
+    notes: dict[str, Any] = {RUN_ID: run_id, INHERITED: inherited_settings(flatten(config))}
     if config.crops.global_crops_size != config.architecture.image_size:
         notes[TRAINED_SIZE] = config.crops.global_crops_size
     return BackboneWeights(config.architecture, Preprocessing.from_config(config), tensors, notes)

@@ -7,7 +7,7 @@ from typing import Any
 
 from dinov2_win.data.corrupt_images import CorruptImageReport
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.system import drives, files, hardware, waiting
+from dinov2_win.system import drives, files, hardware, logs, waiting
 from dinov2_win.training import run_folder, train_state
 from dinov2_win.training.checkpointer import Checkpointer
 from dinov2_win.training.loss_scaler import Fp16Overflow
@@ -45,8 +45,10 @@ def train(dist_ctx: DistContext, request: TrainRequest) -> bool:
 
 
 def _start(dist_ctx: DistContext, request: TrainRequest, has_overflowed: bool = False) -> bool:
-    trainer = Trainer(dist_ctx, set_up_run(dist_ctx, request, has_overflowed))
-    with contextlib.closing(trainer.metrics):
+    with contextlib.ExitStack() as stack:
+        warnings = stack.enter_context(logs.collecting_warnings("data", "evaluation", "weights.lineage"))
+        trainer = Trainer(dist_ctx, set_up_run(dist_ctx, request, has_overflowed), warnings)
+        stack.enter_context(contextlib.closing(trainer.metrics))
         if request.eval_only:
             trainer.export_teacher(trainer.folder / "eval" / f"manual_{trainer.step}" / TEACHER_FILE)
             return True
@@ -56,7 +58,8 @@ def _start(dist_ctx: DistContext, request: TrainRequest, has_overflowed: bool = 
 class Trainer:
     """A run, fresh or resumed. All ranks make the same calls, and only the main rank touches the run's files."""
 
-    def __init__(self, dist_ctx: DistContext, setup: RunSetup) -> None:
+    def __init__(self, dist_ctx: DistContext, setup: RunSetup, warnings: list[str]) -> None:
+        """`warnings` gathers what bears on the run's scores, for its report."""
         config = setup.config
         self.dist_ctx = dist_ctx
         self.config = config
@@ -65,9 +68,9 @@ class Trainer:
         self.run_id = setup.run_id
         self.settings_record = setup.settings_record
         self.corrupt_images = CorruptImageReport(len(setup.data.train), config.data.max_damaged_fraction)
-        facts = setup.data_facts | {"Hardware": describe_hardware(dist_ctx)}
+        facts = setup.account | {"Hardware": describe_hardware(dist_ctx)}
         self.report = Report(
-            self.folder / run_folder.REPORT, self.folder / run_folder.PICTURES, config, self.dataset, facts
+            self.folder / run_folder.REPORT, self.folder / run_folder.PICTURES, config, self.dataset, facts, warnings
         )
         self.evaluator = OnlineEvaluator(dist_ctx, setup, self.report, self.corrupt_images)
 
@@ -82,7 +85,7 @@ class Trainer:
         self.evaluator.find_best_teacher()
         # Other validation images have no scores until a step is taken, so a new report would lack the verdict.
         saved_histories = setup.saved_values["histories"] if setup.saved_values else {}
-        self._has_new_history = bool(self.evaluator.state_dict().keys() - saved_histories.keys())
+        self._has_new_history = len(self.evaluator.state_dict()) > len(saved_histories)
         self._first_step = self.step
 
         self.checkpointer = Checkpointer(dist_ctx, self.folder / run_folder.CHECKPOINTS, config, self.step)
@@ -183,6 +186,7 @@ class Trainer:
         if not self.evaluator.is_due(self.step):
             return {}
         workers = self.train_step.plan.workers
+        self.evaluator.score_start(workers)
         if self.evaluator.lacks_frozen_teachers_score:
             self.evaluator.score_frozen_teacher(train_state.gather_frozen_teacher(self.train_step), workers)
         return self.evaluator.run(train_state.gather_teacher(self.train_step, self.run_id), self.step, workers)

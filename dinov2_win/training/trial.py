@@ -1,11 +1,11 @@
 """`train` without data: a few steps on the bundled images, to show what a model needs. Nothing is saved."""
 
+import dataclasses
 import logging
 import statistics
 
 from dinov2_win.config import ResolvedConfig, with_values
 from dinov2_win.data.corrupt_images import CorruptImageReport
-from dinov2_win.data.datasets.opening import open_dataset
 from dinov2_win.data.datasets.specs import BUNDLED_TRAIN
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.system import hardware
@@ -14,7 +14,6 @@ from dinov2_win.training.card_choice import LeftOpen
 from dinov2_win.training.new_run import resolve_new_run
 from dinov2_win.training.planner import Planner
 from dinov2_win.training.request import TrainRequest
-from dinov2_win.training.run_data import RunData
 from dinov2_win.training.step_runner import StepRunner
 from dinov2_win.training.train_step import TrainStep
 
@@ -28,8 +27,10 @@ _MAX_WORKERS = 4  # more would take longer to start than the trial lasts
 def run_trial(dist_ctx: DistContext, request: TrainRequest) -> None:
     """Do one rank's part of a trial, and report its speed and memory."""
     log.info("This is a trial on the bundled images, as no --data was given. Nothing is saved.")
-    dataset = open_dataset(BUNDLED_TRAIN)
-    full_config, tensors, frozen_teacher, _ = resolve_new_run(dist_ctx, request, RunData(dataset))
+    bundled = {"train.dataset_path": BUNDLED_TRAIN, "evaluation.dataset_path": "", "evaluation.masks_path": ""}
+    request = dataclasses.replace(request, config=with_values(request.config, bundled), given=frozenset())
+    full_config, tensors, frozen_teacher, data, *_ = resolve_new_run(dist_ctx, request)
+    dataset = data.train
     config = _with_one_micro_batch_each(dist_ctx, _with_few_workers(dist_ctx, full_config))
     left_open = LeftOpen.of(request.config)._replace(global_batch=True)  # Each rank takes one micro-batch.
     train_step = TrainStep(dist_ctx, config, Planner(dist_ctx, config, frozen_teacher).plan(left_open), frozen_teacher)

@@ -4,17 +4,15 @@ import dataclasses
 import logging
 from pathlib import Path
 
-import numpy as np
 from PIL import Image
 
 from dinov2_win.config.validation import check_image_settings, check_normalization_scale
 from dinov2_win.data.channel_statistics import measure_channel_statistics
 from dinov2_win.data.datasets.dataset import Dataset
-from dinov2_win.data.datasets.opening import open_files
-from dinov2_win.data.datasets.pieces import cut_into_pieces
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.features import FeatureExtractor, Resources
+from dinov2_win.evaluation.inputs import Inputs
 from dinov2_win.evaluation.setup import load_for_eval
 from dinov2_win.system import files
 from dinov2_win.visualization import feature_maps, samples
@@ -33,16 +31,7 @@ def write_picture(dist_ctx: DistContext, options: VisualizeOptions, path: Path) 
 
 
 def _open_images(options: VisualizeOptions, channels: int) -> Dataset:
-    """Open the dataset without the picture that is being drawn again, which may lie among its images."""
-    images = open_files(options.data, options.config.data)
-    output = files.full_path(options.output)
-    if output.exists():
-        paths = (images.source(index).path for index in range(len(images)))
-        is_output = np.array([path.endswith(output.name) and Path(path) == output for path in paths])
-        if is_output.all():
-            raise UserError(f"The output {output} is the dataset itself. Choose another name.")
-        images = images.select(~is_output)
-    return cut_into_pieces(images, options.config.data, channels)
+    return Inputs(options.data, options.config.data, channels, files.full_path(options.output)).images
 
 
 def _draw_crops(options: VisualizeOptions) -> Image.Image:

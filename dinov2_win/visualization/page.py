@@ -36,6 +36,7 @@ class Page:
     neighbors: dict[str, list[NeighborRow]] = field(default_factory=dict)
     pictures: dict[str, dict[str, str]] = field(default_factory=dict)  # by the heading of their section
     settings: str = ""
+    warnings: list[str] = field(default_factory=list)  # on whatever bears on the scores
 
     def render(self) -> str:
         """Return the HTML."""

@@ -40,13 +40,20 @@ class Report:
     """
 
     def __init__(
-        self, path: Path, store: Path, config: ResolvedConfig, data: Dataset, facts: dict[str, list[str]]
+        self,
+        path: Path,
+        store: Path,
+        config: ResolvedConfig,
+        data: Dataset,
+        facts: dict[str, list[str]],
+        warnings: list[str],
     ) -> None:
         self._path = path
         self._store = store
         self._config = config
         self._data = data
         self._facts = facts
+        self._warnings = warnings  # The list grows during the run.
 
     def draw(self, extractor: FeatureExtractor, bank: Shown, queries: Shown, at_start: bool) -> None:
         """Draw the pictures of the model in `extractor`, whose features `bank` and `queries` are."""
@@ -82,12 +89,11 @@ class Report:
             classes=classes,
             neighbors={caption: found for moment, caption in _MOMENTS.items() if (found := self._neighbors(moment))},
             pictures={
-                # The first release drew these without labels, and under this spelling.
-                "Nearest neighbours at the start": present({"neighbours_start": "Of each row's first image"}),
                 feature_maps.PCA_HEADING: present({f"pca_{moment}": caption for moment, caption in _MOMENTS.items()}),
                 "What training sees": present({"crops": "Global crops, the same with their masks, and local crops"}),
             },
             settings=dump_config(config),
+            warnings=self._warnings,
         )
         files.write_atomically(self._path, page.render())
 
@@ -122,7 +128,5 @@ def _series(rows: list[dict[str, float]], metric: str) -> list[Sequence[float]]:
 
 
 def _step_of(row: dict[str, float]) -> float:
-    """A row belongs after its step. The first release did not say that the first row's scores were taken before it."""
-    if "scored_step" in row:
-        return row["scored_step"]
-    return row["iteration"] + 1 if row["iteration"] else 0
+    """A row belongs after its step, unless its scores were taken before that."""
+    return row.get("scored_step", row["iteration"] + 1)

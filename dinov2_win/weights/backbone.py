@@ -11,12 +11,13 @@ from torch import Tensor
 from dinov2_win.config.validation import check_patch_multiple
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.errors import UserError
+from dinov2_win.migrations import WEIGHTS_VERSION
 from dinov2_win.model.architecture import Architecture
 from dinov2_win.model.vit import VisionTransformer, resize_positions
 
 METADATA_KEY = "dinov2_win"
-METADATA_VERSION = 1
 RUN_ID = "run_id"  # the note that all weights of one training run share
+INHERITED = "settings"  # the note with the settings that a run passes on
 TRAINED_SIZE = "trained_size"  # the note on the side of the training crops, if the position embedding covers another
 
 Tensors = dict[str, Tensor]
@@ -47,7 +48,7 @@ class BackboneWeights:
     def metadata(self) -> dict[str, Any]:
         """Return the description that is stored with the tensors."""
         metadata = {
-            "version": METADATA_VERSION,
+            "version": WEIGHTS_VERSION,
             "architecture": dataclasses.asdict(self.arch),
             "preprocessing": dataclasses.asdict(self.preprocessing),
         }

@@ -23,7 +23,8 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import safe_open
 
-from dinov2_win.errors import UserError, check_format_version
+from dinov2_win.errors import UserError
+from dinov2_win.migrations import CHECKPOINT_VERSION, upgrade_checkpoint
 from dinov2_win.system import drives, files, waiting
 
 if TYPE_CHECKING:
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
 MANIFEST = "checkpoint.json"
 FILE_BYTES = 256 << 20  # A new file begins past this size, which bounds the memory for saving and loading.
 
@@ -185,7 +185,7 @@ def _write_files(folder: Path, state: dict[str, Any], tensors: Iterable[tuple[st
         checksums[file_name] = hashlib.sha256(content).hexdigest()
         files.write_atomically(folder / file_name, content, files.A_MINUTE)
 
-    manifest = _encode_manifest({"version": VERSION, "state": state, "files": checksums})
+    manifest = _encode_manifest({"version": CHECKPOINT_VERSION, "state": state, "files": checksums})
     files.write_atomically(folder / MANIFEST, manifest, files.A_MINUTE)
 
 
@@ -252,8 +252,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     content = json.loads(encoded)["content"]
     if encoded != _encode_manifest(content):
         raise ValueError("its checksum does not match")
-    check_format_version(folder, content["version"], VERSION)
-    return content
+    return content | {"state": upgrade_checkpoint(folder, content["version"], content["state"])}
 
 
 def _file_checksum(path: Path) -> str:

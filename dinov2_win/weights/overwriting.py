@@ -94,7 +94,7 @@ def _texts_written_with(path: Path, export: BackboneWeights) -> dict[str, str]:
     if "files" in export.notes:
         return export.notes["files"]
 
-    # The first release's exports list no files, so those with the names that it wrote are taken for ours.
+    # If an export lists no files, those with the names that we write are taken for ours.
     tensors, metadata = read_tensor_file(path)  # `export` shows neither the file's layout nor who wrote it.
     if metadata is None:  # Another program wrote the weights.
         return {}

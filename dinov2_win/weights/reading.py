@@ -12,12 +12,13 @@ from torch import Tensor
 
 from dinov2_win.config import build_config, read_settings
 from dinov2_win.data.preprocessing import Preprocessing
-from dinov2_win.errors import UserError, check_format_version
+from dinov2_win.errors import UserError
+from dinov2_win.migrations import upgrade_weights
 from dinov2_win.model.adapters import merge_dense_adapters
 from dinov2_win.model.architecture import Architecture
 from dinov2_win.system import files
 from dinov2_win.weights import checkpoints, hf_layout, timm_layout
-from dinov2_win.weights.backbone import METADATA_VERSION, BackboneWeights, Tensors
+from dinov2_win.weights.backbone import BackboneWeights, Tensors
 from dinov2_win.weights.describing import check_limits, check_tensors_match_architecture, describe
 from dinov2_win.weights.locate import ARCH_OVERRIDE_KEYS, SHARD_INDEX_FILE, TEACHER_FILE, locate_weights, weights_files
 from dinov2_win.weights.tensor_files import DamagedWeights, TensorFile, read_tensor_file
@@ -131,7 +132,7 @@ def _extract_backbone_and_heads(stored: Tensors) -> tuple[Tensors, Tensors]:
 
 def from_metadata(path: Path, tensors: Tensors, metadata: dict[str, Any]) -> BackboneWeights:
     """Undo `BackboneWeights.metadata`, for a file of ours."""
-    check_format_version(path, metadata["version"], METADATA_VERSION)
+    metadata = upgrade_weights(path, metadata)
     arch = Architecture(**metadata["architecture"])
     check_limits(path, arch)
     return BackboneWeights(

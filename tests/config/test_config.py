@@ -20,7 +20,7 @@ from dinov2_win.config.validation import check_image_settings, check_normalizati
 from dinov2_win.data.preprocessing import Preprocessing
 from dinov2_win.errors import UserError
 
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
 
 
 @pytest.fixture

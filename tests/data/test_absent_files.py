@@ -14,7 +14,7 @@ from run_files import SAME_BATCH
 from dinov2_win.config.schema import Data
 from dinov2_win.data import formats, online_only
 from dinov2_win.data.availability import DataUnreachable
-from dinov2_win.data.datasets.opening import open_dataset
+from dinov2_win.data.manifest.reading import open_dataset
 from dinov2_win.data.source import UnreadableImage
 from dinov2_win.errors import UserError
 from dinov2_win.system import drives

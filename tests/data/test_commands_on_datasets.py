@@ -1,6 +1,5 @@
 """One description of a dataset serves every command, and a run on it resumes exactly."""
 
-import csv
 import json
 import shutil
 from pathlib import Path
@@ -8,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
-from data_files import write_dicom, write_images
+from data_files import read_table, write_dicom, write_images
 from helpers import ROOT, assert_identical, command_here, metrics, picture, train_here
 
+from dinov2_win.data.listing import reasons
 from dinov2_win.system import progress
 
 
@@ -58,7 +58,7 @@ def test_several_sources_with_tiles_and_frames_resume_exactly(photos, tmp_path):
 
     for output in ("tiles.csv", "tiles.npz"):
         command_here("embed", "--weights", "whole", "--data", "scene.tif", "--output", output, "data.tile_size=48")
-    rows = list(csv.DictReader(Path("tiles.csv").read_text("utf-8-sig").splitlines()))
+    rows = read_table("tiles.csv")
     with np.load("tiles.npz") as arrays:
         assert [(int(row["x"]), int(row["y"])) for row in rows] == list(zip(arrays["x"], arrays["y"]))
         assert (set(arrays["files"]), arrays["x"].tolist()) == ({"scene.tif"}, [0, 48, 52] * 2)
@@ -67,18 +67,7 @@ def test_several_sources_with_tiles_and_frames_resume_exactly(photos, tmp_path):
         np.testing.assert_allclose(np.load("last.npz")["features"][0], arrays["features"][-1], atol=1e-5)
 
 
-def test_where_we_split_training_leaves_the_validation_images_out(photos):
-    output = train_here(photos, "run", "--val-data", f"{photos}/", "--steps", 1)
-    assert "Holding out 6 of the 26 images" in output
-    assert "k-NN scores 6 validation images against 20 images" in output
-    assert "passes over its 20 images" in output
-    assert "Exact duplicates: none" in output
-    assert "20 training and 6 validation" in command_here(
-        "evaluate", "knn", "--weights", "run", "--data", photos, "--output-dir", "scores"
-    )
-
-
-def test_a_run_starts_with_what_it_found(photos, other_photos, monkeypatch):
+def test_a_run_starts_with_what_it_found_and_keeps_the_manifest(photos, other_photos, monkeypatch):
     monkeypatch.setattr(progress, "_FIRST_LINE_SECONDS", 0)
     shutil.copytree(photos, "data")
     shutil.copy("data/red/0.jpg", "data/red/copy.jpg")
@@ -88,15 +77,16 @@ def test_a_run_starts_with_what_it_found(photos, other_photos, monkeypatch):
     output = train_here("data", "run", "--val-data", other_photos, "--steps", 1, "evaluation.knn_every=0")
     for expected in (
         "Listing ",
-        "Training data: 29 images in",
-        "3 classes: blue 9, green 9, red 10. 1 images have no class.",
-        "from 20 x 10 to 48 x 40 pixels, typically 48 x 40; 28 8-bit color, 1 16-bit gray",
-        "Left out: 1 .txt files.",
-        "1 among the training images, such as red/0.jpg = red/copy.jpg; 1 across the splits",
-        "1 of the 12 validation images are also training images, such as blue/1.jpg = blue/leak.jpg",
+        "Training data: 28 images in",
+        "3 classes: blue 8, green 9, red 10. 1 image has no class.",
+        "from 20 x 10 to 48 x 40 pixels, typically 48 x 40; 27 8-bit color, 1 16-bit gray",
     ):
         assert expected in output
     assert "tile_size" not in output
+
+    rows = {Path(row["file"]).name: row for row in read_table("run/manifest.csv")}
+    assert (rows["leak.jpg"]["left_out"], rows["notes.txt"]["left_out"]) == (reasons.SHARES_GROUP, reasons.NOT_AN_IMAGE)
+    assert rows["copy.jpg"]["group"].endswith("data/red/0.jpg")
 
     picture(0, (3000, 2000)).save("scene.jpg")
     assert "data.tile_size=" in train_here("scene.jpg", "large", "--eval-only", "--init", "run")

@@ -14,9 +14,9 @@ from PIL import Image
 import dinov2_win
 from dinov2_win.data.corrupt_images import CorruptImageReport
 from dinov2_win.data.datasets.dataset import UNLABELED
-from dinov2_win.data.datasets.opening import open_dataset
 from dinov2_win.data.datasets.specs import Spec, parse_spec
 from dinov2_win.data.decoding import Decoding, decode
+from dinov2_win.data.manifest.reading import open_dataset
 from dinov2_win.errors import UserError
 from dinov2_win.system.files import full_path
 from dinov2_win.weights.reading import read_weights

@@ -1,15 +1,12 @@
-"""Splits, masks, filters, several sources and archives are understood as people mean them."""
+"""Splits, filters, several sources and archives are understood as people mean them."""
 
 import zipfile
 
 import numpy as np
 import pytest
-from data_files import contents, groups, opened, png, write_images, write_tar, write_zip
+from data_files import contents, described, opened, places, png, write_images, write_tar, write_zip
 from helpers import picture
 
-from dinov2_win.config.schema import Data
-from dinov2_win.data.datasets.opening import open_files
-from dinov2_win.data.datasets.splits import split_in_two
 from dinov2_win.data.decoding import Decoding, decode
 from dinov2_win.data.source import UnreadableImage
 from dinov2_win.errors import UserError
@@ -39,7 +36,7 @@ def test_splits_are_found_above_the_classes(names, expected, form, tmp_path):
     names = [f"{name}.png" for name in names.split()]
     write = {"zip": write_zip, "tar": write_tar}.get(form)
     source = write(tmp_path / f"data.{form}", pictures(names)) if write else write_images(tmp_path / "data", names)
-    assert ", ".join(f"{class_name} {split}" for class_name, split in groups(source)) == expected
+    assert ", ".join(f"{class_name} {split}" for class_name, split in places(source)) == expected
 
 
 def test_one_labeled_folder_is_split_by_class_whatever_its_form(tmp_path):
@@ -54,37 +51,12 @@ def test_one_labeled_folder_is_split_by_class_whatever_its_form(tmp_path):
 
     held_out = []
     for source in (folder, flat / "labels.csv", write_zip(tmp_path / "a.zip", pictures(names))):
-        train, val = split_in_two(open_files(str(source), Data()), 0.2)
+        manifest = described(source)
+        train, val = (manifest.whole_files(np.flatnonzero(own)) for own in (manifest.is_learned, manifest.is_scored))
         assert np.bincount(val.labels(train.classes), minlength=4).tolist() == [4, 1, 1, 0]
         assert len({*train.names(), *val.names()}) == len(names) == len(train) + len(val)
         held_out.append({name.rpartition("/")[2] for name in val.names()})
     assert held_out[0] == held_out[1] == held_out[2]
-
-
-@pytest.mark.parametrize(
-    ("image", "mask"),
-    [
-        ("train/images/7.jpg", "train/masks/7.png"),
-        ("images/train/7.jpg", "annotations/train/7_mask.png"),
-        ("JPEGImages/7.jpg", "SegmentationClass/7.png"),
-        ("train_images/7.tif", "train_labels/7.tif"),
-        ("images/7.jpg", "masks/7.jpg"),
-        ("good/crack/7.png", "ground_truth/crack/7_mask.png"),
-        ("7.png", "7_mask.png"),
-        ("7_sat.jpg", "7-GT.png"),
-        ("7.jpg", "7.seg.png"),
-    ],
-)
-def test_masks_are_not_trained_on(image, mask, tmp_path, printed):
-    write_images(tmp_path, [image, mask])
-    assert list(opened(tmp_path).names()) == [image]
-    assert "1 masks beside its images" in printed()
-    assert len(opened(tmp_path, skip_masks=False)) == 2
-
-
-def test_classes_that_are_named_like_masks_stay(tmp_path):
-    write_images(tmp_path, ["mask/1.png", "with_mask/1.png", "without_mask/1.png", "zorro/a_mask.png"])
-    assert len(opened(tmp_path)) == 4
 
 
 @pytest.mark.parametrize(
@@ -117,7 +89,6 @@ def test_sources_are_joined_and_their_classes_matched_by_name(tmp_path):
         ("photos/cat/1.png", "cat"),
         ("photos (2)/cat/1.png", "cat"),
         ("photos (2)/dog/1.png", "dog"),
-        ("1.png/1.png", None),
     ]
 
 
@@ -135,13 +106,13 @@ def test_sources_are_joined_and_their_classes_matched_by_name(tmp_path):
 def test_archives_have_the_classes_that_folders_would(shards, expected, tmp_path):
     for name, members in shards.items():
         (write_zip if name.endswith("zip") else write_tar)(tmp_path / "data" / name, pictures(members.split()))
-    assert [class_name for class_name, _ in groups(tmp_path / "data")] == expected
+    assert [class_name for class_name, _ in places(tmp_path / "data")] == expected
 
 
 def test_archives_may_be_the_splits(tmp_path):
     for split in ("train", "val"):
         write_zip(tmp_path / "data" / f"pets-{split}-000.zip", pictures([f"{split}/cat/0.png", f"{split}/dog/0.png"]))
-    assert groups(tmp_path / "data") == [("cat", "train"), ("dog", "train"), ("cat", "val"), ("dog", "val")]
+    assert places(tmp_path / "data") == [("cat", "train"), ("dog", "train"), ("cat", "val"), ("dog", "val")]
 
 
 @pytest.mark.windows
@@ -181,6 +152,15 @@ def test_damage_in_a_tar_is_reported_at_every_use(tmp_path, printed):
         with pytest.raises(UserError, match=r"is damaged, which hides 7\d%"):
             opened(path)
     assert len(opened(path, max_damaged_fraction=1)) == 5
+
+
+def test_a_zeroed_header_is_not_the_end_of_a_tar(tmp_path):
+    path = write_tar(tmp_path / "a.tar", pictures(f"{number}.png" for number in range(20)))
+    whole = path.read_bytes()
+    header = opened(path).source(5).offset - 512
+    path.write_bytes(whole[:header] + bytes(1024) + whole[header + 1024 :])
+    with pytest.raises(UserError, match="is damaged"):
+        opened(path)
 
 
 def test_whatever_pillow_reads_is_read_and_other_images_are_counted(tmp_path, printed):

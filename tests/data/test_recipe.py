@@ -10,7 +10,7 @@ import torch
 from helpers import tiny_config
 
 from dinov2_win.data import loader
-from dinov2_win.data.datasets.opening import open_dataset
+from dinov2_win.data.manifest.reading import open_dataset
 
 IMAGES = 4000
 

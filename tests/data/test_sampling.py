@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dinov2_win.config.schema import Ibot
-from dinov2_win.data.datasets.opening import open_dataset
 from dinov2_win.data.loader import Loader
+from dinov2_win.data.manifest.reading import open_dataset
 from dinov2_win.data.masks import draw_masks
 from dinov2_win.data.sampler import Purpose, Sampler, random_stream
 

@@ -1,8 +1,8 @@
 """Tiles of large images, no-data values, microscopy stacks and DICOM."""
 
-import importlib.util
 import tracemalloc
 
+import imagecodecs
 import numpy as np
 import pydicom
 import pytest
@@ -13,6 +13,7 @@ from PIL import Image
 from dinov2_win.data import decoding
 from dinov2_win.data.datasets import pieces
 from dinov2_win.data.decoding import Decoding, decode
+from dinov2_win.data.listing import file_types
 from dinov2_win.data.source import Source, UnreadableImage
 from dinov2_win.errors import UserError
 
@@ -124,7 +125,7 @@ def test_blank_and_no_data_tiles_are_left_out_and_the_others_share_one_stretch(t
     assert list(dataset.names()) == [f"a.tif#x={x},y={y}" for x, y in [(64, 0), (0, 32), (32, 32), (64, 32)]] + [
         "small.png#x=0,y=0"
     ]
-    assert dataset.left_out["blank or no-data tiles"] == 2
+    assert dataset.blank_tiles == 2
     bottom = np.hstack([decode(dataset.source(index), Decoding()) for index in (1, 2, 3)])
     assert np.abs(bottom[..., 0] - np.linspace(0, 255, 96)).max() <= 1
     assert len(opened(tmp_path, tile_size=32, min_tile_contrast=0)) == 6
@@ -198,6 +199,74 @@ def test_dicom_frames_count_as_images(tmp_path):
 
 def test_without_pydicom_the_message_says_how_to_get_it(tmp_path, monkeypatch):
     write_dicom(tmp_path / "IM0001", SCENE, "RGB")
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(file_types, "_has_pydicom", lambda: False)
     with pytest.raises(UserError, match="pip install pydicom"):
         opened(tmp_path)
+
+
+def lookup_table(values, bits):
+    table = pydicom.Dataset()
+    table.LUTDescriptor = [len(values), 0, bits]
+    table.add_new("LUTData", "OW", values.astype("<u2").tobytes())
+    return [table]
+
+
+LEVELS = np.arange(4096, dtype="u2").reshape(64, 64)
+WINDOW = {"WindowCenter": 2048, "WindowWidth": 1500}
+
+
+@pytest.mark.parametrize(
+    ("values", "tags", "expected"),
+    [
+        (LEVELS, WINDOW | {"VOILUTFunction": "SIGMOID"}, 255 / (1 + np.exp(-4 * (LEVELS - 2048.0) / 1500))),
+        (LEVELS, {"VOILUTSequence": lookup_table(LEVELS.ravel() ** 0.5 * 64, 12)}, (LEVELS / 4095) ** 0.5 * 255),
+        (LEVELS, {"VOILUTSequence": lookup_table(LEVELS.ravel() // 16, 8)}, LEVELS // 16),
+        ((LEVELS // 64).astype("u1"), {"BitsStored": 6, "HighBit": 5}, LEVELS // 64 / 63 * 255),
+    ],
+    ids=["sigmoid", "table", "table of 8 bits", "6 bits"],
+)
+def test_dicom_looks_as_in_a_viewer(values, tags, expected, tmp_path):
+    assert np.abs(read(write_dicom(tmp_path / "a.dcm", values, **tags))[..., 0] - expected).max() <= 1.5
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+def test_a_dicom_palette_of_4096_colors(bits, tmp_path):
+    ramp = (LEVELS.ravel() << 4 >> (16 - bits)).astype(f"<u{bits // 8}")
+    tags = {}
+    for color, entries in {"Red": ramp, "Green": ramp[::-1], "Blue": 0 * ramp}.items():
+        tags[f"{color}PaletteColorLookupTableDescriptor"] = [4096, 0, bits]
+        tags[f"{color}PaletteColorLookupTableData"] = entries.tobytes()
+    pixels = read(write_dicom(tmp_path / "a.dcm", LEVELS, "PALETTE COLOR", **tags))
+    assert np.abs(pixels - np.dstack([LEVELS // 16, 255 - LEVELS // 16, 0 * LEVELS])).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("syntax", "encode"),
+    [
+        (pydicom.uid.JPEGLosslessSV1, lambda values: imagecodecs.jpeg8_encode(values, lossless=True, bitspersample=12)),
+        (pydicom.uid.JPEGLSLossless, imagecodecs.jpegls_encode),
+        (pydicom.uid.JPEGExtended12Bit, lambda values: imagecodecs.jpeg8_encode(values, 100, bitspersample=12)),
+    ],
+    ids=["JPEG Lossless", "JPEG-LS", "12-bit JPEG"],
+)
+def test_compressed_dicom_reads_as_plain_dicom_does(syntax, encode, tmp_path):
+    plain = write_dicom(tmp_path / "plain.dcm", LEVELS, BitsStored=12, HighBit=11, **WINDOW)
+    dataset = pydicom.dcmread(plain)
+    dataset.file_meta.TransferSyntaxUID = syntax
+    dataset.PixelData = pydicom.encaps.encapsulate([bytes(encode(LEVELS))])
+    dataset.save_as(tmp_path / "packed.dcm")
+    assert np.abs(read(tmp_path / "packed.dcm") - read(plain)).max() <= 1
+
+
+def test_a_false_number_of_frames_is_refused(tmp_path):
+    path = write_dicom(tmp_path / "a.dcm", LEVELS, NumberOfFrames=100_000)
+    assert len(opened(path)) == 1
+    with pytest.raises(UnreadableImage, match="claims 100,000 frames"):
+        read(path)
+
+
+def test_a_stacks_slices_count_as_images(tmp_path):
+    slices = np.arange(20, dtype="u1").repeat(64).reshape(20, 8, 8)
+    tifffile.imwrite(tmp_path / "a.tif", slices, imagej=True, metadata={"axes": "ZYX"})
+    assert [pixels.max() for pixels in all_tiles(opened(tmp_path)).values()] == list(range(20))
+    assert len(opened(tmp_path, stack_slices=False)) == 1

@@ -1,9 +1,10 @@
 """A table reads the same however it was saved, and a bad one is refused with its line."""
 
+import openpyxl
 import pytest
 from data_files import contents, opened, write_images
 
-from dinov2_win.data.datasets import tables
+from dinov2_win.data.manifest.tables import rows
 from dinov2_win.errors import UserError
 
 EXPECTED = [("a.png", "chat, gris", "train"), ("b c.png", "Möwe", "val"), ("d.jpg", "Möwe", "test")]
@@ -56,7 +57,10 @@ def test_columns_are_found_by_content_or_by_the_users_names(table):
     assert contents(table("Datei;Klasse\na;x\nd;y\n")) == expected
     unusual = table("Nr,Bild,Art,Ort\n1,a,x,Bonn\n2,d,y,Ulm\n")
     assert contents(unusual, file_column="bild", label_column="Art") == expected
-    assert opened(unusual).classes == []
+    assert contents(unusual, file_column="2", label_column="3") == expected
+    with pytest.raises(UserError, match=r"3 Art \(x, y\); 4 Ort \(Bonn, Ulm\)"):
+        contents(unusual)
+    assert len(opened(unusual)) == 2  # Where no label is needed, nothing is asked.
     assert opened(table(PLAIN), label_column="none").classes == []
     for text in (
         ",photo,grade\n0,a.png,x\n1,d.jpg,y\n",
@@ -115,8 +119,8 @@ def test_missing_files_are_counted_and_named(table, printed):
     [
         ("", {}, "is empty"),
         ("file,label\n", {}, "line 2: there are no rows"),
-        ("size,weight\n1,2\n", {}, "line 1: there is no column of files among: size, weight"),
-        (PLAIN, {"label_column": "kind"}, "line 1: there is no column kind"),
+        ("size,weight\n1,2\n", {}, "no column of files among: 1 .size, 1.; 2 .weight"),
+        (PLAIN, {"label_column": "kind"}, "no column kind. It has: 1 file"),
         (PLAIN + "a.png,dog,train\n", {}, "line 5: a.png is labeled 'dog' here"),
         (PLAIN + "d.jpg,Möwe,val\n", {}, "line 5: d.jpg is in another split"),
         (PLAIN.replace("test", "fold 3"), {}, "line 4: the split is 'fold 3'"),
@@ -124,22 +128,21 @@ def test_missing_files_are_counted_and_named(table, printed):
         (PLAIN.replace('gris"', "gris"), {}, "line 3: .* quote left open"),
         (PLAIN + ",dog,train\n", {}, "line 5: it names no file"),
         ("file,label\nx.png,a\ny.png,b\n", {}, r"None of the 2 files .* x.png \(line 2\)"),
-        pytest.param(PLAIN + "x" * 200_000, {}, "line 5: this is not a row", id="huge cell"),
     ],
 )
 def test_a_bad_table_is_refused_with_its_line(table, text, settings, message):
     with pytest.raises(UserError, match=message):
-        opened(table(text), **settings)
+        contents(table(text), **settings)
 
 
 def test_tables_past_the_limits_are_refused_unread(table):
     with pytest.raises(UserError, match="the limit is 5,000,000"):
-        opened(table("a\n" * (tables.MAX_ROWS + 2)))
+        opened(table("a\n" * (rows.MAX_ROWS + 2)))
     with table("").open("wb") as file:
-        file.truncate(tables.MAX_BYTES + 1)
+        file.truncate(rows.MAX_BYTES + 1)
     with pytest.raises(UserError, match="larger than 512 MiB"):
         opened(file.name)
-    with pytest.raises(UserError, match="Save it as CSV"):
+    with pytest.raises(UserError, match="as a spreadsheet"):
         opened(table("", name="labels.xlsx"))
 
 
@@ -152,3 +155,55 @@ def test_a_column_of_truth_values_marks_the_validation_images(table, yes, no):
 def test_labels_that_differ_only_in_case_are_pointed_out(table, printed):
     assert opened(table("file,label\na.png,Cat\nd.jpg,cat\n")).classes == ["Cat", "cat"]
     assert "two classes: Cat and cat" in printed()
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        ("image,cat,dog\na,1.0,0.0\nb c,0.0,1.0\nd,1.0,0.0\n", ["cat", "dog", "cat"]),
+        ("filename, cat, dog\na.png, 1, 0\nb c.png, 0, 1\nd.jpg, 1, 0\n", ["cat", "dog", "cat"]),
+        ("a.png Alpha Two\nb c.png Alpha\nd.jpg Beta\n", ["Alpha Two", "Alpha", "Beta"]),
+        ("1 a.png x\n2 b c.png y\n3 d.jpg x\n", ["x", "y", "x"]),
+        ("file,label\na.png,1\nb c.png,1.0\nd.jpg,NA\n", ["1", "1", None]),
+        ("file,label\na.png,猫\nb c.png,狗\nd.jpg,猫\n", ["猫", "狗", "猫"]),
+        pytest.param(f"file,label,outline\na.png,x,{'7 ' * 99_999}\nb c.png,y,\nd.jpg,x,\n", list("xyx"), id="huge"),
+    ],
+)
+def test_labels_as_people_write_them(table, text, labels):
+    assert [label for _, label, _ in contents(table(text))] == labels
+
+
+@pytest.mark.parametrize(
+    ("values", "content"), [(["0.5", "1.25", "3.5"], "measured numbers"), (["x|y", "x", "y"], "lists of tags")]
+)
+def test_what_is_not_a_class_is_named(table, values, content):
+    rows = [f"{name},{value}" for name, value in zip(["a", "b c", "d"], values)]
+    with pytest.raises(UserError, match=content):
+        contents(table("\n".join(["file,label", *rows])))
+
+
+def test_a_workbook_is_read_from_the_sheet_that_names_files(tmp_path):
+    write_images(tmp_path, ["001.jpg", "002.jpg", "003.jpg"])
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["About this study"])
+    sheet = workbook.create_sheet()
+    for row in (["id", "grade"], [1, 3], [2, 4.0], [3]):
+        sheet.append(row)
+    sheet.merge_cells("B3:B4")
+    workbook.save("labels.xlsx")
+    assert contents("labels.xlsx") == [("001.jpg", "3", "none"), ("002.jpg", "4", "none"), ("003.jpg", "4", "none")]
+
+
+def test_a_numbered_split_is_refused_until_its_meaning_is_given(table):
+    path = table("file,label,split\na.png,x,0\nd.jpg,y,1\n")
+    with pytest.raises(UserError, match="--split-column split=1"):
+        contents(path)
+    assert contents(path, split_column="split=1") == [("a.png", "x", "train"), ("d.jpg", "y", "val")]
+
+
+def test_folders_give_no_labels_while_a_column_could(table, tmp_path):
+    write_images(tmp_path, ["monday/1.png", "friday/2.png"])
+    path = table("file,finding,operator\nmonday/1.png,x,Ann\nfriday/2.png,y,Bo\n")
+    with pytest.raises(UserError, match="2 finding"):
+        contents(path)
+    assert [label for _, label, _ in contents(path, label_column="folders")] == ["friday", "monday"]

@@ -15,6 +15,7 @@ import dinov2_win
 from dinov2_win import evaluate, train
 from dinov2_win.cli import launching
 from dinov2_win.config import build_config
+from dinov2_win.config.schema import Data
 from dinov2_win.distributed import connect, rendezvous
 from dinov2_win.distributed.backend import process_group
 from dinov2_win.distributed.placement import Connection, Placement, TcpAddress
@@ -73,20 +74,20 @@ def test_exclude_filters_files_without_slurm_and_so_gets_no_warning(printed):
 
 
 @pytest.mark.parametrize(
-    ("excluded", "machines"), [([], None), (["*.png", "scans/old"], None), (["n1", "*.png", "n[2-4]"], "n1,n[2-4]")]
+    ("excluded", "machines"), [([], None), (["*.png", "red"], None), (["n1", "*.png", "n[2-4]"], "n1,n[2-4]")]
 )
-def test_slurm_avoids_the_excluded_names_that_can_be_machines(excluded, machines, monkeypatch, tmp_path):
+def test_slurm_avoids_the_excluded_names_that_match_no_file(excluded, machines, photos, monkeypatch, tmp_path):
     requests = []
     monkeypatch.setattr(launching.slurm, "submit", lambda name, words, request, folder: requests.append(request))
     words = ["--slurm", *(f"--exclude={value}" for value in excluded)]
-    launching.submit("train", words, train.build_parser().parse_args(words), tmp_path)
+    launching.submit("train", words, train.build_parser().parse_args(words), tmp_path, [str(photos)], Data())
     assert [request.exclude for request in requests] == [machines]
 
 
 def test_submitting_refuses_them_too(tmp_path):
     words = "knn --weights w --train-data a --val-data b --output-dir out --slurm --nnodes 2".split()  # noqa: SIM905
     with pytest.raises(UserError, match="as --nodes"):
-        launching.submit("evaluate", words, evaluate.build_parser().parse_intermixed_args(words), tmp_path)
+        launching.submit("evaluate", words, evaluate.build_parser().parse_intermixed_args(words), tmp_path, [], Data())
 
 
 @pytest.mark.parametrize(

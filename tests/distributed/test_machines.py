@@ -46,14 +46,18 @@ def test_unequal_nodes_wait_for_each_other_and_match_one_process(photos, finishe
     assert [path.name for path in Path("node1").iterdir()] == ["logs"]
 
 
-def test_nodes_that_differ_are_refused(photos, other_photos, tmp_path):
+@pytest.mark.parametrize(
+    ("settings", "difference"),
+    [((), "--data: 26 images"), (("optim.base_lr=0.5",), "optim.base_lr: 0.02 on rank 0, 0.5 on rank 1")],
+    ids=["images", "settings"],
+)
+def test_nodes_that_differ_are_refused(settings, difference, photos, other_photos, tmp_path):
     url = (tmp_path / "meeting").as_uri()
     with background(node(0, url, photos), "output") as first:
-        output = run(node(1, url, other_photos, "optim.base_lr=0.5"), status=2)
+        output = run(node(1, url, other_photos, *settings), status=2)
         assert first.wait(120) == 2
     for said in (output, text("output")):
-        assert "--data: 26 images" in said
-        assert "optim.base_lr: 0.02 on rank 0, 0.5 on rank 1" in said
+        assert difference in said
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """The classifiers, the metrics and the central crop, each against an independent implementation or a worked example."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -21,6 +23,11 @@ from dinov2_win.evaluation.options import LinearOptions
 from dinov2_win.evaluation.predictors import KnnPredictor
 
 
+def independent(count):
+    """Stand in for a dataset in which each image is a group."""
+    return SimpleNamespace(groups=np.arange(count), class_titles={})
+
+
 def overlapping_clusters(count, seed):
     """Return features [count, 8] and their labels, of six classes."""
     rng = np.random.default_rng(seed)
@@ -34,7 +41,7 @@ def test_knn_agrees_with_scikit_learn(k, monkeypatch):
     monkeypatch.setattr(neighbors, "_BANK_ROWS_PER_PRODUCT", 70)  # The bank then has several parts.
     bank, bank_labels = overlapping_clusters(300, seed=0)
     queries, query_labels = overlapping_clusters(200, seed=1)
-    val = LabeledDataset(dataset=None, classes=list("abcdef"), labels=query_labels.numpy()[:, None])
+    val = LabeledDataset(dataset=independent(200), classes=list("abcdef"), labels=query_labels.numpy()[:, None])
 
     query_features = Features(queries, indices=np.arange(200), digests=torch.arange(1, 201))
     predictor = KnnPredictor(bank, bank_labels, torch.zeros_like(bank_labels), k, temperature=0.07)
@@ -113,7 +120,7 @@ def test_accuracy_is_averaged_over_images_or_over_classes(metric, top1):
     # The three images of class a are right at once. The one of class b is right only at the second guess.
     labels = np.array([[0], [0], [0], [1]])
     predictions = torch.tensor([[0, 1], [0, 1], [0, 2], [2, 1]])
-    labeled = LabeledDataset(dataset=None, classes=list("abc"), labels=labels, metric=metric)
+    labeled = LabeledDataset(dataset=independent(4), classes=list("abcdef"), labels=labels, metric=metric)
 
     score = labeled.outcome(predictions, indices=np.arange(4)).as_results()
 

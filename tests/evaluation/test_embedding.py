@@ -13,7 +13,7 @@ from PIL import Image
 from torchvision import transforms
 
 import dinov2_win
-from dinov2_win.data.datasets.opening import open_dataset
+from dinov2_win.data.manifest.reading import open_dataset
 from dinov2_win.data.preprocessing import Preprocessing
 
 ON_CPU = ("--device", "cpu")

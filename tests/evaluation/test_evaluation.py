@@ -70,7 +70,7 @@ def test_two_classes_and_seven_images_are_enough(options, evaluate, tmp_path):
     result = evaluate(*options, train=train, val=val)
 
     assert result["top1"] == 100
-    assert result["top5"] == 100
+    assert result["top5"] is None
     assert result["per_class"] == {"red": 100}
 
 
@@ -117,7 +117,7 @@ def test_the_probe_exchanges_corrupt_images_only_when_a_batch_has_one(evaluate, 
     one_pass = ("--epochs", 1, "--epoch-length", 9, "--batch-size", 3)
     evaluate("linear", *one_pass, train=photos_with_a_corrupt_one)
 
-    assert exchanged == [0, 1, 1]  # for the validation set, one of the nine steps, and the neighbors in the report
+    assert exchanged == [0, 0, 1, 1]  # for the validation set, those to choose on, one step, and the report's neighbors
 
 
 def test_the_probe_resumes_exactly_and_scores_test_sets(evaluate, other_photos, monkeypatch):
@@ -132,7 +132,7 @@ def test_the_probe_resumes_exactly_and_scores_test_sets(evaluate, other_photos, 
     def interrupt_the_seventh_step(self, *arguments):
         nonlocal steps_begun
         steps_begun += 1
-        if steps_begun == 7:
+        if steps_begun == 13:  # Each step trains two grids, one of which is only for the choice.
             raise KeyboardInterrupt
         train_step(self, *arguments)
 
@@ -141,5 +141,5 @@ def test_the_probe_resumes_exactly_and_scores_test_sets(evaluate, other_photos, 
     assert "unfinished probe" in evaluate("linear", *options, "--epochs", 9, status=2)
 
     assert evaluate("linear", *options) == expected
-    assert steps_begun == 7 + 8  # The first epoch, of four steps, was saved.
+    assert steps_begun == 13 + 16  # The first epoch, of four steps, was saved.
     torch.testing.assert_close(saved_classifiers("whole"), saved_classifiers("out"), atol=0, rtol=0)

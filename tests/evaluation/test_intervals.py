@@ -27,7 +27,7 @@ def pixel_counts(rng, images, skill=0.8):
 
 
 def segmentation(counts):
-    return Segmentation(["a", "b"], np.arange(len(counts)), counts, np.zeros((2, 2)))
+    return Segmentation(["a", "b"], np.arange(len(counts)), np.arange(len(counts)), counts, np.zeros((2, 2)))
 
 
 @pytest.mark.parametrize(("hits", "count"), [(0, 7), (231, 300), (50, 50), (1790, 2000)])
@@ -94,3 +94,16 @@ def test_with_few_masks_noise_is_seldom_called_real(images, monkeypatch):
     assert (
         coverage(0, lambda rng: Gain.of(*(segmentation(pixel_counts(rng, images)) for _ in "ab")).interval, 200) >= 0.92
     )
+
+
+@pytest.mark.parametrize("sizes", [[30] * 20, [5] * 60, [1, 2, 3, 4, 20] * 10], ids=["scans", "subjects", "uneven"])
+def test_with_groups_about_one_verdict_in_twenty_calls_noise_real(sizes):
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+
+    def correct(rng):
+        """A model is mostly right or mostly wrong on a whole group."""
+        return rng.random(len(groups)) < rng.beta(0.3, 0.3, len(sizes))[groups]
+
+    assert 0.93 <= coverage(0, lambda rng: gain_interval(correct(rng), correct(rng), groups=groups), 1000) <= 0.975
+    assert 0.93 <= coverage(50, lambda rng: accuracy_interval(correct(rng), groups=groups), 1000) <= 0.99
+    assert coverage(0, lambda rng: gain_interval(correct(rng), correct(rng)), 200) < 0.8

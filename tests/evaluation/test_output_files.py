@@ -99,9 +99,10 @@ def test_each_image_gets_a_mask_of_its_own_and_masks_are_never_segmented(segment
 def test_an_evaluation_among_its_images_does_not_score_its_own_masks(finished_run):
     root = write_scenes(Path("data"), counts=(3, 2))
     segment(finished_run, root, "data/scores")
-    first = contents("data/scores")
+    first = json.loads(contents("data/scores")["results.json"])
     assert "Warning" not in segment(finished_run, root, "data/scores")
-    assert contents("data/scores")["results.json"] == first["results.json"]
+    second = json.loads(contents("data/scores")["results.json"])
+    assert second | {"account": None} == first | {"account": None}
 
 
 @pytest.mark.parametrize("name", ["labels.csv", "labels.npz", "photo.jpg", "photo.png", "mine.json"])

@@ -1,6 +1,5 @@
 """Scores come with their evidence, and an evaluation's folder is a model that reproduces them."""
 
-import csv
 import json
 import shutil
 from pathlib import Path
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
+from data_files import read_table
 from helpers import command_here, command_on_ranks, metrics, picture, train_here
 from PIL import Image
 
@@ -30,10 +30,6 @@ def evaluate(protocol, weights, train, val, *options, folder="out"):
     data = ("--train-data", train, "--val-data", val, "--output-dir", folder, "--device", "cpu")
     output = command_here("evaluate", *protocol, "--weights", weights, *data, *options)
     return json.loads(Path(folder, "results.json").read_text()), output
-
-
-def read_table(path):
-    return list(csv.DictReader(Path(path).read_text("utf-8-sig").splitlines()))
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS, ids=lambda words: words[0])
@@ -79,17 +75,15 @@ def test_a_baseline_is_scored_on_the_same_images_at_the_same_size(finished_run, 
         assert "within noise" in output
 
 
-def test_a_query_never_finds_its_own_copy(finished_run):
+def test_a_query_never_finds_its_own_pixels_in_another_format(finished_run):
     data = noise_classes("data", {"a": 10, "b": 10}, seed=0)
-    results, output = evaluate(["knn"], finished_run, data, data, "--temperature", 1e-5)
+    shutil.copytree(data, "again")
+    for path in list(Path("again").rglob("*.png")):
+        Image.open(path).save(path.with_suffix(".bmp"))
+        path.unlink()
+    results, _ = evaluate(["knn"], finished_run, data, "again", "--temperature", 1e-5)
     assert results["top1"] < 90
-    assert "20 of the 20 validation images are in the k-NN bank too" in output
-    shutil.copytree("data/b", "renamed/x")
-    np.save("mapping.npy", [1])
-    assert (
-        "10 of the 10 validation images are in the k-NN"
-        in evaluate(["knn"], finished_run, data, "renamed", "--val-class-mapping-fpath", "mapping.npy")[1]
-    )
+    assert any("20 of the 20 validation images are in the k-NN bank too" in own for own in results["warnings"])
 
 
 def test_a_baseline_sees_deep_images_as_the_model_does(finished_run):
@@ -109,14 +103,15 @@ def test_predict_cuts_the_tiles_that_the_evaluation_did(finished_run):
     Image.new("RGB", (48, 40)).save("data/a/blank.png")
     results, _ = evaluate(["knn"], finished_run, data, data, "data.tile_size=24", "data.min_tile_contrast=0")
     command_here("predict", "--model", "out", "--data", data, "--output", "tiles.csv")
-    assert len(read_table("tiles.csv")) == results["images"] == 28
+    assert len(read_table("tiles.csv")) == 28
+    assert results["images"] == 8
 
 
 def test_a_class_without_a_vote_is_not_among_the_top_five(finished_run):
-    for number, name in enumerate("abcdefg"):  # Each validation image is a copy of the next class's.
+    for number, name in enumerate("abcdefg"):  # Each validation image is like the next class's.
         for split, seed in (("train", number), ("val", (number + 1) % 7)):
             Path(split, name).mkdir(parents=True)
-            picture(seed).save(Path(split, name, "0.png"))
+            picture(seed, tint=(len(split), 0, 0)).save(Path(split, name, "0.png"))
     results, _ = evaluate(["knn"], finished_run, "train", "val", "--nb-knn", 1)
     assert (results["k"]["1"]["top1"], results["k"]["1"]["top5"]) == (0, 0)
 

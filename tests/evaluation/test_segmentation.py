@@ -6,14 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from data_files import MASK_COLORS, scene, write_scenes
+from data_files import MASK_COLORS, described, scene, write_scenes
 from helpers import command_here, command_on_ranks, metrics, train_here
 from PIL import Image
 from sklearn.metrics import jaccard_score
 
 from dinov2_win.config.schema import Data
-from dinov2_win.data.datasets.masked import open_masked
-from dinov2_win.data.label_masks import IGNORED, read_legend, read_mask
+from dinov2_win.data.label_masks import IGNORED, read_mask
+from dinov2_win.data.legends import read_legend
+from dinov2_win.data.manifest.masked_images import MaskedImages
 from dinov2_win.data.source import Source
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.segmentation.segmenters import window_starts
@@ -108,10 +109,11 @@ def test_255_is_ignored_unless_it_is_white(values, settings, names):
 def test_bad_masks_are_named(tmp_path, printed):
     root = write_scenes(tmp_path / "data")
     (root / "annotations" / "val" / "0_mask.png").unlink()
-    assert len(open_masked(str(root), None, Data()).images) == 11
-    assert "1 images of" in printed()
+    manifest = described(root)
+    assert len(MaskedImages(manifest, Data(), 3).part(manifest.is_scored, "validation").images) == 3
+    assert "images/val/0.png" in printed()
     with pytest.raises(UserError, match=r"No image .* has a mask in"):
-        open_masked(str(root / "images" / "val" / "0.png"), str(root / "annotations" / "val"), Data())
+        described(root / "images" / "val" / "0.png", masks=str(root / "annotations" / "val"))
     scene(0)[0].save("photo.png")
     with pytest.raises(UserError, match="over 255 different values"):
         read_legend([Source("photo.png", "photo.png")], Data())

@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import tifffile
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
@@ -36,6 +37,9 @@ RUNS = {
     "scratch": ("--config tiny.yaml --data train --val-data val --steps 9 evaluation.knn_every=3", 3),
     "continued": (f"--config finetune.yaml --init scratch/paused --data train --steps 9 {SMALL_FINETUNE}", 3),
     "fp16": ("--config tiny.yaml --data train.tar --steps 30 train.precision=fp16 optim.base_lr=0.002", 22),
+    "held_out": ("--config tiny.yaml --data shots --val-data shots --steps 9 evaluation.knn_every=3", 3),
+    "tiles": ("--config tiny.yaml --data deep --data train.zip --exclude red --steps 9 data.tile_size=16", 3),
+    "masks": ("--config tiny.yaml --data train --val-data train --val-masks masks --steps 9 evaluation.knn_every=3", 3),
 }
 PROBE = "linear --weights scratch/paused --train-data train --val-data val --epochs 12 --epoch-length 3 --batch-size 8"
 DESCRIBE_INTERFACE = """
@@ -77,14 +81,33 @@ def write_images():
                 coarse = rng.integers(0, 200, (4, 5, 3)) + 50 * np.eye(3)[channel]
                 image = Image.fromarray(coarse.astype(np.uint8)).resize((24, 20), Image.Resampling.BICUBIC)
                 image.save(Path(split, name, f"{index}.png"))
+    write_other_forms(rng)
     with tarfile.open("train.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
         archive.add("train")
+
+
+def write_other_forms(rng):
+    """Write what a later release may read in another way: subjects' folders, deep stacks, a zip file and masks."""
+    for number, path in enumerate(sorted(Path("train").rglob("*.png"))):
+        subject = Path("shots", path.parent.name, f"subject {number // 2}")
+        mask = Path("masks", *path.parts[1:])
+        for folder in (subject, mask.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, subject)
+        Image.fromarray((np.asarray(Image.open(path))[..., 0] > 120).astype(np.uint8)).save(mask)
+    Path("deep").mkdir()
+    for level in (1, 9):
+        for page in (level * rng.integers(500, 999, (2, 16, 32))).astype(np.uint16):
+            tifffile.imwrite(f"deep/{level}.tif", page, append=True)
+    shutil.make_archive("train", "zip", ".", "train")
 
 
 def record_run(name, arguments, pause):
     arguments += " --output-dir run --device cpu"
     subprocess.run(command("train", f"{arguments} --stop-at {pause}"), check=True)
-    shutil.copytree("run", f"{name}/paused", ignore=shutil.ignore_patterns(".*", "logs", "tensorboard", "*.html"))
+    shutil.copytree(
+        "run", f"{name}/paused", ignore=shutil.ignore_patterns(".lock", ".pictures", "logs", "tensorboard", "*.html")
+    )
     subprocess.run(command("train", arguments), check=True)
 
     checkpoint = max(Path("run/checkpoints").iterdir())
@@ -122,6 +145,19 @@ def record_exports():
     subprocess.run(command("embed", f"{weights} --data val --output features.npz --device cpu"), check=True)
 
 
+def record_predictors():
+    data = {"knn": "--data train", "logreg": "--data train", "segmentation": "--data train --masks masks --quick"}
+    Path("predictors").mkdir()
+    for protocol, arguments in data.items():
+        model = f"predictors/{protocol}.safetensors"
+        fit = f"{protocol} --weights tiles/paused {arguments} --output-dir scores --device cpu"
+        subprocess.run(command("evaluate", fit), check=True)
+        next(Path("scores").glob(f"predictor_{protocol}*")).rename(model)
+        shutil.rmtree("scores")
+        output = f"predictors/{protocol}" + ("" if protocol == "segmentation" else ".csv")
+        subprocess.run(command("predict", f"--model {model} --data deep --output {output} --device cpu"), check=True)
+
+
 def main(release, destination):
     os.environ["PYTHONPATH"] = str(release)
     with tempfile.TemporaryDirectory() as scratch:
@@ -132,6 +168,7 @@ def main(release, destination):
             record_run(name, arguments, pause)
         record_probe()
         record_exports()
+        record_predictors()
         interface = json.loads(subprocess.check_output([sys.executable, "-c", DESCRIBE_INTERFACE]))
         Path("interface.json").write_text(json.dumps(interface, indent=1))
         shutil.copytree(scratch, destination)

@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from data_files import read_table
 from helpers import ROOT, command_here, metrics, saved_tensors
+from PIL import Image
 from safetensors.torch import load_file
 
 from dinov2_win.config import loading
@@ -75,6 +77,33 @@ def test_a_paused_run_resumes_twice_and_ends_as_recorded(name, tolerance):
     updates_at_pause = latest_state(f"{name}/paused")["updates"]
     assert updates_at_pause > 0
     assert latest_state("run")["updates"] >= updates_at_pause + 6
+
+
+@pytest.mark.parametrize("name", ["held_out", "tiles", "masks"])
+def test_a_paused_run_keeps_its_images_though_a_new_one_would_choose_others(name):
+    if not Path(name).exists():
+        pytest.skip("the release had no such runs")
+    output = finish_in_two_resumes(name)
+    assert_ends_as_recorded(name, 1e-3)
+    assert "changed data" not in output
+    assert ("% before to" in output) == (name != "tiles")
+    assert ("That overlap flatters" in output) == (name == "held_out")  # Its split went through subjects' folders.
+
+
+@pytest.mark.parametrize("protocol", ["knn", "logreg", "segmentation"])
+def test_a_stored_predictor_predicts_as_it_did(protocol):
+    if not Path("predictors").exists():
+        pytest.skip("the release had no predictors")
+    model = ("--model", f"predictors/{protocol}.safetensors", "--data", "deep", "data.stack_slices=false")
+    if protocol == "segmentation":
+        command_here("predict", *model, "--output", "new")
+        for old in sorted(Path("predictors/segmentation").glob("*.png")) or [Path("none recorded")]:
+            np.testing.assert_array_equal(Image.open(Path("new", old.name)), Image.open(old))
+    else:
+        command_here("predict", *model, "--output", "new.csv")
+        for new, old in zip(read_table("new.csv"), read_table(f"predictors/{protocol}.csv"), strict=True):
+            assert float(new.pop("probability")) == pytest.approx(float(old.pop("probability")), abs=1e-3)
+            assert new == old
 
 
 def test_the_score_from_before_training_outlasts_an_upgrade():

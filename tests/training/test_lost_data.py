@@ -24,7 +24,7 @@ from helpers import (
 from run_files import SAME_BATCH, contents, names_in
 
 from dinov2_win import train
-from dinov2_win.data.datasets.opening import open_dataset
+from dinov2_win.data.manifest.reading import open_dataset
 from dinov2_win.errors import RunError
 from dinov2_win.evaluation import features
 from dinov2_win.system import drives

@@ -9,8 +9,8 @@ from helpers import metrics, on_ranks, saved_tensors, tiny_config, train_here
 from PIL import Image
 from updates import saved_state
 
-from dinov2_win.data.datasets.opening import open_dataset
 from dinov2_win.data.loader import Loader
+from dinov2_win.data.manifest.reading import open_dataset
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.method.cross_entropy import LogitsFormat
 from dinov2_win.method.targets import StepLogits, sinkhorn_knopp

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dinov2_win.data.batches import even_slices
-from dinov2_win.data.datasets.opening import open_dataset
 from dinov2_win.data.loader import Loader
+from dinov2_win.data.manifest.reading import open_dataset
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.training import train_state
 from dinov2_win.training.plan import Plan

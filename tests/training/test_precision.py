@@ -31,8 +31,6 @@ def test_the_weakest_card_decides_the_precision():
 @pytest.mark.parametrize(
     ("stored", "stored_on", "best", "has_bf16", "kept"),
     [
-        ("auto", None, "fp16", True, "bf16"),  # as the earlier releases chose
-        ("auto", None, "fp16", False, None),
         ("bf16", "cuda", "fp16", True, "bf16"),
         ("bf16", "cuda", "fp16", False, None),
         ("fp32", "cuda", "fp16", True, "fp32"),
@@ -41,7 +39,7 @@ def test_the_weakest_card_decides_the_precision():
     ],
 )
 def test_a_resumed_run_keeps_its_precision_on_cards_that_suit_it(stored, stored_on, best, has_bf16, kept):
-    record = {"settled": {"train.precision": stored}} | ({"device_type": stored_on} if stored_on else {})
+    record = {"settled": {"train.precision": stored}} | {"device_type": stored_on}
     assert precision_to_keep(record, "cuda", best, has_bf16) == kept
 
 

@@ -32,7 +32,7 @@ def history(*measurements):
     history = History()
     for step, (right, spread) in enumerate(measurements):
         ranking = (np.arange(100) >= right).astype(int)[:, None]
-        outcome = Classification(["a", "b"], np.arange(100), np.zeros((100, 1), int), ranking)
+        outcome = Classification(["a", "b"], np.arange(100), np.arange(100), np.zeros((100, 1), int), ranking)
         history.add(step, {"knn_top1": outcome.score, "eval_spread": spread}, {"knn_top1": outcome})
     return history
 

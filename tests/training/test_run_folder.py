@@ -50,7 +50,7 @@ def test_the_report_stands_alone_and_keeps_names_as_text(tmp_path):
 
 
 def test_validation_with_other_classes_is_its_own_bank(photos, tmp_path):
-    val = class_folders(tmp_path / "val", {"red": 4, "blue": 3})
+    val = class_folders(tmp_path / "val", {"red": 4, "blue": 3}, seed=2)
     assert "7 validation images against 26" in train_here(photos, "fewer", "--val-data", val, "--steps", 1)
 
     (val / "blue").rename(val / "navy")

@@ -1,5 +1,1 @@
-"""Which images there are, and their classes and splits. Nothing here imports torch.
-
-opening.py is the way in. It lists each source (folders.py, archives.py, tables.py), reads classes and splits from the
-folders' names (layout.py), leaves out masks and filtered files, and cuts files into frames and tiles (pieces.py).
-"""
+"""Indexes of images, as commands work on them: whole files, or their frames and tiles. Nothing here imports torch."""

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from dinov2_win.errors import UserError
 from dinov2_win.system import files, waiting
 
-_VERSION = 2
+_VERSION = 3
 
 
 def cached_scan(kind: str, path: str, details: object, scan: Callable[[], Any]) -> Any:

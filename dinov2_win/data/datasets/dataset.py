@@ -1,18 +1,19 @@
-"""A dataset is an index: where each image is, and its class and its split if it has them. It decodes nothing."""
+"""A dataset is an index: where each image is, its class if it has one, and its group. It decodes nothing."""
 
 import functools
 import itertools
+import os
 from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from dinov2_win.data.datasets.fingerprint import Fingerprint, digest, sample_contents, summarize_listing
-from dinov2_win.data.datasets.layout import Group, Split
 from dinov2_win.data.source import Source
+from dinov2_win.system import files
 
 UNLABELED = -1
 
@@ -23,14 +24,16 @@ class Dataset(ABC):
     The index is a few flat arrays, since millions of Python objects would take several times the memory.
     """
 
-    def __init__(self, description: str, groups: Sequence[Group], group_ids: np.ndarray) -> None:
+    def __init__(self, description: str, count: int) -> None:
         self.description = description
-        self.groups = groups
-        self.group_ids = group_ids  # each image's position in `groups`
-        self.left_out: Counter[str] = Counter()  # what was passed over, such as "blank tiles"
+        self.class_names: Sequence[str] = ()
+        self.class_titles: dict[str, str] = {}  # what to show for the classes whose names are only codes
+        self.class_ids = np.full(count, UNLABELED, np.int32)  # each image's position in `class_names`
+        self.groups = np.arange(count, dtype=np.int32)  # Images with the same number are not independent.
+        self.blank_tiles = 0  # that were passed over
 
     def __len__(self) -> int:
-        return len(self.group_ids)
+        return len(self.class_ids)
 
     @abstractmethod
     def source(self, index: int) -> Source:
@@ -39,6 +42,14 @@ class Dataset(ABC):
     @abstractmethod
     def file_name(self, index: int) -> str:
         """Return the path of an image's file relative to the dataset's folder, with forward slashes."""
+
+    def location(self, index: int) -> str:
+        """Return the whole path of an image's file, as if any archive were a folder."""
+        return self.source(index).path
+
+    def plain_locations(self) -> list[str]:
+        """Return every image's `location` as people write it, with forward slashes."""
+        return [as_plain_location(self.location(index)) for index in range(len(self))]
 
     def position(self, index: int) -> dict[str, int]:
         """Return where in its file an image lies, if files are cut up: its `frame`, or its `x` and `y` in pixels."""
@@ -56,21 +67,17 @@ class Dataset(ABC):
     @property
     def classes(self) -> list[str]:
         """Return the names of the classes that have any image, sorted."""
-        present = (self.groups[group_id] for group_id in np.unique(self.group_ids))
-        return sorted({group.class_name for group in present if group.class_name is not None})
+        return sorted(self.class_names[class_id] for class_id in np.unique(self.class_ids) if class_id != UNLABELED)
 
     def labels(self, classes: Sequence[str]) -> np.ndarray:
         """Return the position of each image's class in `classes`, or UNLABELED if it is not among them."""
-        label_of_class: dict[str | None, int] = {name: label for label, name in enumerate(classes)}
-        return np.array([label_of_class.get(group.class_name, UNLABELED) for group in self.groups], int)[self.group_ids]
+        label_of_class = {name: label for label, name in enumerate(classes)}
+        labels = [label_of_class.get(name, UNLABELED) for name in self.class_names]
+        return np.array([*labels, UNLABELED])[self.class_ids]
 
-    def in_split(self, *splits: Split) -> np.ndarray:
-        """Return whether each image is in one of `splits`."""
-        return np.array([group.split in splits for group in self.groups], bool)[self.group_ids]
-
-    def select(self, wanted: np.ndarray, description: str = "") -> "Dataset":
-        """Return the images for which `wanted` is true."""
-        return self if wanted.all() else Selection(self, np.flatnonzero(wanted), description)
+    def take(self, indices: np.ndarray, description: str = "") -> "Dataset":
+        """Return the images that `indices` lists."""
+        return Selection(self, indices, description)
 
     @functools.cached_property
     def fingerprint(self) -> Fingerprint:
@@ -88,24 +95,19 @@ class Dataset(ABC):
 
 
 class Listing(Dataset):
-    """The files that one source names. They have no classes until `assign` gives them some."""
+    """The image files of one source, by their names from `root`. Its `others` have the reason why each is none."""
 
     has_online_only_files = False
 
-    def __init__(self, description: str, names: Iterable[str]) -> None:
+    def __init__(self, description: str, root: Path, names: Iterable[str]) -> None:
+        self.root = root
+        self.others: dict[str, str] = {}
         self._names = bytearray()  # All names, end to end.
         self._name_offsets = array("q", [0])  # Name i lies between offsets i and i + 1.
         for name in names:
             self._names += _encode(name)
             self._name_offsets.append(len(self._names))
-        super().__init__(description, [Group()], np.zeros(len(self._name_offsets) - 1, np.int32))
-
-    def assign(self, group_of_each_image: Iterable[Group]) -> None:
-        """Set the classes and the splits."""
-        ids: dict[Group, int] = {}
-        numbers = (ids.setdefault(group, len(ids)) for group in group_of_each_image)
-        self.group_ids = np.fromiter(numbers, np.int32, len(self))
-        self.groups = list(ids)
+        super().__init__(description, len(self._name_offsets) - 1)
 
     def file_name(self, index: int) -> str:
         start = self._name_offsets[index]
@@ -113,6 +115,21 @@ class Listing(Dataset):
         return self._names[start:end].decode(errors="surrogatepass")
 
     name = file_name  # the same result, and quicker over millions
+
+    def names(self) -> Iterator[str]:
+        names = self._names
+        return (
+            names[start:end].decode(errors="surrogatepass") for start, end in itertools.pairwise(self._name_offsets)
+        )
+
+    def plain_locations(self) -> list[str]:
+        root = as_plain_location(self.root).rstrip("/") + "/"
+        return [root + name for name in self.names()]
+
+    def source_of_other(self, name: str) -> Source:
+        """Return where one of the `others` is stored."""
+        path = os.path.join(self.root, *name.split("/"))
+        return Source(name=path, path=path)
 
     def _identity(self) -> bytearray:
         return self._names
@@ -122,8 +139,11 @@ class Selection(Dataset):
     """The images of another dataset that `indices` lists."""
 
     def __init__(self, base: Dataset, indices: np.ndarray, description: str = "") -> None:
-        super().__init__(description or base.description, base.groups, base.group_ids[indices])
-        self.left_out = base.left_out.copy()
+        super().__init__(description or base.description, count=0)
+        self.class_names = base.class_names
+        self.class_titles = base.class_titles
+        self.class_ids = base.class_ids[indices]
+        self.groups = base.groups[indices]
         self.base = base
         self.indices = indices
 
@@ -133,32 +153,59 @@ class Selection(Dataset):
     def file_name(self, index: int) -> str:
         return self.base.file_name(int(self.indices[index]))
 
+    def location(self, index: int) -> str:
+        return self.base.location(int(self.indices[index]))
+
+    def plain_locations(self) -> list[str]:
+        return list(map(self.base.plain_locations().__getitem__, self.indices.tolist()))
+
     def position(self, index: int) -> dict[str, int]:
         return self.base.position(int(self.indices[index]))
 
+    def _identity(self) -> bytes | bytearray:
+        is_everything = np.array_equal(self.indices, np.arange(len(self.base)))
+        return self.base._identity() if is_everything else super()._identity()
+
 
 class Concatenation(Dataset):
-    """Several sources, one after the other. Each is named as if it were a folder of that name."""
+    """Several listings, one after the other. Each one's names get its entry of `prefixes` in front."""
 
-    def __init__(self, parts: dict[str, Dataset]) -> None:
-        self._folders = list(parts)
-        self._parts = list(parts.values())
-        self._starts = [0, *itertools.accumulate(map(len, self._parts))]
-        groups: list[Group] = []
-        group_ids = []
-        for part in self._parts:
-            group_ids.append(part.group_ids + len(groups))
-            groups += part.groups
-        super().__init__(" and ".join(part.description for part in self._parts), groups, np.concatenate(group_ids))
-        self.left_out = sum((part.left_out for part in self._parts), Counter())
+    def __init__(self, parts: Sequence[Dataset], prefixes: Sequence[str]) -> None:
+        self._parts = parts
+        self._prefixes = prefixes
+        self._starts = [0, *itertools.accumulate(map(len, parts))]
+        super().__init__(" and ".join(dict.fromkeys(part.description for part in parts)), self._starts[-1])
 
     def source(self, index: int) -> Source:
-        part = bisect_right(self._starts, index) - 1
-        return self._parts[part].source(index - self._starts[part])
+        part, own_index = self._find(index)
+        return self._parts[part].source(own_index)
 
     def file_name(self, index: int) -> str:
+        part, own_index = self._find(index)
+        return self._prefixes[part] + self._parts[part].file_name(own_index)
+
+    def location(self, index: int) -> str:
+        part, own_index = self._find(index)
+        return self._parts[part].location(own_index)
+
+    def plain_locations(self) -> list[str]:
+        return [location for part in self._parts for location in part.plain_locations()]
+
+    def take(self, indices: np.ndarray, description: str = "") -> Dataset:
+        """Images of one part are taken from that, so that their fingerprint does not depend on the other parts."""
+        parts = np.unique(np.searchsorted(self._starts, indices, side="right") - 1).tolist()
+        if len(parts) != 1 or self._prefixes[parts[0]]:
+            return super().take(indices, description)
+        return self._parts[parts[0]].take(indices - self._starts[parts[0]], description)
+
+    def _find(self, index: int) -> tuple[int, int]:
         part = bisect_right(self._starts, index) - 1
-        return f"{self._folders[part]}/{self._parts[part].file_name(index - self._starts[part])}"
+        return part, index - self._starts[part]
+
+
+def as_plain_location(path: str | Path) -> str:
+    """Return a path as people write it, with forward slashes."""
+    return files.plain(path).replace(os.sep, "/")
 
 
 def _encode(text: str) -> bytes:

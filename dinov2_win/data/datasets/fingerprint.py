@@ -18,10 +18,7 @@ _CHUNK_BYTES = 64 * 1024
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """A summary of a dataset, which runs and probes store.
-
-    The first release stored `listing` alone, so its formula must stay as it is.
-    """
+    """A summary of a dataset. Runs and probes store it, so its formulas must stay as they are."""
 
     listing: str  # Covers the number of images, every name and a sample of the file sizes.
     labels: str  # Covers the classes and each image's label.

@@ -1,5 +1,6 @@
-"""Counting one file as several images: the frames of a DICOM file, and the tiles of a large image."""
+"""Counting one file as several images: the frames of a scan or a stack, and the tiles of a large image."""
 
+import dataclasses
 import logging
 import math
 
@@ -8,7 +9,6 @@ import numpy as np
 from dinov2_win.config.schema import Data
 from dinov2_win.data.datasets.cache import cached_scan
 from dinov2_win.data.datasets.dataset import Dataset, Selection
-from dinov2_win.data.datasets.file_types import DICOM_EXTENSIONS, extension
 from dinov2_win.data.datasets.tile_scan import scan_tiles
 from dinov2_win.data.formats import WHOLE_IMAGES_KEPT_BYTES, read_header
 from dinov2_win.data.raw_image import Header
@@ -19,17 +19,23 @@ from dinov2_win.system.progress import Ticker
 log = logging.getLogger(__name__)
 
 MAX_TILES = 20_000_000
-BLANK_TILES = "blank or no-data tiles"
 _CACHED_FROM_PIXELS = 1 << 20  # A smaller image is scanned about as quickly as a cached result is found.
 
 
-def cut_into_pieces(files: Dataset, settings: Data, channels: int) -> Dataset:
-    """Return the images in `files`, for a model with this many `channels`."""
-    frames = _with_frames(files)
-    images = _with_tiles(frames, settings, channels) if settings.tile_size else frames
+def cut_into_pieces(
+    files: Dataset, frame_counts: np.ndarray, settings: Data, channels: int, keeps_every_file: bool = False
+) -> Dataset:
+    """Return the images in `files`, for a model with this many `channels`.
+
+    With `keeps_every_file`, an image keeps its blank tiles if it has no others: calm water may be a class.
+    """
+    frames = Frames(files, frame_counts) if (frame_counts > 1).any() else files
+    images = _with_tiles(frames, settings, channels, keeps_every_file) if settings.tile_size else frames
     if not len(images):
-        left_out = ", ".join(f"{count:,} {what}" for what, count in (images.left_out - files.left_out).items())
-        raise UserError(f"{files.description} has only {left_out}. To keep blank tiles, set data.min_tile_contrast=0.")
+        raise UserError(
+            f"{files.description} has only {images.blank_tiles:,} blank or no-data tiles. To keep the blank ones, set "
+            "data.min_tile_contrast=0."
+        )
     return images
 
 
@@ -77,20 +83,7 @@ class Tiles(Selection):
         return bytes(self.base._identity()) + indices + windows
 
 
-def _with_frames(files: Dataset) -> Dataset:
-    counts = np.ones(len(files), int)
-    may_be_dicom = [index for index, name in enumerate(files.names()) if extension(name) in ("", *DICOM_EXTENSIONS)]
-    ticker = Ticker("Counting frames", "files", len(may_be_dicom))
-    for index in may_be_dicom:
-        ticker.advance()
-        if header := _header_or_none(files.source(index), channels=3):
-            counts[index] = header.frames
-    frames = Frames(files, counts) if counts.max() > 1 else files.select(counts > 0)
-    frames.left_out["DICOM files without an image"] += int((counts == 0).sum())
-    return frames
-
-
-def _with_tiles(images: Dataset, settings: Data, channels: int) -> Dataset:
+def _with_tiles(images: Dataset, settings: Data, channels: int, keeps_every_file: bool) -> Dataset:
     size = settings.tile_size
     headers = _headers_of_large_images(images, size, channels)
     total = sum(_tile_count(header, size) for header in headers.values())
@@ -108,6 +101,8 @@ def _with_tiles(images: Dataset, settings: Data, channels: int) -> Dataset:
         source = images.source(index)
         try:
             kept, ranges[index] = _scan(source, header, settings, channels, ticker)
+            if keeps_every_file and not kept:
+                kept, _ = _scan(source, header, dataclasses.replace(settings, min_tile_contrast=0), channels, ticker)
         except UnreadableImage:  # It stays whole, and is reported like any other when it is read.
             unreadable += _tile_count(header, size)
         else:
@@ -119,8 +114,8 @@ def _with_tiles(images: Dataset, settings: Data, channels: int) -> Dataset:
     all_windows = np.zeros((len(indices), 4), np.int32)
     all_windows[np.isin(indices, list(windows))] = np.concatenate([np.zeros((0, 4)), *windows.values()])
     tiles = Tiles(images, indices, all_windows, ranges)
-    tiles.left_out[BLANK_TILES] += total - unreadable - sum(map(len, windows.values()))
-    if len(tiles) and tiles.left_out[BLANK_TILES] > total / 2:
+    tiles.blank_tiles = total - unreadable - sum(map(len, windows.values()))
+    if len(tiles) and tiles.blank_tiles > total / 2:
         log.warning(
             "Most tiles of %s are left out as blank or no-data. See data.min_tile_contrast.", images.description
         )

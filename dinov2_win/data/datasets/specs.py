@@ -67,6 +67,23 @@ def locate(text: str) -> list[Path]:
     return [_locate_source(source) for source in sources_of(text)]
 
 
+def is_bundled(text: str) -> bool:
+    """Return whether any source is of the bundled images, which are not files."""
+    return any(parse_spec(source).kind == "FashionMNIST" for source in sources_of(text))
+
+
+def is_pattern(source: str) -> bool:
+    """Return whether what is given for masks is a pattern on their names, such as `*_gt.png`, and no path."""
+    return "*" in source
+
+
+def locate_masks(text: str) -> None:
+    """Raise if a source of masks is missing. Patterns are checked once the files are listed."""
+    for source in sources_of(text):
+        if not is_pattern(source):
+            _locate_source(source)
+
+
 def is_same_dataset(first: str, second: str) -> bool:
     """Return whether two texts name the same sources, however each spells them."""
     return set(locate(first)) == set(locate(second))

@@ -18,6 +18,7 @@ from dinov2_win.data.source import UnreadableImage
 from dinov2_win.distributed.agreement import failing_together
 from dinov2_win.evaluation import image_tables
 from dinov2_win.evaluation.features import FeatureExtractor
+from dinov2_win.evaluation.inputs import Inputs
 from dinov2_win.evaluation.outcomes import Segmentation
 from dinov2_win.evaluation.output_kinds import PREDICTIONS_FILE
 from dinov2_win.evaluation.segmentation.mask_outputs import MASK, mask_paths, save_mask
@@ -55,13 +56,12 @@ def score(
         pixels += confusion
         if keeps_masks and extractor.dist_ctx.is_main:
             masks[index] = mask
-    return Segmentation(legend.names, np.array(indices), np.array(counts), pixels), masks
+    return Segmentation(legend.names, np.array(indices), val.images.groups[indices], np.array(counts), pixels), masks
 
 
-def write_masks(
-    extractor: FeatureExtractor, segmenter: Segmenter, legend: Legend, images: Dataset, folder: Path
-) -> int:
+def write_masks(extractor: FeatureExtractor, segmenter: Segmenter, legend: Legend, inputs: Inputs, folder: Path) -> int:
     """Write a mask for each image, and a table of them. Return their number. No mask of the user's is replaced."""
+    images = inputs.images
     paths = mask_paths(images, folder)
     with failing_together(extractor.dist_ctx):
         if extractor.dist_ctx.is_main:
@@ -80,7 +80,8 @@ def write_masks(
     if extractor.dist_ctx.is_main:
         names = [f"./{paths[index].relative_to(folder).as_posix()}" for index in indices]
         table = folder / PREDICTIONS_FILE
-        image_tables.write_csv(table, images, np.array(indices), ["mask"], lambda row: [names[row]])
+        left_out = inputs.left_out(indices, extractor.skipped(images))
+        image_tables.write_csv(table, images, np.array(indices), ["mask"], lambda row: [names[row]], left_out)
     return len(indices)
 
 

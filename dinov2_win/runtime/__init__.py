@@ -1,1 +1,0 @@
-"""Only `slurm._Task` lives here, since queued Slurm jobs of the first release hold that name."""
