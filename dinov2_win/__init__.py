@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import torch
 
-    from dinov2_win.model.vit import VisionTransformer
+    from dinov2_win.models.vit import VisionTransformer
 
 __version__ = "0.1.0"
 __all__ = ["init_distributed", "load_backbone"]
@@ -40,8 +40,8 @@ def load_backbone(weights: str | os.PathLike[str]) -> VisionTransformer:
     `model.patch_features(images)` gives [B, H / patch, W / patch, D].
     `model.preprocess(image)` makes such an image [C, H, W] of a file, a Pillow image or an array, or a batch of a list.
     """
-    from dinov2_win.data.preprocessing import Preprocessor
-    from dinov2_win.weights.reading import read_weights
+    from dinov2_win.data.transforms.preprocessing import Preprocessor
+    from dinov2_win.storage.reading import read_weights
 
     backbone = read_weights(os.fspath(weights))
     model = backbone.build()

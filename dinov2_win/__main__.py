@@ -4,10 +4,8 @@ import importlib
 import sys
 
 from dinov2_win import __version__
-from dinov2_win.cli import startup
+from dinov2_win.commands import COMMANDS, request_class, startup
 from dinov2_win.system import console
-
-COMMANDS = ("describe", "train", "evaluate", "predict", "export", "embed", "visualize", "doctor", "benchmark")
 
 
 def main() -> int:
@@ -23,7 +21,7 @@ def main() -> int:
     elif name in ("-h", "--help"):
         print("usage: dinov2-win COMMAND [--help]\n")
         for command in COMMANDS:
-            summary = importlib.import_module(f"dinov2_win.{command}").__doc__
+            summary = str(request_class(command).__doc__).splitlines()[0]
             print(f"  {command:10} {summary}")
     else:
         print(f"Error: there is no command '{name}'. Choose from {', '.join(COMMANDS)}.", file=sys.stderr)

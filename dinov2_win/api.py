@@ -8,20 +8,25 @@ any further flag is a keyword, such as `nproc=2` or `quick=True`. Bad input rais
 `RunError`.
 """
 
+import contextlib
 import csv
 import json
 import os
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from PIL import Image, ImageOps
 
-from dinov2_win.cli.embedded import run_command
+from dinov2_win import jobs
+from dinov2_win.commands import request_class
+from dinov2_win.commands.spelling import from_keywords
 from dinov2_win.data.manifest.csv_file import from_cell
 from dinov2_win.errors import RunError, UserError
-from dinov2_win.system import files
+from dinov2_win.system import events, files, logs
 
 __all__ = [
     "Embeddings",
@@ -38,6 +43,7 @@ __all__ = [
 
 PathLike = str | os.PathLike[str]
 Sources = PathLike | Sequence[PathLike]
+Images = Sources | Image.Image | Iterable[PathLike | Image.Image]
 Overrides = Mapping[str, object] | None
 
 _POSITION_KEYS = ["frame", "x", "y"]
@@ -91,18 +97,21 @@ def train(
     **flags: object,
 ) -> TrainResult:
     """Start or resume a run, and wait for it. An interrupt saves the run, and then raises KeyboardInterrupt."""
-    named = {
-        "data": data,
-        "val_data": val_data,
-        "output_dir": output_dir,
-        "config": config,
-        "init": init,
-        "steps": steps,
-    }
-    output = run_command("train", [], named | flags, overrides)
+    output = _run(
+        "train",
+        overrides,
+        data=data,
+        val_data=val_data,
+        output_dir=output_dir,
+        config=config,
+        init=init,
+        steps=steps,
+        **flags,
+    )
     if output is None:
         raise UserError("Without `data` that was only a trial, which saves nothing.")
-    lines = (output / "training_metrics.json").read_bytes().splitlines()
+    path = output / "training_metrics.json"
+    lines = path.read_bytes().splitlines() if path.exists() else []  # A queued run has none yet.
     rows = [json.loads(line) for line in lines if line.startswith(b'{"iteration"')]
     return TrainResult(output, output / "teacher_checkpoint.pth", output / "report.html", rows)
 
@@ -121,14 +130,14 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a backbone. Return the content of results.json, with the folder to `predict` from as "output_dir"."""
     named = {"weights": weights, "data": data, "train_data": train_data, "val_data": val_data, "baseline": baseline}
-    output = run_command("evaluate", [protocol], named | {"output_dir": output_dir} | flags, overrides)
+    output = _run("evaluate", overrides, protocol=protocol, output_dir=output_dir, **named, **flags)
     assert output is not None, "An evaluation always has a folder."
     return json.loads((output / "results.json").read_bytes()) | {"output_dir": str(output)}
 
 
 def embed(
     weights: PathLike,
-    data: Sources,
+    data: Images,
     *,
     output: PathLike | None = None,
     patches: bool = False,
@@ -140,8 +149,7 @@ def embed(
         raise UserError(f"The output {output} must be a file whose name ends in .npz.")
     with files.scratch_folder() as scratch:
         path = Path(output or Path(scratch, "features.npz"))
-        named = {"weights": weights, "data": data, "output": path, "patches": patches}
-        run_command("embed", [], named | flags, overrides)
+        _run("embed", overrides, weights=weights, data=_as_files(data, scratch), output=path, patches=patches, **flags)
         with np.load(files.full_path(path)) as arrays:
             positions = {key: arrays[key] for key in _POSITION_KEYS if key in arrays}
             left_out = dict(arrays["left_out"].tolist())
@@ -149,13 +157,13 @@ def embed(
 
 
 def predict(
-    model: PathLike, data: Sources, *, output: PathLike | None = None, overrides: Overrides = None, **flags: object
+    model: PathLike, data: Images, *, output: PathLike | None = None, overrides: Overrides = None, **flags: object
 ) -> list[Prediction]:
     """Apply the model in an evaluation's folder. `output` is a CSV file to keep, or the folder that masks need."""
     with files.scratch_folder() as scratch:
         target = Path(output or Path(scratch, "predictions.csv"))
-        run_command("predict", [], {"model": model, "data": data, "output": target} | flags, overrides)
-        table = target if target.suffix.lower() == ".csv" else target / "predictions.csv"
+        table = _run("predict", overrides, model=model, data=_as_files(data, scratch), output=target, **flags)
+        assert table is not None, "Predictions always have a table."
         with files.full_path(table).open(encoding="utf-8-sig", newline="") as file:
             return [_prediction(row, target) for row in csv.DictReader(file)]
 
@@ -169,8 +177,61 @@ def export(
     **flags: object,
 ) -> Path:
     """Write a backbone for another library, and return its folder."""
-    run_command("export", [], {"weights": weights, "format": format, "output_dir": output_dir} | flags, overrides)
+    _run("export", overrides, weights=weights, format=format, output_dir=output_dir, **flags)
     return Path(output_dir)
+
+
+def _run(command: str, overrides: Overrides, **keywords: object) -> Path | None:
+    """Run a job, print its messages, and return its output. An interrupt is raised once the job has saved."""
+    settings = [f"{key}={_as_setting(value)}" for key, value in (overrides or {}).items()]
+    request = from_keywords(request_class(command), keywords | {"overrides": settings})
+    with files.scratch_folder() as scratch:
+        job = jobs.start(request, Path(scratch), ends_with_caller=True)
+        was_interrupted = False
+        while True:
+            try:
+                for event in job.events():
+                    if isinstance(event, events.Message):
+                        _print(logs.as_line(event))
+                break
+            except KeyboardInterrupt:
+                was_interrupted = True
+                job.stop()
+        if was_interrupted:
+            raise KeyboardInterrupt
+        end = job.result()
+        if sys.stderr:  # Under pythonw there is none.
+            sys.stderr.write(job.stray_output)
+    if end.exit_code:
+        raise RunError(f"{command} was stopped before its end.")
+    return Path(end.output) if end.output else None
+
+
+def _as_setting(value: object) -> str:
+    if value is None or isinstance(value, list | tuple):
+        return json.dumps(value, default=os.fspath)
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+
+def _print(text: str) -> None:
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    with contextlib.suppress(OSError):  # Nobody may be reading.
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def _as_files(data: Images, folder: str) -> list[PathLike]:
+    """Save any Pillow images in `folder`, each named by its position."""
+    paths: list[PathLike] = []
+    for position, item in enumerate(data if isinstance(data, Iterable) and not isinstance(data, str) else [data]):
+        if isinstance(item, Image.Image):
+            path = Path(folder, f"{position}.tif")  # That format holds every mode.
+            ImageOps.exif_transpose(item).save(path)
+            paths.append(path)
+        elif isinstance(item, str | os.PathLike):
+            paths.append(item)
+        else:
+            raise UserError(f"Give paths or Pillow images, and no {type(item).__name__}. See `Image.fromarray`.")
+    return paths
 
 
 def _prediction(row: dict[str, str], output: Path) -> Prediction:

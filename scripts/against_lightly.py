@@ -86,7 +86,7 @@ def peak_gib(pid: int) -> float:
 
 def compare(lightly_python: str, rounds: int, scratch: Path) -> None:
     """Print each worker's median time for a step, and its peak memory."""
-    from dinov2_win.diagnostics.synthetic_photos import IMAGENET_SIZE, write_photos
+    from dinov2_win.diagnostics.suite import IMAGENET_SIZE, write_photos
     from dinov2_win.system import host_memory
 
     photos = write_photos(scratch / "photos", IMAGENET_SIZE, count=BATCH_SIZE * (rounds + 2))

@@ -26,7 +26,7 @@ if sys.maxsize < 2**32:
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from dinov2_win.cli.startup import INTERRUPTED  # noqa: E402
+from dinov2_win.commands.startup import INTERRUPTED  # noqa: E402
 from dinov2_win.errors import UserError  # noqa: E402
 from dinov2_win.system import console, gpus, interrupts, processes, windows  # noqa: E402
 from dinov2_win.system.versions import TESTED_TORCH, TRITON_OF_TORCH, series  # noqa: E402
@@ -174,7 +174,7 @@ def pytest_command(python: str, arguments: list[str]) -> list[str]:
     command = [python, "-m", "pytest"]
     has_xdist = subprocess.run([python, "-c", "import xdist"], capture_output=True).returncode == 0
     if has_xdist:
-        command += ["-n", str(min(4, processes.usable_cores()))]
+        command += ["-n", str(min(4, processes.usable_cores())), "--dist", "worksteal"]
     return command + arguments
 
 

@@ -18,12 +18,12 @@ from typing import NamedTuple
 
 from dinov2_win.config import build_config, find_config, parse_overrides, read_settings, resolve
 from dinov2_win.config.loading import PRESETS
+from dinov2_win.methods import method_class
+from dinov2_win.parallel.planner.plan import Candidate
+from dinov2_win.parallel.planner.search import CandidateSearch
+from dinov2_win.parallel.planner.speed import Rates
+from dinov2_win.parallel.planner.workload import Workload
 from dinov2_win.system.hardware import DTYPES, GIB, KERNEL_BYTES
-from dinov2_win.training.initial_weights import read_initial_weights
-from dinov2_win.training.plan import Candidate
-from dinov2_win.training.search import CandidateSearch
-from dinov2_win.training.speed import Rates
-from dinov2_win.training.workload import Workload
 
 CARDSIM = Path(__file__).resolve().parent.parent / "tests" / "cardsim" / "cardsim"
 CONTEXT_BYTES = 300 << 20  # what the CUDA context takes of a simulated card
@@ -49,14 +49,15 @@ def sizes_by_plan(case: Case, card_sizes: list[int]) -> dict[Candidate | None, l
     """Return the sizes in GiB, smallest first, at which the planner chooses each plan. None is a refusal."""
     overrides = parse_overrides(case.settings)
     config = build_config(read_settings(find_config(case.preset)), overrides)
-    config, _, frozen_teacher, _ = read_initial_weights(config, frozenset(overrides))
+    start = method_class(config).start(config, frozenset(overrides))
+    config = start.config
     config = resolve(config, ranks=case.cards)
     dtype = DTYPES[case.precision]
     sizes = defaultdict(list)
     for gib in sorted(card_sizes):
         budget = gib * GIB - CONTEXT_BYTES - KERNEL_BYTES
         sizes[
-            CandidateSearch(Workload(config, case.cards, frozen_teacher), budget, dtype, "cuda", RATES).fastest()
+            CandidateSearch(Workload(config, case.cards, start.record), budget, dtype, "cuda", RATES).fastest()
         ].append(gib)
     return sizes
 

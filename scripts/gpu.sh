@@ -17,8 +17,8 @@
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 simulator=$root/tests/cardsim/cardsim
-parity_tests=(tests/cuda/test_cuda_gradients.py tests/method tests/fast_paths/test_fast_paths.py)
-two_rank_tests=(tests/distributed tests/cuda/test_cuda_training.py tests/training/test_load_balancer.py)
+parity_tests=(tests/cuda/test_cuda_gradients.py tests/methods tests/kernels/test_fast_paths.py)
+two_rank_tests=(tests/distributed tests/cuda/test_cuda_training.py tests/parallel/test_load_balancer.py)
 
 output=$root/runs/gpu limit= stages=()
 while [ $# -gt 0 ]; do

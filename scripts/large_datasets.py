@@ -1,4 +1,4 @@
-"""Measure the time and the memory to a first batch, for long tables, many tiles and a scene of 40,000 pixels.
+"""Measure the time and the memory to a first batch, for long tables, large folders, many tiles and a huge scene.
 
 Each case is opened in a fresh process, with an empty cache. Exits with 1 if ten times the data takes over ten times the
 time or the memory, or if the scene takes a worker over 1 GiB. It needs about 1 GB in the temporary folder.
@@ -7,6 +7,7 @@ time or the memory, or if the scene takes a worker over 1 GiB. It needs about 1 
 import contextlib
 import multiprocessing
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -20,19 +21,33 @@ import tifffile
 import torch
 
 from dinov2_win.config import build_config, find_config, parse_overrides, read_settings, resolve
-from dinov2_win.data.loader import Loader
-from dinov2_win.diagnostics.synthetic_photos import write_many_files
+from dinov2_win.data.loading.loader import Loader
+from dinov2_win.diagnostics.suite import IMAGENET_SIZE, write_photos
 from dinov2_win.system.hardware import GIB, peak_memory
-from dinov2_win.training import data_record
-from dinov2_win.training.run_data import RunData
+from dinov2_win.training.start import run_data
+from dinov2_win.training.start.run_data import RunData
 
 _TIFF_TILE = 512
+_FILES_PER_FOLDER = 1000
 
 
 class Cost(NamedTuple):
     images: int
     seconds: float
     gib: float
+
+
+def write_many_files(scratch: Path, count: int) -> Path:
+    """Return a new dataset of `count` files that are named like ImageNet's. They are hard links, to save space."""
+    [photo] = write_photos(scratch / "photo", IMAGENET_SIZE, count=1).iterdir()
+    root = scratch / str(count)
+    for number in range(count // _FILES_PER_FOLDER):
+        folder = root / f"n{number:08d}"
+        folder.mkdir(parents=True)
+        first = shutil.copy(photo, folder / f"{folder.name}_0.JPEG")  # NTFS allows only 1,023 links to one file
+        for index in range(1, _FILES_PER_FOLDER):
+            os.link(first, folder / f"{folder.name}_{index}.JPEG")
+    return root
 
 
 def write_table(scratch: Path, rows: int) -> Path:
@@ -64,8 +79,8 @@ def first_batches(data: Path, tile_size: int, batches: int) -> Cost:
     images.account(channels=3)
     assert images.train.fingerprint, "A run takes it before its first step."
     with tempfile.TemporaryDirectory() as folder:
-        data_record.write_memory(Path(folder), "run", images, np.zeros(0, np.uint64))
-        data_record.write_manifest(Path(folder), images)
+        run_data.write_memory(Path(folder), "run", images, np.zeros(0, np.uint64))
+        run_data.write_manifest(Path(folder), images)
     with Loader(images.train, config, torch.device("cpu"), torch.float32, workers=0) as loader:
         stream = loader.stream(range(batches), range(1))
         next(stream)
@@ -90,9 +105,13 @@ def main() -> int:
         os.environ["XDG_CACHE_HOME"] = str(scratch / "cache")
         scene = measure("Scene", write_scene(scratch, 40_000), tile_size=256, batches=10)
         tiles = [measure("Tiles", write_scene(scratch, side), tile_size=32) for side in (10_112, 32_000)]
-        tables = [measure("Table", write_table(scratch / str(rows), rows)) for rows in (100_000, 1_000_000)]
+        paths = [write_table(scratch / str(rows), rows) for rows in (100_000, 1_000_000)]
+        tables = [measure("Table", path) for path in paths]
+        for path in paths:
+            path.unlink()
+        folders = [measure("Folder", path.parent) for path in paths]
     grows_in_step = all(
-        large.seconds <= 10 * small.seconds and large.gib <= 10 * small.gib for small, large in (tiles, tables)
+        large.seconds <= 10 * small.seconds and large.gib <= 10 * small.gib for small, large in (tiles, tables, folders)
     )
     return 0 if grows_in_step and scene.gib < 1 else 1
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from dinov2_win.weights import checkpoints
+from dinov2_win.storage import checkpoints
 
 TINY = Path(__file__).resolve().parent.parent / "tests" / "fixtures" / "tiny.yaml"
 STEPS = 2000  # more than the run ever reaches

@@ -4,6 +4,7 @@ The product spawns its ranks, and so do the tests of how processes start and end
 """
 
 import contextlib
+import importlib
 import multiprocessing
 import os
 import sys
@@ -16,7 +17,7 @@ from dinov2_win.launch import launcher
 
 # A process cannot be forked together with its simulated cards.
 CAN_FORK = sys.platform == "linux" and "CARDSIM_CARDS" not in os.environ
-_PRELOADED = ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"]
+_PRELOADED = ["pytest", "scipy.stats", "torch._dynamo", "dinov2_win.training.trainer", "dinov2_win.commands.evaluating"]
 
 
 def start_method():
@@ -55,3 +56,21 @@ def forked_ranks():
     forking_context = SimpleNamespace(Pipe=context.Pipe, Process=process)
     with mock.patch.object(launcher, "multiprocessing", SimpleNamespace(get_context=lambda _: forking_context)):
         yield
+
+
+def _run_command(name, arguments, log):
+    """Be a command's launcher, whose ranks are copies of it."""
+    with open(log, "ab") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    context = multiprocessing.get_context("fork")
+    with mock.patch.object(launcher, "multiprocessing", SimpleNamespace(get_context=lambda _: context)):
+        sys.exit(importlib.import_module(f"dinov2_win.{name}").main(arguments))
+
+
+def start_command(name, arguments, log):
+    """Start a command on Linux, with its output in the file `log`. Return its `multiprocessing.Process`."""
+    job = (dict(os.environ), _run_command, (name, list(map(str, arguments)), log))
+    process = multiprocessing.get_context(start_method()).Process(target=_as_if_spawned, args=job)
+    process.start()
+    return process

@@ -11,13 +11,16 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import psutil
-from forking import forked_ranks
+from forking import CAN_FORK, forked_ranks, start_command
 from PIL import Image
 
+from dinov2_win.commands import request_class
+from dinov2_win.commands.spelling import from_words
 from dinov2_win.config import build_config, parse_overrides, read_settings, resolve
 from dinov2_win.distributed.placement import Connection, Placement
 from dinov2_win.errors import UserError
@@ -51,6 +54,11 @@ def tiny_config(*overrides, ranks=1):
     """Return the resolved config of a model that takes milliseconds for a step, with `key=value` overrides."""
     config = build_config(read_settings(TINY), parse_overrides(overrides))
     return resolve(config, ranks=ranks)
+
+
+def request(name, *arguments):
+    """Return what these words ask of the command `name`."""
+    return from_words(request_class(name), list(map(str, arguments)))
 
 
 def command_line(name, *arguments):
@@ -112,7 +120,7 @@ def train_on_ranks(data, output, *arguments, status=0):
 
 def saved_tensors(run_folder):
     """Return the tensors of a run's newest checkpoint, by name."""
-    from dinov2_win.weights import checkpoints
+    from dinov2_win.storage import checkpoints
 
     return dict(checkpoints.newest(Path(run_folder) / "checkpoints").tensors())
 
@@ -148,7 +156,23 @@ def background(words, log, **options):
         process.wait()
 
 
-def wait_until(condition, seconds=300):
+@contextlib.contextmanager
+def command_in_background(name, *arguments, log="output"):
+    """Do the same for a command, which is forked where that is possible."""
+    if not CAN_FORK:
+        with background(command_line(name, *arguments), log) as process:
+            yield process
+        return
+    Path(log).write_bytes(b"")
+    process = start_command(name, arguments, log)
+    try:
+        yield SimpleNamespace(pid=process.pid, wait=lambda seconds: process.join(seconds) or process.exitcode)
+    finally:
+        process.kill()
+        process.join()
+
+
+def wait_until(condition, seconds=180):
     """Poll `condition` until it returns something true, and return that."""
     limit = time.monotonic() + seconds
     while True:

@@ -4,12 +4,12 @@ import torch
 from helpers import tiny_config
 
 from dinov2_win.config import resolve
-from dinov2_win.data.loader import Loader
+from dinov2_win.data.loading.loader import Loader
 from dinov2_win.data.manifest.reading import open_dataset
 from dinov2_win.distributed.context import DistContext
+from dinov2_win.methods import method_class
+from dinov2_win.parallel.planner.plan import Plan
 from dinov2_win.training import train_state
-from dinov2_win.training.initial_weights import read_initial_weights
-from dinov2_win.training.plan import Plan
 from dinov2_win.training.train_step import TrainStep
 
 _OTHER_STUDENT = ("student.embed_dim=24", "student.patch_size=8", "student.num_register_tokens=0")
@@ -30,9 +30,10 @@ def stage_settings(stage, run):
 def first_step(*settings, dist_ctx=None, **plan):
     """Return the `TrainStep` of a new run of the tiny model, which has taken no step."""
     dist_ctx = dist_ctx or DistContext()
-    config, tensors, frozen_teacher, _ = read_initial_weights(tiny_config(*settings), frozenset())
-    train_step = TrainStep(dist_ctx, resolve(config), Plan(**plan), frozen_teacher)
-    train_state.initialize(train_step, tensors)
+    config = tiny_config(*settings)
+    start = method_class(config).start(config, frozenset())
+    train_step = TrainStep(dist_ctx, resolve(start.config), Plan(**plan), start.record)
+    train_state.initialize(train_step, start.tensors)
     return train_step
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from helpers import losses, saved_tensors, tiny_config
 
-from dinov2_win.method.network import BackboneWithHeads
-from dinov2_win.weights import checkpoints
+from dinov2_win.methods.encoders import BackboneWithHeads
+from dinov2_win.storage import checkpoints
 
 LOSS_TOLERANCES = {"fp32": 1e-3, "fp16": 0.01, "bf16": 0.05}  # the largest difference of a loss from that in fp32
 MOVEMENT_TOLERANCES = {"fp32": 0.01, "fp16": 0.03, "bf16": 0.1}  # the relative error of the weights' movement

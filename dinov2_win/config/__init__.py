@@ -1,4 +1,4 @@
-"""The settings. schema.py declares them, loading.py merges what the user gave, and resolving.py fixes the rest."""
+"""The settings. schema.py declares them, loading.py merges what the user gave, and resolved.py fixes the rest."""
 
 from dinov2_win.config.declaration import OnResume
 from dinov2_win.config.loading import (
@@ -9,7 +9,7 @@ from dinov2_win.config.loading import (
     read_settings,
     with_values,
 )
-from dinov2_win.config.resolving import ResolvedConfig, resolve
+from dinov2_win.config.resolved import ResolvedConfig, resolve
 from dinov2_win.config.schema import Config, defaults, flatten, keys_with
 
 __all__ = [

@@ -48,6 +48,7 @@ class Declaration:
     choices: tuple[str, ...]
     min_max: bool
     on_resume: OnResume
+    names_weights: bool
     annotation: Any = None  # the field's type, which `declared_in` fills in
 
 
@@ -59,6 +60,7 @@ def setting(
     choices: tuple[str, ...] = (),
     min_max: bool = False,
     on_resume: OnResume = OnResume.FIXED,
+    names_weights: bool = False,
 ) -> Any:
     """Return a dataclass field that carries a setting's declaration.
 
@@ -69,8 +71,9 @@ def setting(
         choices: The only texts that are accepted, if there is such a list.
         min_max: Whether the value is a pair [smallest, largest].
         on_resume: Whether the value may change once a run has begun.
+        names_weights: Whether the value names weights, which only the main rank of a new run reads.
     """
-    declaration = Declaration(default, help, bounds, choices, min_max, on_resume)
+    declaration = Declaration(default, help, bounds, choices, min_max, on_resume, names_weights)
     metadata = {"declaration": declaration}
     if isinstance(default, list):
         return dataclasses.field(default_factory=lambda: copy.copy(default), metadata=metadata)

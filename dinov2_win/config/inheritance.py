@@ -2,16 +2,29 @@
 
 import logging
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from dinov2_win.config.loading import AnyConfig, with_values
-from dinov2_win.config.schema import defaults, flatten
+from dinov2_win.config.schema import Config, defaults, flatten
+from dinov2_win.models.architecture import ARCH_OVERRIDE_KEYS
 
 log = logging.getLogger(__name__)
 
 TILES = ("data.tile_size", "data.min_tile_contrast")
 FILTERS = ("data.include", "data.exclude")
 AUGMENTATION = tuple(key for key in defaults() if key.startswith("augment."))
+
+
+class Given(NamedTuple):
+    """The settings of a command on finished weights, which may pass on any others."""
+
+    config: Config
+    keys: frozenset[str] = frozenset()  # that the user has set, even if to their defaults
+
+    @property
+    def arch_overrides(self) -> dict[str, Any]:
+        """What the user has set of the architecture, which weights from other projects do not show in full."""
+        return {key: getattr(self.config.student, key) for key in ARCH_OVERRIDE_KEYS if f"student.{key}" in self.keys}
 
 
 def inherited_settings(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,8 +3,10 @@
 A layer maps dotted keys to values, and remembers where each was written so that a message can point there.
 """
 
+import copy
 import dataclasses
 import difflib
+import functools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -109,14 +111,13 @@ def with_divisible_batch(preset: Settings, typed: Settings) -> Settings:
 
 def build_config(*layers: Settings) -> Config:
     """Merge `layers` over the defaults, the last one winning, and check the result."""
-    return _merge(Config, map(_with_whole_augment_preset, layers))
+    return _merge(Config(), map(_with_whole_augment_preset, layers))
 
 
 def with_values(config: AnyConfig, changes: dict[str, Any]) -> AnyConfig:
     """Return a checked copy of `config`, of the same type, with `changes` by dotted key."""
-    values = flatten(config) | changes
-    layer = {key: Setting(value, "The config") for key, value in values.items()}
-    return _merge(type(config), [layer])
+    current = flatten(config)
+    return _merge(config, [{key: Setting(new, "The config") for key, new in changes.items() if new != current[key]}])
 
 
 def dump_config(config: Config) -> str:
@@ -136,33 +137,33 @@ def _with_whole_augment_preset(layer: Settings) -> Settings:
     return {key: Setting(None, preset.origin) for key in _DEFAULTS if key.startswith("augment.")} | layer
 
 
-def _merge(schema: type[AnyConfig], layers: Iterable[Settings]) -> AnyConfig:
-    """Let OmegaConf merge the layers over the schema, which converts each value to its declared type."""
-    merged = OmegaConf.structured(schema)
+def _merge(base: AnyConfig, layers: Iterable[Settings]) -> AnyConfig:
+    config = copy.deepcopy(base)
     for layer in layers:
-        try:
-            merged = OmegaConf.merge(merged, _to_nested(layer))
-        except OmegaConfBaseException as error:
-            key = str(error.full_key).partition("[")[0]  # An item of a list is named as `key[index]`.
-            raise _bad_value(key, layer[key], reason=spellings.what_it_takes(key)) from error
-    config = cast(AnyConfig, OmegaConf.to_object(merged))
+        for key, setting in layer.items():
+            section, _, name = key.rpartition(".")
+            setattr(getattr(config, section) if section else config, name, _converted(key, setting))
     validate(config)
     return config
 
 
-def _to_nested(layer: Settings) -> dict[str, Any]:
-    """Return a layer's values as OmegaConf takes them, in one dictionary for each section."""
-    nested: dict[str, Any] = {}
-    for key, setting in layer.items():
-        if setting.value == "???":  # OmegaConf's mark for a missing value, which a merge would pass over.
-            raise _bad_value(key, setting, reason="Fill in a value")
-        section, _, name = key.rpartition(".")
-        parent = nested.setdefault(section, {}) if section else nested
-        try:
-            parent[name] = spellings.for_omegaconf(key, setting.value)
-        except ValueError as error:
-            raise _bad_value(key, setting, reason=str(error)) from None
-    return nested
+def _converted(key: str, setting: Setting) -> Any:
+    """Let OmegaConf give a value its declared type. Merging whole configs would take it fifty times as long."""
+    if setting.value == "???":  # OmegaConf's mark for a missing value
+        raise _bad_value(key, setting, reason="Fill in a value")
+    holder = OmegaConf.structured(_holder_of(DECLARATIONS[key].annotation))
+    try:
+        OmegaConf.update(holder, "value", spellings.for_omegaconf(key, setting.value))
+        return cast(dict, OmegaConf.to_container(holder, resolve=True))["value"]
+    except OmegaConfBaseException as error:
+        raise _bad_value(key, setting, reason=spellings.what_it_takes(key)) from error
+    except ValueError as error:
+        raise _bad_value(key, setting, reason=str(error)) from None
+
+
+@functools.cache
+def _holder_of(annotation: Any) -> type:
+    return dataclasses.make_dataclass("Holder", [("value", annotation)])
 
 
 def _bad_value(key: str, setting: Setting, reason: str) -> UserError:

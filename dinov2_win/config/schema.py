@@ -22,7 +22,8 @@ from dinov2_win.config.declaration import (
     setting,
     up_to,
 )
-from dinov2_win.model.architecture import LIMITS, Architecture, HeadShape
+from dinov2_win.models.architecture import LIMITS, Architecture, HeadShape
+from dinov2_win.models.families import FAMILIES
 
 CONFIG_VERSION = 1
 MAX_BATCH_SIZE = 1 << 16
@@ -84,8 +85,11 @@ class Student:
         "The initial value of LayerScale, a learned gain on what each layer adds. A small one steadies deep models. "
         "0 or `null` leaves LayerScale out.",
     )
+    family: str = setting("dinov2", "The family of the architecture. `--init` sets it.", choices=tuple(FAMILIES))
     pretrained_weights: str = setting(
-        "", "The weights to start from, as with `--init`. Without them, training starts from random weights."
+        "",
+        "The weights to start from, as with `--init`. Without them, training starts from random weights.",
+        names_weights=True,
     )
     keep_heads: bool = setting(
         False,
@@ -232,7 +236,9 @@ class Adapt:
 class Distill:
     """[Distillation](adapting.md#distillation): the targets come from a frozen model, usually a larger one."""
 
-    teacher: str = setting("", "The frozen model, as with `--teacher`. Without one, nothing is distilled.")
+    teacher: str = setting(
+        "", "The frozen model, as with `--teacher`. Without one, nothing is distilled.", names_weights=True
+    )
     loss: str = setting(
         "auto",
         "`dino` learns from that model's heads, as in the paper. `features` regresses its tokens, and needs no heads. "
@@ -507,6 +513,7 @@ class Train:
         "scores, and `sinkhorn_knopp` spreads each batch evenly over the prototypes.",
         choices=("centering", "sinkhorn_knopp"),
     )
+    method: str = setting("auto", "What is learned: `dinov2`, or `distillation`, which `auto` is with `--teacher`.")
     precision: str = setting(
         "auto",
         "The number format of the computation. The 16-bit ones are faster on a GPU and need less memory, and `fp16` "
@@ -686,7 +693,19 @@ class Config:
             num_register_tokens=student.num_register_tokens,
             interpolate_offset=student.interpolate_offset,
             interpolate_antialias=student.interpolate_antialias,
+            family=student.family,
         )
+
+    @property
+    def method_name(self) -> str:
+        """Return the name under which the method is registered."""
+        usual = "distillation" if self.distill.teacher else "dinov2"
+        return usual if self.train.method == "auto" else self.train.method
+
+    @property
+    def weights_to_read(self) -> list[str]:
+        """Return the names of all the weights that a new run needs."""
+        return [name for key in WEIGHTS_KEYS if (name := attrgetter(key)(self))]
 
     @property
     def head_shapes(self) -> dict[str, HeadShape]:
@@ -709,6 +728,7 @@ class Config:
 
 
 DECLARATIONS = dict(declared_in(Config))
+WEIGHTS_KEYS = tuple(key for key, declaration in DECLARATIONS.items() if declaration.names_weights)
 
 
 def defaults() -> dict[str, Any]:

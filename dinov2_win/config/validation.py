@@ -6,7 +6,7 @@ from typing import Any
 from dinov2_win.config.declaration import Declaration
 from dinov2_win.config.schema import CONFIG_VERSION, DECLARATIONS, Config, flatten
 from dinov2_win.errors import UserError, check_format_version
-from dinov2_win.model.architecture import MAX_PATCHES_ALONG_A_SIDE
+from dinov2_win.models.architecture import MAX_PATCHES_ALONG_A_SIDE
 
 _LARGEST_STATISTIC = 2.0
 
@@ -58,6 +58,15 @@ def check_normalization_scale(config: Config) -> None:
         if values and max(values) > _LARGEST_STATISTIC:
             rescaled = [round(value / 255, 3) for value in values]
             raise UserError(f"{key} is on a scale from 0 to 1, and {values} looks like 0 to 255. Write {rescaled}.")
+
+
+def check_method_settings(config: Config, preset: str) -> None:
+    """Refuse a new run that is meant to distill, and has no model to learn from."""
+    is_meant_to = preset == "distill" or config.distill.loss != "auto" or config.method_name == "distillation"
+    if is_meant_to and not config.distill.teacher:
+        raise UserError(
+            "Distillation needs a model to learn from. Give --teacher or distill.teacher, such as dinov2_vitb14."
+        )
 
 
 def check_patch_multiple(name: str, size: int, patch: int) -> None:

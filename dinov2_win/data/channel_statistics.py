@@ -9,11 +9,11 @@ from typing import TypeVar
 import numpy as np
 
 from dinov2_win.config.schema import Data
-from dinov2_win.data.corrupt_images import Skipped, too_many
 from dinov2_win.data.datasets.dataset import Dataset
-from dinov2_win.data.decoding import Decoding, decode, sample_values, subsample, value_limits
-from dinov2_win.data.formats import read_header
-from dinov2_win.data.source import Source, UnreadableImage
+from dinov2_win.data.images.decoding import Decoding, decode, sample_values, subsample, value_limits
+from dinov2_win.data.images.formats import read_header
+from dinov2_win.data.images.image_ref import ImageRef, UnreadableImage
+from dinov2_win.data.loading.corrupt_images import Skipped, too_many
 from dinov2_win.system import waiting
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def measure_channel_statistics(dataset: Dataset, channels: int, given: Data) -> 
         return measured
 
     decoding = Decoding(channels, measured.value_range, given.max_pixels)
-    samples = _read_each(_sample(dataset), lambda source: subsample(decode(source, decoding), _SAMPLED_SIDE).copy())
+    samples = _read_each(_sample(dataset), lambda ref: subsample(decode(ref, decoding), _SAMPLED_SIDE).copy())
     pixels = np.concatenate([values.reshape(-1, channels) for values in samples]) / 255
     mean = pixels.mean(axis=0).round(4).tolist()
     std = pixels.std(axis=0).clip(min=_MIN_STD).round(4).tolist()
@@ -72,30 +72,30 @@ def deep_samples(dataset: Dataset, channels: int, settings: Data) -> list[np.nda
     """Return some values [pixels, C] of each of a few images that have over 8 bits, and need a range to be shown."""
     decoding = Decoding(channels, max_pixels=settings.max_pixels)
     images = []
-    for source in _sample(dataset):
+    for ref in _sample(dataset):
         waiting.heartbeat()
         with contextlib.suppress(UnreadableImage):  # It is reported when it is needed.
-            if read_header(source, channels).bits > 8:
-                images.append(sample_values(source, decoding, _SAMPLED_SIDE))
+            if read_header(ref, channels).bits > 8:
+                images.append(sample_values(ref, decoding, _SAMPLED_SIDE))
     if channels in (1, 3) and any(image.value_range for image in images):
         return []
     return [image.values.reshape(-1, image.values.shape[2]) for image in images if image.values.dtype != np.uint8]
 
 
-def _sample(dataset: Dataset) -> list[Source]:
+def _sample(dataset: Dataset) -> list[ImageRef]:
     indices = np.linspace(0, len(dataset) - 1, _SAMPLED_IMAGES).astype(int)
-    return [dataset.source(index) for index in np.unique(indices).tolist()]
+    return [dataset.ref(index) for index in np.unique(indices).tolist()]
 
 
-def _read_each(sources: Sequence[Source], read: Callable[[Source], T]) -> list[T]:
+def _read_each(refs: Sequence[ImageRef], read: Callable[[ImageRef], T]) -> list[T]:
     results = []
     corrupt_images: Skipped = {}
-    for source in sources:
+    for ref in refs:
         waiting.heartbeat()
         try:
-            results.append(read(source))
+            results.append(read(ref))
         except UnreadableImage as error:
-            corrupt_images[source.name] = str(error)
+            corrupt_images[ref.name] = str(error)
     if not results:
         raise too_many(corrupt_images)
     return results

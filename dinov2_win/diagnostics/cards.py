@@ -11,10 +11,10 @@ from dinov2_win.data.datasets.specs import BUNDLED_TRAIN
 from dinov2_win.diagnostics.training_step import build_step_runner, build_train_step
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
+from dinov2_win.parallel.planner.card_choice import CardChoice, LeftOpen
+from dinov2_win.parallel.planner.rates import SLOTS, Machine, measure_machine
+from dinov2_win.parallel.planner.workload import Workload
 from dinov2_win.training import train_state
-from dinov2_win.training.card_choice import CardChoice, LeftOpen
-from dinov2_win.training.rates import SLOTS, Machine, measure_machine
-from dinov2_win.training.workload import Workload
 
 _MODELS = {"ViT-S": "vit_small", "ViT-B": "vit_base", "ViT-L": "vit_large"}
 _SECOND_SLOTS = (12e9, 3e9)  # bytes in a second: a good one, and a poor one

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from dinov2_win.diagnostics.machine import GIB
 from dinov2_win.distributed import network
@@ -17,9 +17,6 @@ from dinov2_win.errors import RunError
 from dinov2_win.launch.launcher import launch
 from dinov2_win.launch.options import Launch
 from dinov2_win.system import explanations, files, gpus, host_memory, processes
-
-if TYPE_CHECKING:
-    from dinov2_win.distributed.context import DistContext
 
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _LEAST_COSINE = 0.99  # Rounding in fp16 costs the demo model less than a tenth of this margin.
@@ -139,7 +136,7 @@ def _check_kernel(index: int) -> Finding:
 def _check_all_reduce(device: str) -> Finding:
     options = Launch(ranks=2, connection=Connection(device=device, timeout=120))
     try:
-        backend = launch(_tested_backend_on_rank, options=options)[0]
+        backend = launch("dinov2_win.distributed.connect:tested_backend", options=options)[0]
     except RunError as error:
         return Finding(f"Two ranks cannot add up a tensor. {error}", "See docs/troubleshooting.md, or use --nproc 1.")
 
@@ -150,16 +147,10 @@ def _check_all_reduce(device: str) -> Finding:
     return Finding(text)
 
 
-def _tested_backend_on_rank(dist_ctx: "DistContext") -> str:
-    from dinov2_win.distributed.connect import tested_backend
-
-    return tested_backend(dist_ctx)
-
-
 def _check_gradients_and_link(cards: int) -> list[Finding]:
     options = Launch(ranks=cards, connection=Connection(device="cuda", timeout=120))
     try:
-        precision, cosine, forecasts = launch(_examined_cards_on_rank, options=options)[0]
+        precision, cosine, forecasts = launch("dinov2_win.diagnostics.cards:examine_cards", options=options)[0]
     except RunError as error:
         return [Finding(f"A step on the cards fails. {error}", "See docs/troubleshooting.md.")]
     return [judge_gradients(precision, cosine), *map(Finding, forecasts)]
@@ -174,12 +165,6 @@ def judge_gradients(precision: str, least_cosine: float) -> Finding:
         f"A step's gradients in {precision} differ from the CPU's: {likeness}.",
         "Undo any overclocking and update the NVIDIA driver. If it stays, report this output, and do not train.",
     )
-
-
-def _examined_cards_on_rank(dist_ctx: "DistContext") -> tuple[str, float, list[str]]:
-    from dinov2_win.diagnostics.cards import examine_cards
-
-    return examine_cards(dist_ctx)
 
 
 def _check_training(device: str) -> Finding:

@@ -1,33 +1,33 @@
-"""Measures how well several ranks work together: their efficiency, and what load balancing gains."""
+"""Measures how well ranks work together: whole steps, and each backend's collectives beside plain Gloo and a copy."""
 
 import contextlib
-import multiprocessing
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-import psutil
 import torch
+import torch.distributed as dist
 
 from dinov2_win.config import Config, resolve, with_values
-from dinov2_win.data.datasets.specs import BUNDLED_TRAIN
 from dinov2_win.diagnostics.measurement import (
     Builder,
+    Candidates,
     Row,
     median_seconds,
     median_seconds_in_memory,
     millisecond_rows,
     speedup_row,
 )
-from dinov2_win.diagnostics.training_step import build_step_runner, build_train_step, resident_step
+from dinov2_win.diagnostics.training_step import resident_step
+from dinov2_win.distributed.connect import candidate_groups
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.system import interrupts
-from dinov2_win.training.step_runner import StepRunner
 
-_STEPS_TO_FIND_THE_SPLIT = 8
 _INDEPENDENT = "independent runs"
 _ALONE = "one rank alone"
+
+_ELEMENTS = 16 << 20  # 64 MiB in fp32
+_PLAIN_GLOO = "all-reduce, plain Gloo, CPU tensor"
 
 
 def measure_scaling(dist_ctx: DistContext, config: Config, photos: Path, rounds: int) -> list[Row]:
@@ -61,27 +61,6 @@ def measure_scaling(dist_ctx: DistContext, config: Config, photos: Path, rounds:
     return rows
 
 
-def measure_balancing(dist_ctx: DistContext, config: Config, rounds: int) -> list[Row]:
-    """Time two CPU ranks with a core each. The second shares its core with a busy process, which halves its speed."""
-    torch.set_num_threads(1)
-    process = psutil.Process()
-    cores = process.cpu_affinity()
-    process.cpu_affinity([cores[0] if dist_ctx.is_main else cores[-1]])
-
-    def build_runner(balance: bool) -> StepRunner:
-        train_step = build_train_step(dist_ctx, with_values(config, {"parallel.balance": balance}), micro_batches=3)
-        assert train_step is not None, "The demo model fits wherever torch does."
-        return build_step_runner(train_step, BUNDLED_TRAIN)
-
-    slowdown = contextlib.nullcontext() if dist_ctx.is_main else _busy_process()
-    with slowdown, build_runner(balance=False) as even, build_runner(balance=True) as balanced:
-        for _ in range(_STEPS_TO_FIND_THE_SPLIT):
-            balanced.step()
-        seconds = median_seconds(dist_ctx, {"even split": even.step, "balanced": balanced.step}, rounds)
-    speedup = speedup_row("balanced against even", seconds["balanced"], baseline_seconds=seconds["even split"])
-    return [*millisecond_rows(seconds), speedup]
-
-
 @contextlib.contextmanager
 def _own_run(
     dist_ctx: DistContext, config: Config, micro_batches: int, photos: Path, is_idle: bool = False
@@ -93,18 +72,25 @@ def _own_run(
         yield step if all(dist_ctx.all_gather_object(step is not None)) else None
 
 
-@contextlib.contextmanager
-def _busy_process() -> Iterator[None]:
-    """Keep a child spinning for the length of a block. It inherits this process's core."""
-    child = multiprocessing.get_context("spawn").Process(target=_spin, daemon=True)
-    interrupts.start_child(child)
-    try:
-        yield
-    finally:
-        child.kill()
+def measure_collectives(dist_ctx: DistContext, rounds: int) -> list[Row]:
+    """Time an all-reduce and an all-gather on each backend that works here."""
+    tensor = torch.zeros(_ELEMENTS, device=dist_ctx.device)
+    shards = list(tensor.chunk(dist_ctx.size))
+    own_shard = shards[0].clone()
+    cpu_tensor = tensor.cpu()
+    copy = tensor.clone()
 
+    groups, plain_gloo = candidate_groups(dist_ctx)
+    candidates: Candidates = {
+        "plain copy": lambda: copy.copy_(tensor),
+        _PLAIN_GLOO: lambda: plain_gloo.allreduce([cpu_tensor]).wait(),
+    }
+    for backend, group in groups.items():
+        candidates[f"all-reduce, {backend}"] = partial(dist.all_reduce, tensor, group=group)
+        candidates[f"all-gather, {backend}"] = partial(dist.all_gather, shards, own_shard, group=group)
+    seconds = median_seconds(dist_ctx, candidates, rounds)
 
-def _spin() -> None:
-    interrupts.become_child()
-    while True:
-        pass
+    all_reduces = [f"all-reduce, {backend}" for backend in groups]
+    fastest = min(all_reduces, key=lambda name: seconds[name])
+    speedup = speedup_row(f"{fastest} against plain Gloo", seconds[fastest], baseline_seconds=seconds[_PLAIN_GLOO])
+    return [*millisecond_rows(seconds), speedup]

@@ -1,33 +1,32 @@
 """Measures the training step on one rank: as a run takes it, and in each other way that works here."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import importlib
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
+from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from dinov2_win.config import Config, resolve, with_values
 from dinov2_win.data.datasets.specs import BUNDLED_TRAIN
-from dinov2_win.data.views import dinov2_views
-from dinov2_win.diagnostics.card_activity import measure_activity
-from dinov2_win.diagnostics.measurement import (
-    Row,
-    median_seconds,
-    median_seconds_in_memory,
-    millisecond_rows,
-)
+from dinov2_win.data.transforms.views import dinov2_views
+from dinov2_win.diagnostics.measurement import Row, median_seconds, median_seconds_in_memory, millisecond_rows
 from dinov2_win.diagnostics.training_step import build_step_runner, build_train_step, on_resident_batches, resident_step
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.fast_paths.attention import KERNELS, why_unusable
-from dinov2_win.fast_paths.cpu_tuning import onednn_linear
-from dinov2_win.system import hardware
-from dinov2_win.training.accelerators import why_no_compile
-from dinov2_win.training.workload import Workload
+from dinov2_win.kernels.attention import KERNELS, why_unusable
+from dinov2_win.kernels.cpu_tuning import onednn_linear
+from dinov2_win.parallel.planner.accelerators import why_no_compile
+from dinov2_win.parallel.planner.workload import Workload
+from dinov2_win.system import gpus, hardware
 
 _WHOLE = "whole step, from small images"
 _FROM_FILES = "whole step, from JPEG files"
 _RESIDENT = "resident batches"
+
+_BUS_COPIES = ("Memcpy HtoD", "Memcpy DtoH")
 
 
 def measure_step_speed(dist_ctx: DistContext, config: Config, photos: Path, rounds: int) -> list[Row]:
@@ -49,7 +48,7 @@ def measure_step_speed(dist_ctx: DistContext, config: Config, photos: Path, roun
     rows += [*millisecond_rows(seconds), Row("large matrix product", product_rate / 1e9, "GFLOP/s")]
 
     resident = next((row for row in rows if row.name == _RESIDENT), None)
-    if resident and config.adapt.trains_everything and not config.distill.teacher:  # which `_needed_flops` assumes
+    if resident and config.adapt.trains_everything and config.method_name == "dinov2":  # which `_needed_flops` assumes
         step_rate = _needed_flops(Workload(resolve(config), ranks=1)) / (resident.value / 1000)
         rows.append(Row("the step's share of that rate", 100 * step_rate / product_rate, "%"))
     return rows
@@ -115,5 +114,36 @@ def _needed_flops(work: Workload) -> float:
     backbones = arch.depth * sum(of_views[:2]) + 3 * sum(work.keep_rates) * sum(of_views)
     head_count = 2 if config.ibot.separate_head else 1
     in_head = 2 * (work.parameters - work.backbone_parameters) / head_count
-    head_rows = (2 + work.masked_patches) + 3 * (work.class_tokens + work.masked_patches)
+    student_rows = work.student_pass.used_tokens or work.tokens
+    head_rows = (student_rows - config.crops.local_crops_number) + 3 * student_rows
     return work.images * (backbones + in_head * head_rows)
+
+
+class Activity(NamedTuple):
+    """A card's work."""
+
+    launches: float  # of kernels and copies
+    busy_seconds: float  # in kernels; copies over the bus run beside them
+
+
+def measure_activity(call: Callable[[], object], device: torch.device) -> Activity:
+    """Return what `call` makes the card do: by torch's profiler, or on a simulated card by its own counters."""
+    hardware.synchronize(device)
+    if gpus.is_simulated(hardware.device_name(device)):
+        cardsim = importlib.import_module("cardsim")
+        before = cardsim.counters()
+        call()
+        after = cardsim.counters()
+        return Activity(after.launches - before.launches, after.busy_seconds - before.busy_seconds)
+
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        call()
+        hardware.synchronize(device)
+    return summarize(event for event in profiler.events() or [] if event.device_type == DeviceType.CUDA)
+
+
+def summarize(events: Iterable[Any]) -> Activity:
+    """Add up the profiler's `events`."""
+    spans = [(event.name, event.time_range.elapsed_us()) for event in events]
+    microseconds = sum(elapsed for name, elapsed in spans if not name.startswith(_BUS_COPIES))
+    return Activity(len(spans), microseconds / 1e6)

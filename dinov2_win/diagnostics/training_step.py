@@ -8,34 +8,36 @@ from pathlib import Path
 import torch
 
 from dinov2_win.config import Config, resolve, with_values
-from dinov2_win.data.corrupt_images import CorruptImageReport
-from dinov2_win.data.loader import Loader
+from dinov2_win.data.loading.corrupt_images import CorruptImageReport
+from dinov2_win.data.loading.loader import Loader
 from dinov2_win.data.manifest.reading import open_dataset
+from dinov2_win.diagnostics.suite import MemoryCase
 from dinov2_win.distributed.context import DistContext
+from dinov2_win.methods import method_class
+from dinov2_win.parallel.planner.memory import MemoryModel
+from dinov2_win.parallel.planner.plan import Candidate
+from dinov2_win.parallel.planner.planner import Planner
+from dinov2_win.parallel.planner.workload import Workload
 from dinov2_win.system import hardware
 from dinov2_win.training import train_state
-from dinov2_win.training.initial_weights import read_initial_weights
-from dinov2_win.training.memory import MemoryModel
-from dinov2_win.training.plan import Candidate
-from dinov2_win.training.planner import Planner
 from dinov2_win.training.step_runner import StepRunner
 from dinov2_win.training.train_step import TrainStep
-from dinov2_win.training.workload import Workload
 
 log = logging.getLogger(__name__)
 
 
 def build_train_step(dist_ctx: DistContext, config: Config, micro_batches: int = 1) -> TrainStep | None:
     """Return a first step with this many micro-batches for each rank, or None if it would not fit."""
-    config, tensors, frozen_teacher, _ = read_initial_weights(config, cli_keys=frozenset())
+    start = method_class(config).start(config, cli_keys=frozenset())
+    config = start.config
     global_batch_size = config.train.batch_size_per_gpu * dist_ctx.size * micro_batches
     resolved = resolve(with_values(config, {"train.global_batch_size": global_batch_size, "evaluation.knn_every": 0}))
-    planner = Planner(dist_ctx, resolved, frozen_teacher)
+    planner = Planner(dist_ctx, resolved, start.record)
     if not planner.fits():
         log.info("One way to take the step does not fit in memory, and is left out.")
         return None
-    train_step = TrainStep(dist_ctx, resolved, planner.plan(), frozen_teacher)
-    train_state.initialize(train_step, tensors)
+    train_step = TrainStep(dist_ctx, resolved, planner.plan(), start.record)
+    train_state.initialize(train_step, start.tensors)
     return train_step
 
 
@@ -51,7 +53,8 @@ def on_resident_batches(train_step: TrainStep, photos: Path) -> Callable[[], Non
     config = train_step.config
     count = config.micro_batches // dist_ctx.size
     own_ids = range(dist_ctx.rank * count, (dist_ctx.rank + 1) * count)
-    with Loader(open_dataset(str(photos)), config, dist_ctx.device, train_step.plan.dtype, workers=0) as loader:
+    spec = train_step.method.batch_spec(config)
+    with Loader(open_dataset(str(photos)), config, dist_ctx.device, train_step.plan.dtype, 0, spec=spec) as loader:
         batches = train_step.regroup(list(loader.stream([0], own_ids)))
 
     def step() -> None:
@@ -81,9 +84,13 @@ def measure_peak_gib(dist_ctx: DistContext, config: Config, photos: Path) -> flo
     return hardware.peak_memory(dist_ctx.device) / hardware.GIB
 
 
-def estimate_peak_gib(config: Config, ranks: int, strategy: str, activation_checkpointing: bool) -> float:
-    """Return the planner's estimate of a rank's memory for one micro-batch in one pass, on a GPU in fp16."""
-    config, _, frozen_teacher, _ = read_initial_weights(config, cli_keys=frozenset())
-    work = Workload(resolve(with_values(config, {"train.global_batch_size": None})), ranks, frozen_teacher)
-    candidate = Candidate(strategy, work.arch.depth if activation_checkpointing else 0, work.micro_batch)
-    return MemoryModel(work, torch.float16, "cuda").peak(candidate) / hardware.GIB
+def estimate_peaks_gib(_dist_ctx: DistContext, config: Config, cases: list[MemoryCase]) -> list[float]:
+    """Return the planner's estimates of a rank's memory for one micro-batch in one pass, on a GPU in fp16."""
+    start = method_class(config).start(config, cli_keys=frozenset())
+    resolved = resolve(with_values(start.config, {"train.global_batch_size": None}))
+    estimates = []
+    for case in cases:
+        work = Workload(resolved, case.ranks, start.record)
+        candidate = Candidate(case.strategy, work.arch.depth if case.activation_checkpointing else 0, work.micro_batch)
+        estimates.append(MemoryModel(work, torch.float16, "cuda").peak(candidate) / hardware.GIB)
+    return estimates

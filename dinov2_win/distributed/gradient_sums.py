@@ -16,7 +16,7 @@ from dinov2_win.distributed.context import DistContext
 class GradientSums:
     """Sums of fp32 gradients, which cross the link in the step's `dtype` and are added up in fp32.
 
-    A sum is only started. Until `wait`, nothing may touch its tensors, and `training/gradient_check.py` verifies that
+    A sum is only started. Until `wait`, nothing may touch its tensors, and `parallel/gradient_check.py` verifies that
     torch does not. If it does, `overlaps` is turned off, and each sum ends before torch gets its tensors back.
     """
 

@@ -1,10 +1,12 @@
 """Running a frozen backbone over a dataset, with the batches divided among the ranks."""
 
 import contextlib
+import dataclasses
 import enum
 import hashlib
 import itertools
 import logging
+from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,20 +16,22 @@ import torch
 from torch import Tensor
 
 from dinov2_win.config.schema import Data
-from dinov2_win.data.augment import normalize
-from dinov2_win.data.availability import map_patiently
-from dinov2_win.data.corrupt_images import CorruptImageReport, Skipped, too_many
 from dinov2_win.data.datasets.dataset import Dataset
-from dinov2_win.data.preprocessing import Preprocessing, ViewJob, make_views
-from dinov2_win.data.worker_pool import WorkerPool
+from dinov2_win.data.loading.availability import map_patiently
+from dinov2_win.data.loading.corrupt_images import CorruptImageReport, Skipped, too_many
+from dinov2_win.data.loading.worker_pool import WorkerPool
+from dinov2_win.data.transforms.augment import normalize
+from dinov2_win.data.transforms.preprocessing import Preprocessing, ViewJob, make_views
 from dinov2_win.distributed.agreement import failing_together
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
-from dinov2_win.fast_paths import optimize_for_inference
-from dinov2_win.model.vit import VisionTransformer
+from dinov2_win.kernels import optimize_for_inference
+from dinov2_win.models.families import family_named
+from dinov2_win.models.vit import VisionTransformer
+from dinov2_win.storage.backbone import BackboneWeights
+from dinov2_win.system import card_speed
 from dinov2_win.system.progress import Ticker
 from dinov2_win.system.transfer import upload
-from dinov2_win.weights.backbone import BackboneWeights
 
 log = logging.getLogger(__name__)
 
@@ -83,10 +87,15 @@ class FeatureExtractor:
         self.backbone = backbone
         self.preprocessing = backbone.preprocessing
         self.resources = resources
+        if resources.dtype == torch.float16 and not family_named(backbone.arch.family).fits_fp16:
+            has_bf16 = all(dist_ctx.all_gather_object(card_speed.has_bf16(dist_ctx.device)))
+            self.resources = dataclasses.replace(resources, dtype=torch.bfloat16 if has_bf16 else torch.float32)
         self.limits = limits or Data()
+        self.decoding = self.preprocessing.decoding(self.limits.max_pixels)
         self.corrupt_images: dict[str, CorruptImageReport] = {}  # by the dataset's description
         self.strict = True  # whether to refuse features that are not finite
-        self.model = self._build_model(resources.dtype)
+        self.model = self._build_model(self.resources.dtype)
+        self._known: dict[tuple[Dataset, FeatureKind], list[tuple[np.ndarray, Features]]] = defaultdict(list)
         self._fp32_model: VisionTransformer | None = None  # built if half precision ever overflows
         self._images_that_fit: int | None = None  # in one forward pass, once the card has run out of memory
 
@@ -107,8 +116,14 @@ class FeatureExtractor:
     def features(
         self, dataset: Dataset, indices: np.ndarray | None = None, kind: FeatureKind = FeatureKind.CLASS_TOKEN
     ) -> Features:
-        """Return the features of the central crops of the images `indices`, or of all. Every rank must call this."""
+        """Return the features of the central crops of the images `indices`, which ascend, or of all.
+
+        Every rank must call this. What has been asked for before is not computed again.
+        """
         indices = np.arange(len(dataset)) if indices is None else indices
+        for asked, known in self._known[dataset, kind]:
+            if np.isin(indices, asked).all():
+                return known if len(indices) == len(asked) else known.select(np.isin(known.indices, indices))
         with failing_together(self.dist_ctx):
             whole = self._empty_features(indices.copy(), kind)
         count = 0
@@ -116,7 +131,9 @@ class FeatureExtractor:
             rows = slice(count, count + len(chunk.indices))
             whole.values[rows], whole.indices[rows], whole.digests[rows] = chunk
             count = rows.stop
-        return Features(whole.values[:count], whole.indices[:count], whole.digests[:count])
+        features = Features(whole.values[:count], whole.indices[:count], whole.digests[:count])
+        self._known[dataset, kind].append((indices, features))
+        return features
 
     def chunks(self, dataset: Dataset, indices: np.ndarray, kind: FeatureKind) -> Iterator[Features]:
         """Yield the same `features` a few batches at a time, in order. Every rank must take them all."""
@@ -157,8 +174,8 @@ class FeatureExtractor:
 
     def job(self, dataset: Dataset, indices: Sequence[int] | np.ndarray, seeds: list[int] | None = None) -> ViewJob:
         """Describe a batch for a worker: central crops, or with one seed for each image, random crops and flips."""
-        sources = [dataset.source(int(index)) for index in indices]
-        return ViewJob(sources, self.preprocessing, self.limits.max_pixels, seeds)
+        refs = [dataset.ref(int(index)) for index in indices]
+        return ViewJob(refs, self.preprocessing, self.limits.max_pixels, seeds)
 
     def stream(
         self, jobs: Iterable[ViewJob], batch_size: int, workers: int, kind: FeatureKind
@@ -171,7 +188,7 @@ class FeatureExtractor:
                 views = job.array(buffer)
                 values = self.encode(as_input(views, self.preprocessing, self.dist_ctx.device), kind)
                 digests = torch.tensor([0 if row in failures else digest_of(view) for row, view in enumerate(views)])
-                yield EncodedBatch(values, digests, {job.sources[row].name: why for row, why in failures.items()})
+                yield EncodedBatch(values, digests, {job.refs[row].name: why for row, why in failures.items()})
 
     def encode(self, images: Tensor, kind: FeatureKind) -> Tensor:
         """Return a batch's features in fp32. A batch that overflows half precision is computed again in fp32."""

@@ -4,13 +4,14 @@ The images of one group, such as a patient's or a scene's, are right or wrong to
 """
 
 import math
+import statistics
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+import scipy  # which loads `stats` when it is first used
 
-_Z = float(stats.norm.ppf(0.975))
+_Z = statistics.NormalDist().inv_cdf(0.975)
 _RESAMPLES = 2000
 _FEWEST_GROUPS = 5  # Fewer rule nothing out.
 
@@ -36,7 +37,7 @@ def accuracy_interval(
     if groups is not None and _has_repeats(groups):
         return _interval_of_groups(_Clustered.of(correct.astype(float), classes, groups), len(correct))
     if classes is None:
-        low, high = stats.binomtest(int(correct.sum()), len(correct)).proportion_ci(method="wilson")
+        low, high = scipy.stats.binomtest(int(correct.sum()), len(correct)).proportion_ci(method="wilson")
         return Interval(100 * float(low), 100 * float(high))
     counts, (hits,) = _tally(classes, correct)
     added = 2 / len(counts)  # right and wrong images, so that a perfect class still has a variance
@@ -96,9 +97,11 @@ def bootstrap_interval(
 
     every_group = np.arange(count)
     rng = np.random.default_rng(0)
-    result = stats.bootstrap((every_group,), of_draws, n_resamples=_RESAMPLES, batch=100, method="percentile", rng=rng)
+    result = scipy.stats.bootstrap(
+        (every_group,), of_draws, n_resamples=_RESAMPLES, batch=100, method="percentile", rng=rng
+    )
     estimate = of_draws(every_group)
-    widening = stats.t.ppf(0.975, count - 1) / _Z * math.sqrt(count / (count - 1))
+    widening = scipy.stats.t.ppf(0.975, count - 1) / _Z * math.sqrt(count / (count - 1))
     return Interval(
         *(estimate + widening * (np.array(result.confidence_interval) - estimate)).clip(lowest, 100).tolist()
     )
@@ -124,7 +127,7 @@ class _Clustered(NamedTuple):
 
     @property
     def quantile(self) -> float:
-        return float(stats.t.ppf(0.975, max(self.effective_groups - 1, 1)))
+        return float(scipy.stats.t.ppf(0.975, max(self.effective_groups - 1, 1)))
 
 
 def _interval_of_groups(accuracy: _Clustered, images: int) -> Interval:
@@ -134,8 +137,8 @@ def _interval_of_groups(accuracy: _Clustered, images: int) -> Interval:
     if accuracy.groups >= _FEWEST_GROUPS and accuracy.variance > 1e-12:
         count = max(min(share * (1 - share) / accuracy.variance, images) * (_Z / accuracy.quantile) ** 2, 1)
     hits = share * count
-    low = stats.beta.ppf(0.025, hits, count - hits + 1) if share > 1e-9 else 0
-    high = stats.beta.ppf(0.975, hits + 1, count - hits) if share < 1 - 1e-9 else 1
+    low = scipy.stats.beta.ppf(0.025, hits, count - hits + 1) if share > 1e-9 else 0
+    high = scipy.stats.beta.ppf(0.975, hits + 1, count - hits) if share < 1 - 1e-9 else 1
     return Interval(100 * float(low), 100 * float(high))
 
 

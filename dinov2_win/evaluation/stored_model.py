@@ -7,18 +7,21 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
-from dinov2_win.data.label_masks import Legend
+from dinov2_win.data.images.label_masks import Legend
 from dinov2_win.errors import UserError, check_format_version
+from dinov2_win.evaluation.classification.predictors import KnnPredictor, LinearPredictor, Predictor
 from dinov2_win.evaluation.features import FeatureKind
-from dinov2_win.evaluation.predictors import KnnPredictor, LinearPredictor, Predictor
+from dinov2_win.evaluation.probes import PROBES
 from dinov2_win.evaluation.segmentation.segmenters import KnnSegmenter, LinearSegmenter, Segmenter
-from dinov2_win.weights.backbone import BackboneWeights
-from dinov2_win.weights.reading import from_metadata
-from dinov2_win.weights.tensor_files import read_safetensors, write_safetensors
+from dinov2_win.storage.backbone import BackboneWeights
+from dinov2_win.storage.reading import from_metadata
+from dinov2_win.storage.tensor_files import read_safetensors, write_safetensors
 
 VERSION = 1
 SETTINGS_TO_REPEAT = ("data.tile_size", "data.min_tile_contrast", "data.stack_slices", "train.precision")
-_HEADS: dict[str, type] = {head.name: head for head in (KnnPredictor, LinearPredictor, KnnSegmenter, LinearSegmenter)}
+_USUAL_HEADS = (KnnPredictor, LinearPredictor, KnnSegmenter, LinearSegmenter)
+
+Head = Predictor | Segmenter
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class StoredModel:
     """All that `predict` needs."""
 
     backbone: BackboneWeights
-    head: Predictor | Segmenter
+    head: Head
     classes: list[str]
     settings: dict[str, Any]  # the evaluation's values of `SETTINGS_TO_REPEAT`
     legend: Legend | None = None  # for segmentation
@@ -66,8 +69,16 @@ class StoredModel:
             settings["kind"] = FeatureKind(settings["kind"])
         return cls(
             backbone=from_metadata(path, part("backbone."), metadata["backbone"]),
-            head=_HEADS[metadata["head"]](**part("head."), **settings),
+            head=_head_class(metadata["head"])(**part("head."), **settings),
             classes=metadata["classes"],
             legend=metadata["legend"] and Legend(**metadata["legend"]),
             settings=metadata["settings"],
         )
+
+
+def _head_class(name: str) -> type:
+    heads: list[Any] = [*_USUAL_HEADS, *(head for probe in PROBES for head in probe.own_heads())]
+    for head in heads:
+        if head.name == name:
+            return head
+    raise UserError(f"This model has a head of the kind {name}, which this release lacks. Upgrade dinov2_win.")

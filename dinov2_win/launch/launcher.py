@@ -8,10 +8,10 @@ import pickle
 import signal
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from multiprocessing.connection import Connection as Pipe
-from typing import Any, TypeVar
+from typing import Any
 
 from dinov2_win.distributed.placement import Connection, Placement
 from dinov2_win.errors import CardsLeftOut, RunError, UserError
@@ -22,18 +22,16 @@ from dinov2_win.system import console, explanations, files, gpus, host_memory, i
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 _SILENCE_SECONDS = 5  # A rank reports twice a second, so one that is silent for this long is frozen.
 START_ALLOWANCE = 120  # seconds for importing torch, however short the job's own time limit
 
 signals_received: set[int] = set()  # during the latest launch
 
 
-def launch(entry: Callable[..., T], *arguments: Any, options: Launch, saves_on_interrupt: bool = False) -> list[T]:
+def launch(entry: rank.Entry, *arguments: Any, options: Launch, saves_on_interrupt: bool = False) -> list[Any]:
     """Call `entry(dist_ctx, *arguments)` in each rank, and return this machine's results.
 
-    `entry` is a module-level function. To keep torch out of the launcher, it imports what needs torch in its body.
+    `entry` is a module-level function. To keep torch out of the launcher, give its name, as "module:function".
     With `saves_on_interrupt`, a first interrupt only sets `waiting.stop_requested` in the ranks.
     """
     if options.nodes > 1 or options.inherited:
@@ -122,7 +120,7 @@ def _send_job(pipe: Pipe, pickled_job: bytes) -> None:
         pipe.send_bytes(pickled_job)
 
 
-def _attempt(entry: Callable[..., Any], arguments: tuple[Any, ...], options: Launch) -> list[Any]:
+def _attempt(entry: rank.Entry, arguments: tuple[Any, ...], options: Launch) -> list[Any]:
     """Start the ranks, wait for their results, and end their processes whatever happens."""
     children: list[_Child] = []
     connection = replace(options.connection, watched=options.nodes == 1)

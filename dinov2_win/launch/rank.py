@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import pkgutil
 import sys
 import threading
 import traceback
@@ -22,6 +23,8 @@ _COLLECTIVE_PACKAGES = (
 )
 _FRAMES_SHOWN = 6
 
+Entry = Callable[..., Any] | str
+
 
 class Status(NamedTuple):
     """What a rank tells the launcher twice a second, so that a hang can be traced to the rank that causes it."""
@@ -37,7 +40,7 @@ class Finished(NamedTuple):
     result: Any
 
 
-def run(entry: Callable[..., Any], arguments: tuple[Any, ...], place: Placement | None, options: Connection) -> Any:
+def run(entry: Entry, arguments: tuple[Any, ...], place: Placement | None, options: Connection) -> Any:
     """Call `entry` with a `DistContext` and `arguments`. Without `place`, join the existing process group."""
     processes.prepare_for_torch()
     import torch.distributed as dist
@@ -51,7 +54,8 @@ def run(entry: Callable[..., Any], arguments: tuple[Any, ...], place: Placement 
     dist_ctx.may_leave_out_cards = options.may_leave_out_cards
     dist_ctx.times_out_of_memory = options.times_out_of_memory
     hardware.share_cores(dist_ctx.local_size)
-    result = entry(dist_ctx, *arguments)
+    function = pkgutil.resolve_name(entry) if isinstance(entry, str) else entry
+    result = function(dist_ctx, *arguments)
     dist_ctx.barrier()  # nobody leaves while another still needs its half of a collective
     if place and dist_ctx.size > 1:
         dist.destroy_process_group()

@@ -12,7 +12,7 @@ from typing import Any
 from dinov2_win.distributed.placement import slurm_address
 from dinov2_win.errors import RunError, UserError
 from dinov2_win.launch import launcher
-from dinov2_win.system import gpus
+from dinov2_win.system import events, gpus
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +79,7 @@ class _Task:
     def __call__(self) -> None:
         import submitit
 
+        os.environ.pop(events.FOLDER_VARIABLE, None)  # That of the job which has submitted this one.
         job = submitit.JobEnvironment()
         host, port = slurm_address()
         placement = ["--nnodes", str(job.num_nodes), "--node-rank", str(job.node), "--dist-url", f"{host}:{port}"]

@@ -44,7 +44,7 @@ def product_flops(device: torch.device, dtype: torch.dtype) -> float:
         matrix = torch.randn(side, side, device=device, dtype=dtype)
         multiply = functools.partial(_multiply, matrix, _PRODUCTS_IN_A_TIMING)
         multiply()  # The first call loads its kernel.
-        if _seconds(multiply, device) > _LONG_ENOUGH_SECONDS:
+        if seconds_of(multiply, device) > _LONG_ENOUGH_SECONDS:
             break
     return _PRODUCTS_IN_A_TIMING * 2 * side**3 / _least_seconds(multiply, device)
 
@@ -56,7 +56,7 @@ def slot_bytes_per_second(device: torch.device) -> float:
     for size in _COPY_BYTES:
         on_card = torch.zeros(size, dtype=torch.uint8, device=device)
         copy = functools.partial(on_card.to, "cpu", non_blocking=True)
-        if _seconds(copy, device) > _LONG_ENOUGH_SECONDS:
+        if seconds_of(copy, device) > _LONG_ENOUGH_SECONDS:
             break
     return size / _least_seconds(copy, device)
 
@@ -73,13 +73,14 @@ def _multiply(matrix: torch.Tensor, times: int) -> None:
 
 def _least_seconds(work: Callable[[], object], device: torch.device) -> float:
     """Repeat `work` for a while, in which the card also reaches its full speed, and return the shortest time."""
-    timings = [_seconds(work, device) for _ in range(2)]
+    timings = [seconds_of(work, device) for _ in range(2)]
     while sum(timings) < _TRIAL_SECONDS:
-        timings.append(_seconds(work, device))
+        timings.append(seconds_of(work, device))
     return min(timings)
 
 
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
+def seconds_of(work: Callable[[], object], device: torch.device) -> float:
+    """Return how long the device takes for `work`."""
     synchronize(device)
     start = time.perf_counter()
     work()

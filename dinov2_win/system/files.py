@@ -19,6 +19,7 @@ from dinov2_win.system.windows import WINDOWS
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+Content = str | bytes | Callable[[BinaryIO], object]
 
 # Seconds for which `retry` keeps trying. The more a failure would cost, the longer.
 BRIEFLY = 0.25
@@ -62,7 +63,7 @@ def retry(action: Callable[[], T], seconds: float = A_WHILE) -> T:
     return action()
 
 
-def write_atomically(path: Path, content: str | bytes | Callable[[BinaryIO], object], seconds: float = A_WHILE) -> None:
+def write_atomically(path: Path, content: Content, seconds: float = A_WHILE) -> None:
     """Write all of `content` to `path`, or else leave what it held. Of two writers at once, the later wins.
 
     `content` may be a function that writes to an open file. Failures that may pass are retried for `seconds`.

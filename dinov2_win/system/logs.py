@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from dinov2_win.system import console, drives, files
+from dinov2_win.system import console, drives, events, files
 
 _MOST_KEPT = 200  # warnings, of which each damaged image has its own
 
@@ -16,13 +16,24 @@ _logger = logging.getLogger("dinov2_win")
 
 
 class _Console(logging.Handler):
-    """Prints messages for the user, with plain paths."""
+    """Tells the user, with plain paths, and gives no warning twice."""
+
+    def __init__(self, level: int) -> None:
+        super().__init__(level)
+        self._warned: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        message = events.Message(files.plain(record.getMessage()), is_warning=record.levelno >= logging.WARNING)
+        if message.is_warning:
+            if message.text in self._warned:
+                return
+            self._warned.add(message.text)
+        if events.in_a_job():
+            events.emit(message)
+            return
         try:
             # Looked up each time: a progress bar replaces sys.stdout, to keep itself below the messages.
-            print(prefix + files.plain(record.getMessage()), file=sys.stdout, flush=True)
+            print(as_line(message), file=sys.stdout, flush=True)
         except OSError:
             self.handleError(record)
 
@@ -67,6 +78,7 @@ def start_logging(to_console: bool = True) -> None:
     for handler in _logger.handlers:
         handler.close()
     _logger.handlers = [_Console(logging.INFO) if to_console else logging.NullHandler()]
+    events.is_speaker = to_console
     _logger.setLevel(logging.DEBUG)  # for the files
     _logger.propagate = False
 
@@ -76,6 +88,11 @@ def log_to_folder(folder: Path, rank: int) -> None:
     files.make_folder(folder / "logs")
     name = f"log.txt.rank{rank}" if rank else "log.txt"
     _logger.addHandler(_LogFile(folder / "logs" / name))
+
+
+def as_line(message: events.Message) -> str:
+    """Return a message as a console shows it."""
+    return f"Warning: {message.text}" if message.is_warning else message.text
 
 
 def duration(seconds: float) -> str:

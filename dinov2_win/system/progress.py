@@ -3,7 +3,7 @@
 import logging
 import time
 
-from dinov2_win.system import waiting
+from dinov2_win.system import events, waiting
 
 log = logging.getLogger(__name__)
 
@@ -29,4 +29,5 @@ class Ticker:
         if now >= self._next_line and (self._total is None or self._done < self._total):
             self._next_line = now + _SECONDS_BETWEEN_LINES
             of_total = "" if self._total is None else f" of {self._total:,}"
+            events.emit(events.Progress(self._activity, self._done, self._total))
             log.info("%s: %s%s %s.", self._activity, f"{self._done:,}", of_total, self._things)

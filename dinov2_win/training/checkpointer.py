@@ -1,4 +1,4 @@
-"""When a run saves. `weights/checkpoints.py` has the format."""
+"""When a run saves. `storage/checkpoints.py` has the format."""
 
 import logging
 from collections.abc import Mapping
@@ -7,8 +7,8 @@ from typing import Any
 
 from dinov2_win.config import Config
 from dinov2_win.distributed.context import DistContext
+from dinov2_win.storage import checkpoints
 from dinov2_win.training import train_state
-from dinov2_win.weights import checkpoints
 
 log = logging.getLogger(__name__)
 

@@ -1,5 +1,6 @@
 """A run's numbers, as JSON lines and TensorBoard events. A failed write does not stop a run."""
 
+import contextlib
 import io
 import json
 import logging
@@ -15,9 +16,9 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from dinov2_win.config import Config
-from dinov2_win.migrations import upgrade_metrics_row
-from dinov2_win.system import drives, files
-from dinov2_win.training.run_folder import METRICS, TENSORBOARD
+from dinov2_win.storage.migrations import upgrade_metrics_row
+from dinov2_win.storage.run_folder import METRICS, TENSORBOARD
+from dinov2_win.system import drives, events, files
 from dinov2_win.training.trackers import MlflowSink, WandbSink
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ class MetricsSink(Protocol):
     def log(self, iteration: int, values: dict[str, float]) -> None:
         """Record the values of one step. `iteration` counts from 0."""
 
-    def close(self) -> None:
+    def close(self, has_failed: bool) -> None:
         """Finish, at the end of a run."""
 
 
@@ -52,7 +53,7 @@ def build_sinks(config: Config, folder: Path, run_id: str, steps_done: int) -> l
     return sinks
 
 
-class MetricsLogger:
+class MetricsLogger(contextlib.AbstractContextManager["MetricsLogger"]):
     """Hands each step's numbers to every sink. One that fails is reported once, and tried again at the next step."""
 
     def __init__(self, sinks: list[MetricsSink]) -> None:
@@ -61,6 +62,7 @@ class MetricsLogger:
 
     def log(self, iteration: int, values: dict[str, float]) -> None:
         """Record the values of one step."""
+        events.emit(events.Metrics(iteration, values))
         for position, sink in enumerate(self._sinks):
             try:
                 sink.log(iteration, values)
@@ -74,11 +76,10 @@ class MetricsLogger:
             else:
                 self._failing.discard(position)
 
-    def close(self) -> None:
-        """Close every sink."""
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         for sink in self._sinks:
             try:
-                sink.close()
+                sink.close(has_failed=error_type is not None)
             except Exception as error:
                 log.warning("Could not close %s, carrying on: %s", sink, error)
 
@@ -99,7 +100,7 @@ class JsonLinesSink:
         row = {"iteration": iteration} | finite
         files.append_whole(self._path, json.dumps(row).encode() + b"\n")
 
-    def close(self) -> None:
+    def close(self, has_failed: bool) -> None:
         """Do nothing, since the file is open only while a line is added."""
 
     def _drop_steps_from(self, first: int) -> None:
@@ -138,7 +139,7 @@ class TensorBoardSink:
         files.append_whole(self._path, records.getvalue())
         self._header = []
 
-    def close(self) -> None:
+    def close(self, has_failed: bool) -> None:
         """Do nothing, since the file is open only while an event is added."""
 
 

@@ -1,4 +1,4 @@
-"""AdamW with the paper's parameter groups, on whatever shard of each parameter this rank holds."""
+"""AdamW with a method's parameter groups, on whatever shard of each parameter this rank holds."""
 
 import math
 from collections import defaultdict
@@ -9,42 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dinov2_win.config import Config
 from dinov2_win.distributed.dtensors import copy_tensors_, is_sharded, to_local
+from dinov2_win.methods.base import Method, ParamGroup
+from dinov2_win.methods.schedules import ScheduleValues
 from dinov2_win.system.torch_private import foreach_norm, fused_adamw_
-from dinov2_win.training.schedules import ScheduleValues
-
-
-class ParamGroup(NamedTuple):
-    """How a parameter's learning rate and weight decay follow from the schedule."""
-
-    lr_name: str  # the field of `ScheduleValues` that holds its rate
-    lr_multiplier: float
-    has_weight_decay: bool
-
-
-def param_group(name: str, config: Config) -> ParamGroup:
-    """Return the group of the parameter `name`, such as `backbone.blocks.3.attn.qkv.weight`."""
-    module, part, *rest = name.split(".")
-    # Everything else decays, even the tokens and the position embedding, as in the original.
-    has_weight_decay = not (name.endswith((".bias", ".gamma")) or ".norm" in name)
-    if module.endswith("_projector"):
-        return ParamGroup("lr", config.distill.projector_lr_mult, has_weight_decay)
-    if module != "backbone":
-        return ParamGroup("last_layer_lr" if part == "last_layer" else "lr", 1.0, has_weight_decay)
-
-    # Layer-wise decay: the nearer a layer is to the input, the lower its rate.
-    depth = config.architecture.depth
-    if part == "norm":
-        layers_above = 0
-    elif part == "blocks":
-        layers_above = depth - int(rest[0])
-    else:
-        layers_above = depth + 1
-    multiplier = config.optim.layerwise_decay**layers_above
-    if part == "patch_embed":
-        multiplier *= config.optim.patch_embed_lr_mult
-    return ParamGroup("adapter_lr" if ".adapter." in name else "backbone_lr", multiplier, has_weight_decay)
 
 
 @dataclass
@@ -67,10 +35,11 @@ class ModuleGradients(NamedTuple):
 class Optimizer:
     """Keeps AdamW's moments by parameter name, so that a checkpoint looks the same under every strategy."""
 
-    def __init__(self, parameters: dict[str, Tensor], config: Config) -> None:
+    def __init__(self, method: Method) -> None:
+        parameters = method.student.trained_params
         self.updates = 0
         self._device = next(iter(parameters.values())).device
-        self._settings = config.optim
+        self._settings = method.config.optim
         self._exp_avg = {name: torch.zeros_like(weight) for name, weight in parameters.items()}
         self._exp_avg_sq = {name: torch.zeros_like(weight) for name, weight in parameters.items()}
 
@@ -79,7 +48,7 @@ class Optimizer:
         for name, weight in parameters.items():
             groups = self._groups_by_module.setdefault(name.partition(".")[0], defaultdict(_GroupShards))
             if to_local(weight).numel():  # a shard may be empty
-                shards = groups[param_group(name, config)]
+                shards = groups[method.param_group(name)]
                 shards.parameters.append(weight)
                 shards.exp_avgs.append(to_local(self._exp_avg[name]))
                 shards.exp_avg_sqs.append(to_local(self._exp_avg_sq[name]))
@@ -156,5 +125,5 @@ class Optimizer:
 
 
 def _local_grad(weight: Tensor) -> Tensor:
-    assert weight.grad is not None, f"A weight of shape {list(weight.shape)} took no part in the loss."
+    assert weight.grad is not None, f"A weight of shape {list(weight.shape)} took no part in the loss. Freeze it."
     return to_local(weight.grad)

@@ -10,8 +10,9 @@ import torch
 
 from dinov2_win.config import ResolvedConfig
 from dinov2_win.distributed.context import DistContext
+from dinov2_win.parallel.timing import StepTimes
+from dinov2_win.system import events
 from dinov2_win.system.logs import duration
-from dinov2_win.training.timing import StepTimes
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +68,7 @@ class Progress:
             log.info("Expected time: %s at %.1f images/s, plus evaluation.", time_left, speed)
 
         line = f"Step {self._steps_done}/{total_steps}  loss {loss:.4f}  {speed:.1f} images/s  {time_left} left"
+        events.emit(events.Progress("Training", self._steps_done, total_steps), at_most_every=0 if is_last else 0.5)
         self._bar.update(self._task, completed=self._steps_done, description=line)
         if write_line:
             log.log(logging.INFO if self._bar.disable else logging.DEBUG, "%s", line)
@@ -105,13 +107,19 @@ def bottleneck(times_by_rank: list[StepTimes], device: torch.device) -> str:
 
     if loading > max(_NOTABLE_SHARE, least_waiting):
         remedy = "Raise train.num_workers, move the images to a faster disk, or shrink very large ones once."
-        return f"loading images ({loading:.0%} of a step). {remedy}"
+        return f"{_named('loading images', loading)} {remedy}"
     if least_waiting > _NOTABLE_SHARE:
         remedy = "A larger train.global_batch_size exchanges gradients less often. A faster slot would help too."
-        return f"communication ({least_waiting:.0%} of a step). {remedy}"
+        return f"{_named('communication', least_waiting)} {remedy}"
     if most_waiting > 2 * _NOTABLE_SHARE:
         remedy = "A larger train.global_batch_size gives more micro-batches to share out by speed."
         return f"a slower rank, for which others wait {most_waiting:.0%} of a step. {remedy}"
     if device.type == "cuda":
         return "computation, as it should be. Only more cards or a smaller model would help much."
     return "computation, as it should be. A GPU would help most."
+
+
+def _named(cost: str, share: float) -> str:
+    if share > 0.5:
+        return f"{cost} ({share:.0%} of a step)."
+    return f"computation, but {cost} takes {share:.0%} of a step."

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import torch
 
-from dinov2_win.data.batches import Batch, MicroBatch
-from dinov2_win.data.corrupt_images import CorruptImageReport, Skipped
 from dinov2_win.data.datasets.dataset import Dataset
-from dinov2_win.data.loader import Loader
+from dinov2_win.data.loading.batches import Batch, MicroBatch
+from dinov2_win.data.loading.corrupt_images import CorruptImageReport, Skipped
+from dinov2_win.data.loading.loader import Loader
 from dinov2_win.distributed.agreement import as_run_error, failing_together
 from dinov2_win.errors import PeerError, RunError
+from dinov2_win.parallel.load_balancer import LoadBalancer
+from dinov2_win.parallel.timing import StepTimes
 from dinov2_win.system import waiting
-from dinov2_win.training.load_balancer import LoadBalancer
-from dinov2_win.training.timing import StepTimes
 from dinov2_win.training.train_step import StepLosses, TrainStep
 
 
@@ -69,7 +69,7 @@ class _LoadedStep(NamedTuple):
     corrupt_images: Skipped
 
 
-class StepRunner:
+class StepRunner(contextlib.AbstractContextManager["StepRunner"]):
     """A context manager that owns the loader's workers."""
 
     def __init__(self, train_step: TrainStep, dataset: Dataset, corrupt_images: CorruptImageReport) -> None:
@@ -82,15 +82,12 @@ class StepRunner:
 
         may_balance = config.parallel.balance and plan.strategy != "fsdp_full"  # that needs equal work on all ranks
         self.balancer = LoadBalancer(config.micro_batches, self._dist_ctx.size, enabled=may_balance)
-        self._loader = Loader(
-            dataset, config, self._dist_ctx.device, plan.dtype, plan.workers, ahead=max(self.balancer.counts)
-        )
+        ahead = max(self.balancer.counts)
+        spec = train_step.method.batch_spec(config)
+        self._loader = Loader(dataset, config, self._dist_ctx.device, plan.dtype, plan.workers, ahead, spec)
         self._stream: Iterator[MicroBatch] = iter(())
         self._stream_place: _Place | None = None  # what the stream yields next
         self._next: _LoadedStep | Exception | None = None  # what came of loading the next step early
-
-    def __enter__(self) -> "StepRunner":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._loader.__exit__()

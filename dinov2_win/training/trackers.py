@@ -32,8 +32,8 @@ class WandbSink:
     def log(self, iteration: int, values: dict[str, float]) -> None:
         self._run.log({"iteration": iteration} | values)
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, has_failed: bool) -> None:
+        self._run.finish(exit_code=int(has_failed))
 
 
 class MlflowSink:
@@ -67,5 +67,5 @@ class MlflowSink:
         ]
         self._client.log_batch(self._id, metrics, synchronous=False)  # A slow server must not hold the cards up.
 
-    def close(self) -> None:
-        self._client.set_terminated(self._id)  # which first sends what is queued
+    def close(self, has_failed: bool) -> None:
+        self._client.set_terminated(self._id, "FAILED" if has_failed else "FINISHED")  # It first sends what is queued.

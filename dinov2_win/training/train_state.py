@@ -12,15 +12,15 @@ from torch import Tensor
 
 from dinov2_win.config import Config, flatten
 from dinov2_win.config.inheritance import inherited_settings
-from dinov2_win.data.preprocessing import Preprocessing
+from dinov2_win.data.transforms.preprocessing import Preprocessing
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.distributed.dtensors import full_tensor, shard_like, to_local
 from dinov2_win.errors import UserError
-from dinov2_win.method.base import Network, Role
-from dinov2_win.model.adapters import merge_dense_adapters
+from dinov2_win.methods.base import Reference
+from dinov2_win.methods.network import Network, named_tensors
+from dinov2_win.storage.backbone import INHERITED, RUN_ID, TRAINED_SIZE, BackboneWeights, Tensors
+from dinov2_win.storage.exports.writing import in_chunks
 from dinov2_win.training.train_step import TrainStep
-from dinov2_win.weights.backbone import INHERITED, RUN_ID, TRAINED_SIZE, BackboneWeights, Tensors
-from dinov2_win.weights.writing import in_chunks
 
 
 class TeacherWeights(NamedTuple):
@@ -31,17 +31,19 @@ class TeacherWeights(NamedTuple):
 
 
 def initialize(train_step: TrainStep, given: Mapping[str, Tensor] | None = None) -> None:
-    """Draw random weights from the seed, except for those that the main rank is `given`, as in `InitialWeights`."""
+    """Draw random weights from the seed, except for those that the main rank is `given`, as in `Start`."""
     dist_ctx = train_step.dist_ctx
     method = train_step.method
     weights: Tensors = {}
     if dist_ctx.is_main:
         torch.manual_seed(train_step.config.train.seed)
-        weights = method.build_student().state_dict() | dict(given or {})
-    _broadcast_into(dist_ctx, method.student.params_by_name, weights)
-    method.average.start_average(method.student)
-    if method.teacher.role is Role.FROZEN:
-        _broadcast_into(dist_ctx, method.teacher.stored(method.teacher.params_by_name), weights)
+        weights = named_tensors(method.fresh_student()) | dict(given or {})
+    _broadcast_into(dist_ctx, method.student.tensors, weights)
+    for average in method.averages:
+        average.start()
+    for prefix, network in method.networks.items():
+        if network.is_frozen:
+            _broadcast_into(dist_ctx, {f"{prefix}.{name}": own for name, own in network.tensors.items()}, weights)
 
 
 def restore(train_step: TrainStep, values: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
@@ -65,19 +67,17 @@ def gather_tensors(tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
 
 
 def gather_teacher(train_step: TrainStep, run_id: str) -> TeacherWeights:
-    """Copy the run's result to every rank's CPU, with any adapters merged."""
-    tensors = _gather_to_cpu(train_step.method.average)
+    """Copy the run's result to every rank's CPU, as a plain model."""
+    tensors = _gather_to_cpu(train_step.method.networks[train_step.method.result])
     backbone = describe_backbone(train_step.config, _of_backbone(tensors), run_id)
     chunks = train_step.config.train.teacher_block_chunks
     return TeacherWeights(backbone, in_chunks(tensors, backbone.arch.depth, chunks))
 
 
-def gather_frozen_teacher(train_step: TrainStep) -> BackboneWeights:
-    """Copy the backbone that is being distilled to every rank's CPU."""
-    teacher = train_step.frozen_teacher
-    assert teacher is not None, "Only distillation has a frozen teacher."
-    tensors = _gather_to_cpu(train_step.method.teacher)
-    return BackboneWeights(teacher.arch, teacher.preprocessing(train_step.config), _of_backbone(tensors))
+def gather_reference(reference: Reference) -> BackboneWeights:
+    """Copy a reference's backbone to every rank's CPU."""
+    tensors = _of_backbone(_gather_to_cpu(reference.network))
+    return BackboneWeights(reference.network.module.backbone.arch, reference.preprocessing, tensors)
 
 
 def describe_backbone(config: Config, tensors: Tensors, run_id: str) -> BackboneWeights:
@@ -89,7 +89,7 @@ def describe_backbone(config: Config, tensors: Tensors, run_id: str) -> Backbone
 
 
 def _gather_to_cpu(network: Network) -> Tensors:
-    return merge_dense_adapters({name: tensor.cpu() for name, tensor in gather_tensors(network.params_by_name)})
+    return network.as_plain({name: tensor.detach().cpu() for name, tensor in gather_tensors(network.tensors)})
 
 
 def _of_backbone(tensors: Tensors) -> Tensors:
@@ -100,7 +100,7 @@ def _of_backbone(tensors: Tensors) -> Tensors:
 def _broadcast_into(dist_ctx: DistContext, destinations: Tensors, sources: Mapping[str, Tensor]) -> None:
     """Fill each rank's shard of `destinations` from the whole tensors that the main rank has in `sources`."""
     for name, destination in destinations.items():
-        whole = torch.empty(destination.shape, device=dist_ctx.device)
+        whole = torch.empty(destination.shape, dtype=destination.dtype, device=dist_ctx.device)
         if dist_ctx.is_main:
             source = sources.get(name)
             if source is None or source.shape != destination.shape:

@@ -8,23 +8,24 @@ import torch
 from torch import Tensor
 
 from dinov2_win.config import ResolvedConfig
-from dinov2_win.data.batches import Batch, MicroBatch, regroup
+from dinov2_win.data.loading.batches import Batch, MicroBatch, regroup
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.method.distillation import build_method
-from dinov2_win.method.frozen_teacher import FrozenTeacher
-from dinov2_win.training.gradient_check import GradientCheck
+from dinov2_win.distributed.dtensors import copy_tensors_
+from dinov2_win.methods import build_method
+from dinov2_win.methods.base import Context
+from dinov2_win.methods.schedules import schedule_at
+from dinov2_win.parallel.gradient_check import GradientCheck
+from dinov2_win.parallel.parallelize import parallelize
+from dinov2_win.parallel.planner.plan import Plan
+from dinov2_win.parallel.timing import StepClock
 from dinov2_win.training.loss_scaler import LossScaler, Verdict
 from dinov2_win.training.optimizer import ModuleGradients, Optimizer
-from dinov2_win.training.parallelize import parallelize
-from dinov2_win.training.plan import Plan, logits_format
-from dinov2_win.training.schedules import schedule_at
-from dinov2_win.training.timing import StepClock
 
 
 class StepLosses(NamedTuple):
     """What the forward and backward passes leave for the update, besides the gradients."""
 
-    targets: list[Any]
+    targets: Sequence[Any]
     losses: dict[str, Tensor]  # this rank's part of the means over the step
 
 
@@ -32,18 +33,19 @@ class TrainStep:
     """Holds a method and its optimizer. The weights have no values until `train_state` initializes or restores them."""
 
     def __init__(
-        self, dist_ctx: DistContext, config: ResolvedConfig, plan: Plan, frozen_teacher: FrozenTeacher | None = None
+        self, dist_ctx: DistContext, config: ResolvedConfig, plan: Plan, method_record: Mapping[str, Any] | None = None
     ) -> None:
         self.dist_ctx = dist_ctx
         self.config = config
         self.plan = plan
-        self.frozen_teacher = frozen_teacher
         self.steps_done = 0
         self.clock = StepClock(dist_ctx.device)
-        logits = logits_format(config, dist_ctx.device.type, plan.dtype, plan.recomputed_blocks)
-        self.method = build_method(config, frozen_teacher, dist_ctx.device, self._start_all_gather, logits)
+        memory_is_short = plan.recomputed_blocks == config.architecture.depth
+        self.method = build_method(
+            Context(config, method_record or {}, dist_ctx.device, plan.dtype, self._start_all_gather, memory_is_short)
+        )
         self.parallel = parallelize(self.method, dist_ctx, plan, self.clock)
-        self.optimizer = Optimizer(self.method.student.trained_params, config)
+        self.optimizer = Optimizer(self.method)
         self.loss_scaler = LossScaler(enabled=plan.precision == "fp16")
         self._gradient_check = GradientCheck(dist_ctx, self.method.student, self.parallel.sums)
 
@@ -68,8 +70,7 @@ class TrainStep:
     def forward_backward(self, batches: Sequence[Batch]) -> StepLosses:
         """Accumulate the mean gradient of the whole step, times the loss scale. On a GPU, this only queues the work."""
         with self.parallel.computing_targets():
-            teacher_temp = schedule_at(self.config, self.steps_done).teacher_temp
-            targets = self.method.compute_targets(batches, teacher_temp)
+            targets = self.method.compute_targets(batches, self.steps_done)
 
         losses: dict[str, Tensor] = {}
         with self.parallel.accumulating(passes=len(batches)):
@@ -79,7 +80,7 @@ class TrainStep:
                     loss, terms = self.method.loss(batch, batch_targets)
                     (loss * (share * self.loss_scaler.scale)).backward()
                 self.clock.waiting.stop()
-                for name, term in terms.items():
+                for name, term in (terms | {"total_loss": loss}).items():
                     losses[name] = losses.get(name, 0) + share * term.detach()
         return StepLosses(targets, losses)
 
@@ -97,7 +98,7 @@ class TrainStep:
             verdict = self.loss_scaler.judge(self.steps_done, losses, grad_norms)
         if verdict is Verdict.APPLY:
             self.optimizer.clip_and_step(schedule, gradients, grad_norms, loss_scale)
-            self.method.after_step(step_losses.targets, schedule.mom)
+            self.method.after_step(step_losses.targets, self.steps_done)
             self._gradient_check.count_step()
         self.parallel.zero_grad()
         if verdict is Verdict.REPEAT:
@@ -107,14 +108,14 @@ class TrainStep:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the live tensors and the counters that a checkpoint must hold, by their stored names."""
-        counters = {"step": self.steps_done, "guard": self.loss_scaler.state_dict()}
+        counters = {"step": self.steps_done, "guard": self.loss_scaler.state_dict(), "result": self.method.result}
         return counters | self.method.state_dict() | self.optimizer.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take on the values of a `state_dict`."""
         self.steps_done = state["step"]
         self.loss_scaler.load_state_dict(state["guard"])
-        self.method.load_state_dict(state)
+        copy_tensors_(self.method.state_dict(), state)
         self.optimizer.load_state_dict(state)
 
     def _reduce_losses_and_grad_norms(

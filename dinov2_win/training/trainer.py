@@ -5,30 +5,31 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from dinov2_win.data.corrupt_images import CorruptImageReport
+from dinov2_win.data.loading.corrupt_images import CorruptImageReport
 from dinov2_win.distributed.context import DistContext
+from dinov2_win.parallel.planner.planner import Planner
+from dinov2_win.reports.page import describe_hardware
+from dinov2_win.reports.report import Report
+from dinov2_win.storage import run_folder
+from dinov2_win.storage.exports.writing import write_teacher
+from dinov2_win.storage.locate import TEACHER_FILE
 from dinov2_win.system import drives, files, hardware, logs, waiting
-from dinov2_win.training import run_folder, train_state
+from dinov2_win.training import train_state
 from dinov2_win.training.checkpointer import Checkpointer
 from dinov2_win.training.loss_scaler import Fp16Overflow
 from dinov2_win.training.metrics import MetricsLogger, build_sinks, read_rows
-from dinov2_win.training.online_eval import OnlineEvaluator
-from dinov2_win.training.planner import Planner
 from dinov2_win.training.progress import Progress
-from dinov2_win.training.request import TrainRequest
-from dinov2_win.training.resume import CompleteOnOtherData
-from dinov2_win.training.run_setup import RunSetup, record_start, set_up_run
+from dinov2_win.training.start.resume import CompleteOnOtherData
+from dinov2_win.training.start.run_data import RunRequest
+from dinov2_win.training.start.setup import RunSetup, record_start, set_up_run
 from dinov2_win.training.step_runner import StepRunner, StoppedBetweenSteps
 from dinov2_win.training.train_step import TrainStep
-from dinov2_win.visualization.page import describe_hardware
-from dinov2_win.visualization.report import Report
-from dinov2_win.weights.locate import TEACHER_FILE
-from dinov2_win.weights.writing import write_teacher
+from dinov2_win.training.validation.validator import Validator
 
 log = logging.getLogger(__name__)
 
 
-def train(dist_ctx: DistContext, request: TrainRequest) -> bool:
+def train(dist_ctx: DistContext, request: RunRequest) -> bool:
     """Do one rank's part of the `train` command. Return False if the run was interrupted before its end."""
     with contextlib.ExitStack() as stack:
         if request.marker:
@@ -44,11 +45,11 @@ def train(dist_ctx: DistContext, request: TrainRequest) -> bool:
         return _start(dist_ctx, request, has_overflowed=True)
 
 
-def _start(dist_ctx: DistContext, request: TrainRequest, has_overflowed: bool = False) -> bool:
+def _start(dist_ctx: DistContext, request: RunRequest, has_overflowed: bool = False) -> bool:
     with contextlib.ExitStack() as stack:
-        warnings = stack.enter_context(logs.collecting_warnings("data", "evaluation", "weights.lineage"))
+        warnings = stack.enter_context(logs.collecting_warnings("data", "evaluation", "storage.lineage"))
         trainer = Trainer(dist_ctx, set_up_run(dist_ctx, request, has_overflowed), warnings)
-        stack.enter_context(contextlib.closing(trainer.metrics))
+        stack.enter_context(trainer.metrics)
         if request.eval_only:
             trainer.export_teacher(trainer.folder / "eval" / f"manual_{trainer.step}" / TEACHER_FILE)
             return True
@@ -72,20 +73,20 @@ class Trainer:
         self.report = Report(
             self.folder / run_folder.REPORT, self.folder / run_folder.PICTURES, config, self.dataset, facts, warnings
         )
-        self.evaluator = OnlineEvaluator(dist_ctx, setup, self.report, self.corrupt_images)
 
-        plan = Planner(dist_ctx, config, setup.frozen_teacher).plan(setup.left_open)
-        self.train_step = TrainStep(dist_ctx, config, plan, setup.frozen_teacher)
+        plan = Planner(dist_ctx, config, setup.method_record).plan(setup.left_open)
+        self.train_step = TrainStep(dist_ctx, config, plan, setup.method_record)
+        self.validator = Validator(dist_ctx, setup, self.train_step.method, self.report, self.corrupt_images)
         if setup.saved_values:
             train_state.restore(self.train_step, setup.saved_values, setup.tensors)
-            self.evaluator.load_state_dict(setup.saved_values["histories"])
+            self.validator.load_state_dict(setup.saved_values["histories"])
             log.info("Resuming at step %d.", self.step)
         else:
             train_state.initialize(self.train_step, setup.tensors)
-        self.evaluator.find_best_teacher()
+        self.validator.find_best_teacher()
         # Other validation images have no scores until a step is taken, so a new report would lack the verdict.
         saved_histories = setup.saved_values["histories"] if setup.saved_values else {}
-        self._has_new_history = len(self.evaluator.state_dict()) > len(saved_histories)
+        self._has_new_history = len(self.validator.state_dict()) > len(saved_histories)
         self._first_step = self.step
 
         self.checkpointer = Checkpointer(dist_ctx, self.folder / run_folder.CHECKPOINTS, config, self.step)
@@ -155,7 +156,7 @@ class Trainer:
         return self.train_step.state_dict() | {
             "backbone": train_state.describe_backbone(self.config, {}, self.run_id).metadata(),
             "settings": self.settings_record,
-            "histories": self.evaluator.state_dict(),
+            "histories": self.validator.state_dict(),
         }
 
     def export_teacher(self, path: Path) -> None:
@@ -183,13 +184,12 @@ class Trainer:
             self._try_to_export_teacher(self.folder / "eval" / f"training_{self.step - 1}" / TEACHER_FILE)
 
     def _evaluate_if_due(self) -> dict[str, float]:
-        if not self.evaluator.is_due(self.step):
+        if not self.validator.is_due(self.step):
             return {}
         workers = self.train_step.plan.workers
-        self.evaluator.score_start(workers)
-        if self.evaluator.lacks_frozen_teachers_score:
-            self.evaluator.score_frozen_teacher(train_state.gather_frozen_teacher(self.train_step), workers)
-        return self.evaluator.run(train_state.gather_teacher(self.train_step, self.run_id), self.step, workers)
+        self.validator.score_start(workers)
+        self.validator.score_references(workers)
+        return self.validator.run(train_state.gather_teacher(self.train_step, self.run_id), self.step, workers)
 
     def _log(self, metrics: dict[str, float], scores: dict[str, float]) -> None:
         batch_size = {"current_batch_size": self.config.train.batch_size_per_gpu}
@@ -201,7 +201,7 @@ class Trainer:
             with files.best_effort("update the report"):
                 metrics_file = self.folder / run_folder.METRICS
                 rows = drives.patiently(metrics_file, lambda: read_rows(metrics_file))
-                self.report.write(self.step, self.evaluator.verdict(), self.evaluator.class_tables(), rows)
+                self.report.write(self.step, self.validator.verdict(), self.validator.class_tables(), rows)
 
     def _save_before_failing(self) -> None:
         if self.step > self.checkpointer.saved_step:
@@ -216,7 +216,7 @@ class Trainer:
             condition = "" if interrupted else ", without --stop-at"
             log.info("Paused at step %d of %d. The same command resumes%s.", self.step, total_steps, condition)
         else:
-            log.info("The run is complete, after %d steps. %s", total_steps, "\n".join(self.evaluator.verdict()))
+            log.info("The run is complete, after %d steps. %s", total_steps, "\n".join(self.validator.verdict()))
         peak_bytes = max(self.dist_ctx.all_gather_object(hardware.peak_memory(self.dist_ctx.device)))
         log.info("Peak memory: %.2f GiB.", peak_bytes / hardware.GIB)
         if self.dist_ctx.is_main:

@@ -5,15 +5,16 @@ import logging
 import statistics
 
 from dinov2_win.config import ResolvedConfig, with_values
-from dinov2_win.data.corrupt_images import CorruptImageReport
 from dinov2_win.data.datasets.specs import BUNDLED_TRAIN
+from dinov2_win.data.loading.corrupt_images import CorruptImageReport
 from dinov2_win.distributed.context import DistContext
+from dinov2_win.parallel.planner.card_choice import LeftOpen
+from dinov2_win.parallel.planner.planner import Planner
 from dinov2_win.system import hardware
 from dinov2_win.training import train_state
-from dinov2_win.training.card_choice import LeftOpen
-from dinov2_win.training.new_run import resolve_new_run
-from dinov2_win.training.planner import Planner
-from dinov2_win.training.request import TrainRequest
+from dinov2_win.training.start import resume
+from dinov2_win.training.start.run_data import RunRequest
+from dinov2_win.training.start.setup import resolve_new_run
 from dinov2_win.training.step_runner import StepRunner
 from dinov2_win.training.train_step import TrainStep
 
@@ -24,21 +25,27 @@ _CPU_BATCH_SIZE = 4  # more would only take longer
 _MAX_WORKERS = 4  # more would take longer to start than the trial lasts
 
 
-def run_trial(dist_ctx: DistContext, request: TrainRequest) -> None:
+def run_trial(dist_ctx: DistContext, request: RunRequest) -> None:
     """Do one rank's part of a trial, and report its speed and memory."""
     log.info("This is a trial on the bundled images, as no --data was given. Nothing is saved.")
     bundled = {"train.dataset_path": BUNDLED_TRAIN, "evaluation.dataset_path": "", "evaluation.masks_path": ""}
     request = dataclasses.replace(request, config=with_values(request.config, bundled), given=frozenset())
-    full_config, tensors, frozen_teacher, data, *_ = resolve_new_run(dist_ctx, request)
+    full_config, tensors, record, data, *_ = resolve_new_run(dist_ctx, request)
     dataset = data.train
     config = _with_one_micro_batch_each(dist_ctx, _with_few_workers(dist_ctx, full_config))
     left_open = LeftOpen.of(request.config)._replace(global_batch=True)  # Each rank takes one micro-batch.
-    train_step = TrainStep(dist_ctx, config, Planner(dist_ctx, config, frozen_teacher).plan(left_open), frozen_teacher)
+    precision = resume.resolve_precision(dist_ctx, config.train.precision, record)
+    config = with_values(config, {resume.PRECISION: precision})
+    plan = Planner(dist_ctx, config, record[resume.METHOD]).plan(left_open)
+    log.info("Drawing the weights.")
+    train_step = TrainStep(dist_ctx, config, plan, record[resume.METHOD])
     train_state.initialize(train_step, tensors)
 
     step_seconds = []
     with StepRunner(train_step, dataset, CorruptImageReport(len(dataset), 0)) as runner:
-        for step in range(1, _STEPS[dist_ctx.device.type] + 1):
+        steps = _STEPS[dist_ctx.device.type]
+        log.info("Taking %d steps. The first is the slowest.", steps)
+        for step in range(1, steps + 1):
             result = runner.step()
             step_seconds.append(result.times_by_rank[0].iter_time)
             log.info("Step %d: loss %.4f, %.2f s.", step, result.metrics["total_loss"], step_seconds[-1])

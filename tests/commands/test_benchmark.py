@@ -5,18 +5,20 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import TINY, command
+from helpers import TINY, command_on_ranks
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from dinov2_win.diagnostics.card_activity import summarize
+from dinov2_win.diagnostics.step_speed import summarize
 
 
 @pytest.mark.parametrize(
-    "sections", ["step", pytest.param("collectives loader memory scaling balance dry_run", marks=pytest.mark.slow)]
+    "sections", ["step", pytest.param("collectives memory scaling dry_run", marks=pytest.mark.slow)]
 )
 def test_the_benchmark_prints_and_writes_its_figures(sections):
     only = [f"--only={name}" for name in sections.split()]
-    output = command("benchmark", "--config", TINY, "--device", "cpu", "--rounds", 1, "--json", "out.json", *only)
+    output = command_on_ranks(
+        "benchmark", "--config", TINY, "--device", "cpu", "--rounds", 1, "--json", "out.json", *only
+    )
 
     written = json.loads(Path("out.json").read_text())
     for name in sections.split():

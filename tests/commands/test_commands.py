@@ -1,6 +1,5 @@
 """What all commands have in common: how they start, what they take, and how they report a mistake."""
 
-import importlib
 import os
 import re
 import shlex
@@ -8,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, TINY, command, command_here, run
+from helpers import ROOT, TINY, command, command_here, request, run
 
 from dinov2_win.__main__ import COMMANDS
 from dinov2_win.config import parse_overrides
@@ -30,7 +29,7 @@ def test_the_package_lists_its_commands():
     [
         ("train --config vits15", "preset: demo, distill, finetune"),
         ("train --config demo --data nowhere", "does not exist"),
-        ("train --config demo --steps 0", "above 0"),
+        ("train --config demo --steps 0", "1 or more"),
         ("train --config demo optim.base_rl=1", "Did you mean optim.base_lr"),
         ("train --config demo --gpus 99", "--gpus 99"),
         ("train --config demo --nnodes 2", "--dist-url"),
@@ -89,6 +88,14 @@ def test_every_command_in_the_manual_parses():
     assert len(lines) > 15
     for name, rest in lines:
         words = shlex.split(rest.replace("\\", "/"), comments=True)
-        parser = importlib.import_module(f"dinov2_win.{name}").build_parser()
-        args = parser.parse_intermixed_args(words)
-        parse_overrides(getattr(args, "overrides", []))
+        parse_overrides(getattr(request(name, *words), "overrides", []))
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r'(?<!")\]\((?!http)([\w./-]*)#?([\w-]*)\)', page.read_text("utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8").lower())
+                assert anchor in [re.sub(r"[^\w -]", "", own).replace(" ", "-") for own in headings], (page, anchor)

@@ -1,10 +1,9 @@
 """`doctor` finds what is wrong with a machine, and names the fix."""
 
-import os
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, command, command_here, command_line, run
+from helpers import ROOT, command_here, command_line, command_on_ranks, run
 
 from dinov2_win.diagnostics import checks
 from dinov2_win.system import gpus
@@ -14,9 +13,10 @@ SIMULATOR = ROOT / "tests" / "cardsim" / "cardsim"
 REINSTALL = f'--force-reinstall "{torch_requirement()}" torchvision --index-url https://download.pytorch.org/whl/cu130'
 
 
-def test_doctor_runs_real_checks_and_names_fixes():
-    environment = os.environ | {"RANK": "1", "GLOO_SOCKET_IFNAME": "127.0.0.1"}
-    output = command("doctor", "--device", "cpu", status=1, env=environment)
+def test_doctor_runs_real_checks_and_names_fixes(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "127.0.0.1")
+    output = command_on_ranks("doctor", "--device", "cpu", status=1)
     assert "only a launcher should do: RANK" in output
     assert "IP address 127.0.0.1" in output
     assert "ok       Two ranks add up" in output

@@ -17,7 +17,7 @@ from dinov2_win.config import (
 )
 from dinov2_win.config.loading import PRESETS
 from dinov2_win.config.validation import check_image_settings, check_normalization_scale
-from dinov2_win.data.preprocessing import Preprocessing
+from dinov2_win.data.transforms.preprocessing import Preprocessing
 from dinov2_win.errors import UserError
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
@@ -191,8 +191,9 @@ def test_mistakes_are_named(text, message, load_yaml):
         load_yaml(text)
 
 
-def test_a_wrong_crop_size_is_refused_with_the_nearest_right_ones():
-    config = with_values(load_preset("vits14"), {"crops.local_crops_size": 96})
+@pytest.mark.parametrize("size", [85, 97])
+def test_a_wrong_crop_size_is_refused_with_the_nearest_right_ones(size):
+    config = with_values(load_preset("vits14"), {"crops.local_crops_size": size})
     with pytest.raises(UserError, match="Use 84 or 98"):
         check_image_settings(config)
 

@@ -1,6 +1,7 @@
 """What is derived from the schema: the resume policies, the resolved config and the manual's tables."""
 
 import re
+import runpy
 
 import pytest
 from helpers import ROOT
@@ -14,7 +15,6 @@ from dinov2_win.config import (
     flatten,
     keys_with,
     parse_overrides,
-    reference,
     resolve,
     with_values,
 )
@@ -63,7 +63,8 @@ def test_a_changed_copy_keeps_its_type():
 
 
 def test_the_manuals_tables_are_current():
-    assert reference.with_current_tables(MANUAL) == MANUAL, "Run `python -m dinov2_win.config.reference`."
+    script = runpy.run_path(str(ROOT / "scripts" / "settings_manual.py"))
+    assert script["with_current_tables"](MANUAL) == MANUAL, "Run `python scripts/settings_manual.py`."
 
 
 def test_the_manual_lists_every_setting_with_its_default():

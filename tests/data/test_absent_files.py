@@ -12,10 +12,11 @@ from helpers import assert_identical, train_here
 from run_files import SAME_BATCH
 
 from dinov2_win.config.schema import Data
-from dinov2_win.data import formats, online_only
-from dinov2_win.data.availability import DataUnreachable
+from dinov2_win.data.images import formats
+from dinov2_win.data.images.image_ref import UnreadableImage
+from dinov2_win.data.listing import online_only
+from dinov2_win.data.loading.availability import DataUnreachable
 from dinov2_win.data.manifest.reading import open_dataset
-from dinov2_win.data.source import UnreadableImage
 from dinov2_win.errors import UserError
 from dinov2_win.system import drives
 from dinov2_win.training.trainer import Trainer
@@ -31,7 +32,7 @@ def write_list(path, folder):
 
 def read_all(dataset):
     for index in range(len(dataset)):
-        formats.read_header(dataset.source(index), channels=3)
+        formats.read_header(dataset.ref(index), channels=3)
 
 
 def train_through_an_outage(data, begin, end, monkeypatch):

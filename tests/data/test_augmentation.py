@@ -10,10 +10,10 @@ from torchvision.transforms import RandomResizedCrop
 
 from dinov2_win.config import build_config, parse_overrides
 from dinov2_win.config.augment_presets import AUGMENT_PRESETS
-from dinov2_win.data.boxes import Box, random_box
-from dinov2_win.data.multi_crop import resize_crop
-from dinov2_win.data.sampler import random_stream
-from dinov2_win.data.views import augment, dinov2_views, draw_params
+from dinov2_win.data.loading.sampler import random_stream
+from dinov2_win.data.transforms.boxes import Box, random_box
+from dinov2_win.data.transforms.multi_crop import resize_crop
+from dinov2_win.data.transforms.views import augment, dinov2_views, draw_params
 
 JITTERS = (TF.adjust_brightness, TF.adjust_contrast, TF.adjust_saturation, TF.adjust_hue)
 

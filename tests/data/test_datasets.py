@@ -12,14 +12,14 @@ from helpers import assert_identical, command_here, losses, picture, train_here
 from PIL import Image
 
 import dinov2_win
-from dinov2_win.data.corrupt_images import CorruptImageReport
 from dinov2_win.data.datasets.dataset import UNLABELED
 from dinov2_win.data.datasets.specs import Spec, parse_spec
-from dinov2_win.data.decoding import Decoding, decode
+from dinov2_win.data.images.decoding import Decoding, decode
+from dinov2_win.data.loading.corrupt_images import CorruptImageReport
 from dinov2_win.data.manifest.reading import open_dataset
 from dinov2_win.errors import UserError
+from dinov2_win.storage.reading import read_weights
 from dinov2_win.system.files import full_path
-from dinov2_win.weights.reading import read_weights
 
 
 def write_16_bit_tiffs(root, channels):
@@ -90,7 +90,7 @@ def test_imagenet22k_tars_are_classes_and_may_hold_gzipped_members(tmp_path):
 
     assert dataset.classes == ["n01", "n02"]
     for index in range(2):
-        assert np.array_equal(decode(dataset.source(index), Decoding()), picture(0))
+        assert np.array_equal(decode(dataset.ref(index), Decoding()), picture(0))
 
 
 def test_shards_train_and_resume_exactly_as_the_same_files_do(photos, tmp_path):

@@ -10,8 +10,8 @@ import tifffile
 from helpers import picture
 from PIL import Image, ImageOps
 
-from dinov2_win.data.decoding import Decoding, decode
-from dinov2_win.data.source import Source, UnreadableImage
+from dinov2_win.data.images.decoding import Decoding, decode
+from dinov2_win.data.images.image_ref import ImageRef, UnreadableImage
 
 IMAGE = picture(0, (48, 40), (60, 60, 60))
 RAMP = np.linspace(0, 1, 64 * 64).reshape(64, 64)
@@ -20,7 +20,7 @@ EXIF_ORIENTATION = 274
 
 def read(path, **decoding):
     """Return a file's pixels as signed integers, which can be subtracted."""
-    return decode(Source(path.name, str(path)), Decoding(**decoding)).astype(int)
+    return decode(ImageRef(path.name, str(path)), Decoding(**decoding)).astype(int)
 
 
 MODES_OF_FORMAT = {
@@ -118,7 +118,7 @@ def test_a_file_cut_short_is_unreadable(suffix, kept_fraction, tmp_path):
 
 def test_a_large_jpeg_is_decoded_no_finer_than_needed(tmp_path):
     picture(0, (1600, 1200)).save(tmp_path / "a.jpg")
-    source = Source("a.jpg", str(tmp_path / "a.jpg"))
+    source = ImageRef("a.jpg", str(tmp_path / "a.jpg"))
 
     pixels = decode(source, Decoding(), detail=lambda width, height: 0.2)
 

@@ -7,9 +7,10 @@ import pytest
 from data_files import contents, described, opened, places, png, write_images, write_tar, write_zip
 from helpers import picture
 
-from dinov2_win.data.decoding import Decoding, decode
-from dinov2_win.data.source import UnreadableImage
+from dinov2_win.data.images.decoding import Decoding, decode
+from dinov2_win.data.images.image_ref import UnreadableImage
 from dinov2_win.errors import UserError
+from dinov2_win.system import logs
 
 
 def pictures(names):
@@ -124,13 +125,13 @@ def test_zipped_images_are_read_in_place_and_checked(method, tmp_path):
     dataset = opened(path)
     assert len(dataset) == 2
     for index in range(2):
-        assert np.array_equal(decode(dataset.source(index), Decoding()), picture(index))
+        assert np.array_equal(decode(dataset.ref(index), Decoding()), picture(index))
 
     content = bytearray(path.read_bytes())
     content[200] ^= 0xFF
     path.write_bytes(content)
     with pytest.raises(UnreadableImage):
-        decode(dataset.source(0), Decoding())
+        decode(dataset.ref(0), Decoding())
     path.write_bytes(content[:-30])
     with pytest.raises(UserError, match="damaged or incomplete"):
         opened(path)
@@ -139,11 +140,12 @@ def test_zipped_images_are_read_in_place_and_checked(method, tmp_path):
 def test_damage_in_a_tar_is_reported_at_every_use(tmp_path, printed):
     path = write_tar(tmp_path / "a.tar", pictures(f"{number}.png" for number in range(20)))
     whole = path.read_bytes()
-    header = opened(path).source(5).offset - 512
+    header = opened(path).ref(5).offset - 512
 
     for cut in (header, header + 100):
         path.write_bytes(whole[:cut])
         for _ in range(2):
+            logs.start_logging()  # as each command does
             assert len(opened(path)) == 5
             assert "is damaged: it is cut short" in printed()
 
@@ -157,7 +159,7 @@ def test_damage_in_a_tar_is_reported_at_every_use(tmp_path, printed):
 def test_a_zeroed_header_is_not_the_end_of_a_tar(tmp_path):
     path = write_tar(tmp_path / "a.tar", pictures(f"{number}.png" for number in range(20)))
     whole = path.read_bytes()
-    header = opened(path).source(5).offset - 512
+    header = opened(path).ref(5).offset - 512
     path.write_bytes(whole[:header] + bytes(1024) + whole[header + 1024 :])
     with pytest.raises(UserError, match="is damaged"):
         opened(path)
@@ -174,4 +176,4 @@ def test_whatever_pillow_reads_is_read_and_other_images_are_counted(tmp_path, pr
     assert len(dataset) == 8
     assert "1 .npy" in printed()
     for index in range(8):
-        assert np.abs(decode(dataset.source(index), Decoding()) - np.asarray(picture(0), int)).mean() < 6
+        assert np.abs(decode(dataset.ref(index), Decoding()) - np.asarray(picture(0), int)).mean() < 6

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import openpyxl
 import pytest
-from data_files import described, png, read_table, scene, write_images, write_zip
+from data_files import described, mask_pairs, png, read_table, scene, write_images, write_zip
 from helpers import command_here, run
 from PIL import Image
 
@@ -107,7 +107,7 @@ def test_random_datasets(seed):
             assert row["left_out"]
             continue
         assert Path(row["mask"]).name == (Path(row["file"]).name if Path("data/masks").exists() else "")
-        assert row["label"].removeprefix("'") == truth.label
+        assert row["label"] == truth.label.replace("=", "'=")  # which a spreadsheet would otherwise run
         assert row["split"] == truth.split or not truth.split
         assert row["left_out"] in ("", reasons.SHARES_GROUP)
         for key in () if row["left_out"] else (truth.subject, truth.content, ("named", row["group"])):
@@ -193,3 +193,93 @@ def test_imagenets_classes_have_their_names(tmp_path):
     write_images(tmp_path, ["train/n01440764/1.png", "train/n01443537/1.png"])
     Path("labels.txt").write_text("n01440764,tench\nn01443537,goldfish\n")
     assert "tench 1, goldfish 1" in command_here("describe", "--data", f"ImageNet:split=TRAIN:root={tmp_path}")
+
+
+def groups_of(source, **settings):
+    """Return how many groups the images in use make up."""
+    manifest = described(source, **settings)
+    return len(set(manifest.groups[manifest.is_used]))
+
+
+def write_facts(path, header, row, numbers=range(24)):
+    """Write a row for each number `n`. Its subject `p` has four images, and its class is `c`."""
+    Path(path).write_text("\n".join([header, *(row.format(**facts(number)) for number in numbers)]))
+
+
+def facts(number):
+    return {"n": number, "p": number // 4, "c": "ab"[number // 4 % 2], "view": number % 4, "study": number // 2}
+
+
+def write_layout(pattern):
+    write_images(Path("data"), [pattern.format(**facts(number)) for number in range(24)])
+
+
+@pytest.mark.parametrize(
+    ("layout", "header", "row", "groups"),
+    [
+        ("images/train/{c}/{n}.png", "file,patient_id", "{n}.png,p{p}", 6),
+        ("all/{c}/{n}.png", "file,id_patient,label", "data/all/{c}/{n}.png,p{p},{c}", 6),
+        ("p{p}/{n}.png", "file,study_id,label", "p{p}/{n}.png,{study},{c}", 6),
+        ("{c}/view{view}/{n}.png", "file,lesion_id", "{n}.png,{p}", 6),
+        ("{c}/view{view}/p{p}/{n}.png", "", "", 6),
+        ("{c}/p{p}/view{view}/{n}.png", "", "", 6),
+        ("{c}/{c}/{n}.png", "", "", 24),
+    ],
+)
+def test_the_subjects_are_found_among_folders_and_columns(layout, header, row, groups):
+    write_layout(layout)
+    if header:
+        write_facts("data/facts.csv", header, row)
+    assert groups_of("data", label_column="label" if "label" in header else "") == groups
+
+
+def test_a_class_with_one_subject_is_not_split():
+    write_images(Path("data"), [f"{'ab'[n > 3]}/p{n // 4}/{n}.png" for n in range(24)])
+    manifest = described("data")
+    assert set(manifest.labels[manifest.is_scored]) == {"b"}
+
+
+def test_one_table_may_have_the_labels_and_another_the_groups():
+    write_layout("input/{n}.png")
+    write_facts("data/truth.csv", "image,diagnosis", "{n},{c}")
+    write_facts("data/metadata.csv", "image,lesion_id,site", "{n},{p},site {view}")
+    assert set(described("data").labels) == {"a", "b"}
+    assert groups_of("data") == groups_of("data", group_column="lesion_id", label_column="diagnosis") == 6
+
+
+def test_tables_named_as_splits_are_splits_whose_groups_are_joined():
+    write_layout("images/{n}.png")
+    write_facts("data/train.csv", "image,label,patient_id", "{n},{c},{p}", range(15))
+    write_facts("data/val.csv", "image,label,Patient ID", "{n},{c},{p}", range(15, 24))
+    manifest = described("data")
+    assert (manifest.is_learned.sum(), manifest.is_scored.sum()) == (12, 9)
+
+
+def test_folders_do_not_silently_win_over_a_table_with_several_candidates():
+    write_layout("batch{view}/{n}.png")
+    write_facts("data/facts.csv", "image,grade,camera", "{n}.png,{c},c{p}")
+    with pytest.raises(UserError, match="--label-column"):
+        described("data")
+    assert set(described("data", label_column="grade").labels) == {"a", "b"}
+
+
+@pytest.mark.parametrize("setting", ["label_column", "group_column"])
+def test_a_named_column_needs_a_table(setting, photos):
+    with pytest.raises(UserError, match="no table"):
+        described(photos, **{setting: "grade"})
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("Image_{n}L.png", "Image_{n}L_1stHO.png"),
+        ("I{n}/I{n}_Dermoscopic_Image/I{n}.bmp", "I{n}/I{n}_lesion/I{n}_lesion.bmp"),
+    ],
+)
+def test_masks_with_unusual_suffixes_are_not_trained_on(image, mask):
+    for number in range(6):
+        for pattern, content in zip((image, mask), scene(number)):
+            path = Path("data", pattern.format(n=number))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(np.asarray(content)).save(path)
+    assert mask_pairs(described("data")) == {image.format(n=n): mask.format(n=n) for n in range(6)}

@@ -9,10 +9,10 @@ from data_files import described, mask_pairs, opened, scene, write_images
 from PIL import Image
 
 from dinov2_win.config.schema import Data
-from dinov2_win.data.label_masks import IGNORED, read_mask
-from dinov2_win.data.legends import read_legend
+from dinov2_win.data.images.image_ref import ImageRef
+from dinov2_win.data.images.label_masks import IGNORED, read_mask
+from dinov2_win.data.images.legends import read_legend
 from dinov2_win.data.manifest.masked_images import MaskedImages
-from dinov2_win.data.source import Source
 from dinov2_win.errors import UserError
 
 NUMBERS = (11, 12, 13)
@@ -96,7 +96,7 @@ def legend_and_labels(*masks, **settings):
     for number, mask in enumerate(masks):
         name = f"{number}.png" if isinstance(mask, Image.Image) else f"{number}.tif"
         mask.save(name) if isinstance(mask, Image.Image) else tifffile.imwrite(name, mask)
-        sources.append(Source(name, name))
+        sources.append(ImageRef(name, name))
     legend = read_legend(sources, Data(**settings))
     return legend.names, [legend.labels_of(read_mask(source, 10_000).codes) for source in sources]
 
@@ -134,7 +134,7 @@ def test_a_masks_no_data_tag_is_honored():
     values = box(1)
     values[-1] = 9
     tifffile.imwrite("a.tif", values, extratags=[(42113, "s", 0, "9", True)])
-    assert read_legend([Source("a.tif", "a.tif")], Data()).names == ["0", "1"]
+    assert read_legend([ImageRef("a.tif", "a.tif")], Data()).names == ["0", "1"]
 
 
 def test_palettes_that_disagree_are_asked_about():

@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import tiny_config
 
-from dinov2_win.data import loader
+from dinov2_win.data.loading import loader
 from dinov2_win.data.manifest.reading import open_dataset
 
 IMAGES = 4000

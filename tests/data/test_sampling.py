@@ -8,15 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dinov2_win.config.schema import Ibot
-from dinov2_win.data.loader import Loader
+from dinov2_win.data.loading.loader import Loader
+from dinov2_win.data.loading.sampler import Purpose, Sampler, random_stream
 from dinov2_win.data.manifest.reading import open_dataset
-from dinov2_win.data.masks import draw_masks
-from dinov2_win.data.sampler import Purpose, Sampler, random_stream
+from dinov2_win.data.transforms.patch_masks import draw_masks
 
 
 def contents_of(batch):
     """Return a micro-batch's crops and masks as one vector."""
-    return torch.cat([tensor.flatten() for tensor in [*batch.crops, torch.from_numpy(batch.masks)]])
+    return torch.cat([tensor.flatten() for tensor in [*batch.crops, torch.from_numpy(batch.patch_masks)]])
 
 
 @given(seed=st.integers(0, 99), rows=st.integers(1, 12), grid=st.integers(1, 16), probability=st.floats(0, 1))

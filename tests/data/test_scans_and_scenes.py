@@ -10,11 +10,11 @@ import tifffile
 from data_files import opened, write_dicom, write_zip
 from PIL import Image
 
-from dinov2_win.data import decoding
 from dinov2_win.data.datasets import pieces
-from dinov2_win.data.decoding import Decoding, decode
+from dinov2_win.data.images import decoding
+from dinov2_win.data.images.decoding import Decoding, decode
+from dinov2_win.data.images.image_ref import ImageRef, UnreadableImage
 from dinov2_win.data.listing import file_types
-from dinov2_win.data.source import Source, UnreadableImage
 from dinov2_win.errors import UserError
 
 RAMP = np.tile(np.linspace(0, 1, 32), (32, 1))
@@ -22,7 +22,7 @@ SCENE = np.random.default_rng(0).integers(0, 256, (100, 150, 3), np.uint8)
 
 
 def read(path, **settings):
-    return decode(Source(path.name, str(path)), Decoding(**settings)).astype(int)
+    return decode(ImageRef(path.name, str(path)), Decoding(**settings)).astype(int)
 
 
 def nodata_tag(text):
@@ -31,8 +31,7 @@ def nodata_tag(text):
 
 def all_tiles(dataset, **settings):
     return {
-        tuple(dataset.position(i).values()): decode(dataset.source(i), Decoding(**settings))
-        for i in range(len(dataset))
+        tuple(dataset.position(i).values()): decode(dataset.ref(i), Decoding(**settings)) for i in range(len(dataset))
     }
 
 
@@ -75,7 +74,7 @@ def test_a_huge_image_takes_less_than_twice_its_pixels(tmp_path, monkeypatch):
     values = np.tile(np.arange(3000, dtype="u2"), (3000, 1))
     tifffile.imwrite(tmp_path / "a.tif", values, extratags=nodata_tag("0"))
     tracemalloc.start()
-    pixels = decode(Source("a", str(tmp_path / "a.tif")), Decoding(), detail=lambda width, height: 0.05)
+    pixels = decode(ImageRef("a", str(tmp_path / "a.tif")), Decoding(), detail=lambda width, height: 0.05)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 1.5 * values.nbytes
@@ -126,7 +125,7 @@ def test_blank_and_no_data_tiles_are_left_out_and_the_others_share_one_stretch(t
         "small.png#x=0,y=0"
     ]
     assert dataset.blank_tiles == 2
-    bottom = np.hstack([decode(dataset.source(index), Decoding()) for index in (1, 2, 3)])
+    bottom = np.hstack([decode(dataset.ref(index), Decoding()) for index in (1, 2, 3)])
     assert np.abs(bottom[..., 0] - np.linspace(0, 255, 96)).max() <= 1
     assert len(opened(tmp_path, tile_size=32, min_tile_contrast=0)) == 6
 
@@ -187,7 +186,7 @@ def test_dicom_frames_count_as_images(tmp_path):
 
     dataset = opened(tmp_path / "data")
     assert [dataset.position(index)["frame"] for index in range(len(dataset))] == [0, 1, 2, 0, 0]
-    images = [decode(dataset.source(index), Decoding()) for index in range(5)]
+    images = [decode(dataset.ref(index), Decoding()) for index in range(5)]
     assert np.abs(np.stack(images[:3])[..., 0] - 255 * frames).max() <= 1
     assert np.array_equal(images[3], SCENE)
     assert np.abs(images[4][..., 0] - 255 * (1 - RAMP)).max() <= 1

@@ -101,7 +101,7 @@ def test_files_are_found_below_the_table_or_in_a_given_folder(tmp_path):
     (tmp_path / "train.csv").write_text("id,label\n0,x\n7,y\n")
     assert list(opened(tmp_path / "train.csv").names()) == ["part_2/7.png", "train/0.png"]
     elsewhere = opened(tmp_path / "train.csv", image_folder=str(tmp_path / "far" / "away"))
-    assert elsewhere.source(0).path.endswith(str(tmp_path / "far" / "away" / "0.png"))
+    assert elsewhere.ref(0).path.endswith(str(tmp_path / "far" / "away" / "0.png"))
 
     (tmp_path / "train.csv").rename(tmp_path / "labels.csv")
     with pytest.raises(UserError, match=r"line 2: 0 could be .* --image-folder"):

@@ -9,11 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from forking import start_method
-from helpers import free_port
+from helpers import free_port, request
 
 import dinov2_win
-from dinov2_win import evaluate, train
-from dinov2_win.cli import launching
+from dinov2_win.commands import launching
 from dinov2_win.config import build_config
 from dinov2_win.config.schema import Data
 from dinov2_win.distributed import connect, rendezvous
@@ -33,8 +32,7 @@ def no_stop_requested():
 
 
 def launch_options(words):
-    args = train.build_parser().parse_args(f"--device cpu {words}".split())
-    return launching.launch_options(args, build_config())
+    return request("train", "--device", "cpu", *words.split()).launch_options(build_config())
 
 
 @pytest.mark.parametrize(
@@ -67,9 +65,7 @@ def test_slurm_options_without_slurm_get_a_warning(words, printed):
 
 
 def test_exclude_filters_files_without_slurm_and_so_gets_no_warning(printed):
-    args = train.build_parser().parse_args(["--device", "cpu", "--exclude", "blurred"])
-    launching.launch_options(args, build_config())
-    assert args.exclude == ["blurred"]
+    launch_options("--exclude blurred")
     assert "no effect" not in printed()
 
 
@@ -80,14 +76,14 @@ def test_slurm_avoids_the_excluded_names_that_match_no_file(excluded, machines, 
     requests = []
     monkeypatch.setattr(launching.slurm, "submit", lambda name, words, request, folder: requests.append(request))
     words = ["--slurm", *(f"--exclude={value}" for value in excluded)]
-    launching.submit("train", words, train.build_parser().parse_args(words), tmp_path, [str(photos)], Data())
+    request("train", *words).submit(tmp_path, [str(photos)], Data())
     assert [request.exclude for request in requests] == [machines]
 
 
 def test_submitting_refuses_them_too(tmp_path):
     words = "knn --weights w --train-data a --val-data b --output-dir out --slurm --nnodes 2".split()  # noqa: SIM905
     with pytest.raises(UserError, match="as --nodes"):
-        launching.submit("evaluate", words, evaluate.build_parser().parse_intermixed_args(words), tmp_path, [], Data())
+        request("evaluate", *words).submit(tmp_path, [], Data())
 
 
 @pytest.mark.parametrize(

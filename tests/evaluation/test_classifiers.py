@@ -11,16 +11,17 @@ from sklearn import linear_model
 from sklearn.neighbors import KNeighborsClassifier
 from torchvision import transforms
 
-from dinov2_win.data.preprocessing import Preprocessing, ViewJob, make_views
-from dinov2_win.data.source import Source
+from dinov2_win.data.images.image_ref import ImageRef
+from dinov2_win.data.transforms.preprocessing import Preprocessing, ViewJob, make_views
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.evaluation import knn, neighbors
-from dinov2_win.evaluation.classifiers import Classifiers
+from dinov2_win.evaluation import neighbors
+from dinov2_win.evaluation.classification import knn
+from dinov2_win.evaluation.classification.linear_grid import Classifiers
+from dinov2_win.evaluation.classification.logreg import LogisticRegression
+from dinov2_win.evaluation.classification.predictors import KnnPredictor
 from dinov2_win.evaluation.features import Features
-from dinov2_win.evaluation.logreg import LogisticRegression
-from dinov2_win.evaluation.metrics import LabeledDataset, LabeledFeatures
-from dinov2_win.evaluation.options import LinearOptions
-from dinov2_win.evaluation.predictors import KnnPredictor
+from dinov2_win.evaluation.labeled import LabeledDataset, LabeledFeatures
+from dinov2_win.evaluation.probes.linear import LinearProbe
 
 
 def independent(count):
@@ -41,7 +42,7 @@ def test_knn_agrees_with_scikit_learn(k, monkeypatch):
     monkeypatch.setattr(neighbors, "_BANK_ROWS_PER_PRODUCT", 70)  # The bank then has several parts.
     bank, bank_labels = overlapping_clusters(300, seed=0)
     queries, query_labels = overlapping_clusters(200, seed=1)
-    val = LabeledDataset(dataset=independent(200), classes=list("abcdef"), labels=query_labels.numpy()[:, None])
+    val = LabeledDataset(images=independent(200), classes=list("abcdef"), labels=query_labels.numpy()[:, None])
 
     query_features = Features(queries, indices=np.arange(200), digests=torch.arange(1, 201))
     predictor = KnnPredictor(bank, bank_labels, torch.zeros_like(bank_labels), k, temperature=0.07)
@@ -73,7 +74,7 @@ def test_logistic_regression_agrees_with_scikit_learn(C):
 def test_each_classifier_of_the_grid_learns_as_it_would_alone():
     features = torch.randn(9, 20)
     labels = torch.arange(9) % 3
-    rates = LinearOptions.learning_rates
+    rates = LinearProbe.learning_rates
     grid = Classifiers(embed_dim=4, feature_dim=20, num_classes=3, learning_rates=rates, device=torch.device("cpu"))
 
     # This classifier has the grid's second kind of input: the last class token and the mean patch token.
@@ -100,7 +101,7 @@ def test_each_classifier_of_the_grid_learns_as_it_would_alone():
 def test_the_central_crop_agrees_with_torchvision(size, tmp_path):
     image = picture(0, size)
     image.save(tmp_path / "a.png")
-    job = ViewJob([Source("a", str(tmp_path / "a.png"))], Preprocessing(), max_pixels=10**8)
+    job = ViewJob([ImageRef("a", str(tmp_path / "a.png"))], Preprocessing(), max_pixels=10**8)
     buffer = np.empty(224 * 224 * 3, np.uint8)
 
     failures = make_views(job, buffer)
@@ -120,7 +121,7 @@ def test_accuracy_is_averaged_over_images_or_over_classes(metric, top1):
     # The three images of class a are right at once. The one of class b is right only at the second guess.
     labels = np.array([[0], [0], [0], [1]])
     predictions = torch.tensor([[0, 1], [0, 1], [0, 2], [2, 1]])
-    labeled = LabeledDataset(dataset=independent(4), classes=list("abcdef"), labels=labels, metric=metric)
+    labeled = LabeledDataset(images=independent(4), classes=list("abcdef"), labels=labels, metric=metric)
 
     score = labeled.outcome(predictions, indices=np.arange(4)).as_results()
 

@@ -14,7 +14,7 @@ from torchvision import transforms
 
 import dinov2_win
 from dinov2_win.data.manifest.reading import open_dataset
-from dinov2_win.data.preprocessing import Preprocessing
+from dinov2_win.data.transforms.preprocessing import Preprocessing
 
 ON_CPU = ("--device", "cpu")
 

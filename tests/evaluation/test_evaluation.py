@@ -10,7 +10,7 @@ import torch
 from helpers import class_folders, command_here, command_on_ranks
 from safetensors.torch import load_file
 
-from dinov2_win.evaluation.classifiers import Classifiers
+from dinov2_win.evaluation.classification.linear_grid import Classifiers
 from dinov2_win.evaluation.features import FeatureExtractor
 
 SHORT_PROBE = ("--epochs", 3, "--epoch-length", 4, "--batch-size", 7)

@@ -57,7 +57,7 @@ def evaluate(weights, *arguments):
 @pytest.mark.parametrize("kind", ["frames", "stacks", "tiles", "slices", "copies", "subject folders", "group column"])
 def test_arbitrary_labels_score_near_chance(kind, finished_run):
     data = write_subjects(kind)
-    for protocol in PROTOCOLS:
+    for protocol in PROTOCOLS if kind in ("frames", "group column") else PROTOCOLS[:1]:  # They share one split.
         results = evaluate(finished_run, *protocol, "--data", *data, "data.val_fraction=0.5")
         assert (results["images"], results["groups"]) == (SHOTS * SUBJECTS // 2, SUBJECTS // 2)
         assert results["interval"][0] < 50 < results["interval"][1], protocol

@@ -6,7 +6,7 @@ from scipy import stats
 
 from dinov2_win.evaluation import intervals
 from dinov2_win.evaluation.intervals import accuracy_interval, gain_interval
-from dinov2_win.evaluation.outcomes import Gain, Segmentation
+from dinov2_win.evaluation.scores import Gain, Segmentation
 
 
 def coverage(truth, interval_of, trials=2000):

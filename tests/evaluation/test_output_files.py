@@ -17,11 +17,11 @@ from helpers import ROOT, command_here, picture
 from PIL import Image
 
 from dinov2_win.errors import UserError
-from dinov2_win.evaluation.results import locate_predictor
+from dinov2_win.reports.image_grids import PICTURE, image_grid
+from dinov2_win.storage.evaluation_folder import locate_predictor
+from dinov2_win.storage.exports import writing
+from dinov2_win.storage.reading import read_weights
 from dinov2_win.system import files, outputs
-from dinov2_win.visualization.image_grids import PICTURE, image_grid
-from dinov2_win.weights import writing
-from dinov2_win.weights.reading import read_weights
 
 RELEASE = ROOT / "tests/fixtures/releases/0.1.0"
 ON_CPU = ("--device", "cpu")

@@ -6,21 +6,27 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from data_files import MASK_COLORS, described, scene, write_scenes
 from helpers import command_here, command_on_ranks, metrics, train_here
 from PIL import Image
 from sklearn.metrics import jaccard_score
 
 from dinov2_win.config.schema import Data
-from dinov2_win.data.label_masks import IGNORED, read_mask
-from dinov2_win.data.legends import read_legend
+from dinov2_win.data.images.image_ref import ImageRef
+from dinov2_win.data.images.label_masks import IGNORED, read_mask
+from dinov2_win.data.images.legends import read_legend
 from dinov2_win.data.manifest.masked_images import MaskedImages
-from dinov2_win.data.source import Source
 from dinov2_win.errors import UserError
+from dinov2_win.evaluation.segmentation.linear import _Head
 from dinov2_win.evaluation.segmentation.segmenters import window_starts
-from dinov2_win.weights.reading import read_weights
+from dinov2_win.storage.reading import read_weights
 
-METHODS = {"linear": ("--steps", 150, "--batch-size", 5), "fresh": ("--steps", 4, "--fresh-crops"), "knn": ("--quick",)}
+METHODS = {
+    "linear": ("--steps", 150, "--batch-size", 5),
+    "fresh": ("--steps", 100, "--batch-size", 3, "--fresh-crops"),
+    "knn": ("--quick",),
+}
 
 
 @pytest.fixture
@@ -51,8 +57,7 @@ def test_ranks_agree_and_predicted_masks_reproduce_the_score(method, evaluate, t
     assert evaluate(*options, "--nproc", 2, folder="two", via=command_on_ranks)["miou"] == pytest.approx(
         results["miou"], abs=0.05
     )
-    assert results["interval"][0] <= results["miou"] <= results["interval"][1]
-    assert results["miou"] > 50 or method == "fresh"
+    assert results["miou"] > 50
 
     Path("out").rename("moved")
     shutil.rmtree(root / "images" / "train")
@@ -80,10 +85,20 @@ def test_every_kind_of_mask_and_layout_gives_the_same_score(evaluate, finished_r
     )
 
     shutil.copytree(root / "annotations", root / "images", dirs_exist_ok=True)
-    results = evaluate("--data", root / "images", "--masks", root / "images", "--quick", "--baseline", finished_run)
+    results = evaluate("--data", root / "images", "--masks", root / "images", "--quick")
     assert scores == [results["miou"]] * 4
-    assert (results["gain"]["miou"], results["gain"]["within_noise"]) == (0, True)
     assert evaluate("--data", root / "images", "--quick", "data.tile_size=24")["images"] == 8
+
+
+def test_a_gain_over_a_blind_backbone_is_beyond_noise(evaluate, finished_run, tmp_path):
+    tensors = read_weights(str(finished_run)).tensors
+    torch.save(tensors | {"patch_embed.proj.weight": 0 * tensors["patch_embed.proj.weight"]}, "blind.pth")
+    root = write_scenes(tmp_path / "data", counts=(8, 16))
+    results = evaluate("--data", root, "--quick", "--baseline", "blind.pth", "student.num_heads=2")
+    low, high = results["interval"]
+    assert results["miou"] - 10 < low < results["miou"] < high < results["miou"] + 10
+    assert not results["gain"]["within_noise"]
+    assert f"{results['gain']['miou']:+.2f}" in Path("out/report.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize(
@@ -98,7 +113,7 @@ def test_every_kind_of_mask_and_layout_gives_the_same_score(evaluate, finished_r
 )
 def test_255_is_ignored_unless_it_is_white(values, settings, names):
     Image.fromarray(np.array([values], np.uint8 if max(values) < 256 else np.uint16)).save("a.png")
-    source = Source("a.png", "a.png")
+    source = ImageRef("a.png", "a.png")
     legend = read_legend([source], Data(**settings))
     assert legend.names == names
     labels = legend.labels_of(read_mask(source, 100).codes)[0]
@@ -116,7 +131,15 @@ def test_bad_masks_are_named(tmp_path, printed):
         described(root / "images" / "val" / "0.png", masks=str(root / "annotations" / "val"))
     scene(0)[0].save("photo.png")
     with pytest.raises(UserError, match="over 255 different values"):
-        read_legend([Source("photo.png", "photo.png")], Data())
+        read_legend([ImageRef("photo.png", "photo.png")], Data())
+
+
+def test_the_stored_probe_computes_what_was_trained():
+    head = _Head(dim=8, classes=3)
+    tokens = 3 + 2 * torch.randn(4, 16, 8)
+    head(tokens)  # which moves the norm's statistics
+    stored = head.eval().folded()
+    torch.testing.assert_close(tokens @ stored.weight.T + stored.bias, head(tokens))
 
 
 def test_windows_are_the_papers():

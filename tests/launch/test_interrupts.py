@@ -36,7 +36,7 @@ def add(job, buffer):
     return job + 1
 
 def use_a_worker(*_):
-    from dinov2_win.data.worker_pool import WorkerPool
+    from dinov2_win.data.loading.worker_pool import WorkerPool
     os.environ["ROLE"] = "worker"
     with WorkerPool(1, 16) as workers:
         return [result for _, result, _ in workers.map(add, [41])]
@@ -91,18 +91,17 @@ def test_importing_a_command_leaves_the_callers_ctrl_c_and_output_alone():
 def test_ctrl_c_that_a_library_turns_into_another_error():
     program = """
 import signal, sys
-from dinov2_win.cli.parsing import command
+from dinov2_win.commands.base import run_guarded
 
-@command
-def main(argv):
+def work():
     try:
         signal.raise_signal(signal.SIGINT)
     except KeyboardInterrupt:
         raise ImportError("the extension failed to load") from None
 
-sys.exit(main())
+sys.exit(run_guarded(work).exit_code)
 """
-    assert run([sys.executable, "-c", program], status=130).strip() == "Stopped."
+    assert run([sys.executable, "-c", program], status=130) == ""
 
 
 @pytest.mark.windows

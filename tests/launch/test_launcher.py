@@ -41,12 +41,12 @@ def misbehave(dist_ctx, how):
         pytest.param(
             "crash", r"Rank 1 ended with exit code (-11|0xC0000005) .*access violation", marks=pytest.mark.windows
         ),
-        ("hang", r"(?s)No progress for 12 s.*Rank 1 hangs.*misbehave"),
+        ("hang", r"(?s)No progress for 8 s.*Rank 1 hangs.*misbehave"),
     ],
 )
 def test_one_ranks_failure_stops_all_and_is_named(how, message):
     with pytest.raises(RunError, match=message):
-        on_ranks(misbehave, 2, how, timeout=12 if how == "hang" else 120, spawn=how == "crash")
+        on_ranks(misbehave, 2, how, timeout=8 if how == "hang" else 120, spawn=how == "crash")
 
 
 def add_up(dist_ctx, number):
@@ -80,11 +80,11 @@ def ignore_requests(dist_ctx):
 def test_a_second_interrupt_exits_at_once():
     program = (
         f"import sys; sys.path += {[str(ROOT / 'tests'), str(Path(__file__).parent)]}\n"
-        "from dinov2_win.cli.parsing import command\n"
+        "from dinov2_win.commands.base import run_guarded\n"
         "from dinov2_win.launch.launcher import Launch, launch\n"
         "from test_launcher import ignore_requests\n"
-        "main = command(lambda _: launch(ignore_requests, options=Launch(), saves_on_interrupt=True))\n"
-        "sys.exit(main())"
+        "end = run_guarded(lambda: launch(ignore_requests, options=Launch(), saves_on_interrupt=True))\n"
+        "sys.exit(end.exit_code)"
     )
     with background([sys.executable, "-c", program], "output", **OWN_CONSOLE) as process:
         for sign in ("started", "asked"):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from helpers import command_line, metrics, run, train_arguments
 
-from dinov2_win.data.worker_pool import WorkerPool
+from dinov2_win.data.loading.worker_pool import WorkerPool
 from dinov2_win.system import processes
 
 
@@ -51,7 +51,8 @@ def test_ranks_and_workers_opt_out_of_power_throttling():
 
 @pytest.mark.windows
 def test_a_run_trains_without_standard_streams(photos):
-    words = command_line("train", *train_arguments(photos, "run", "--stop-at", 2, "train.num_workers=1"))
+    settings = ("--stop-at", 2, "train.num_workers=1", "evaluation.knn_every=0")
+    words = command_line("train", *train_arguments(photos, "run", *settings))
     if os.name == "nt":
         # Without handles to inherit, pythonw has no streams.
         start = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:], creationflags=8))"  # DETACHED_PROCESS

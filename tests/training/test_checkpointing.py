@@ -24,12 +24,12 @@ def truncate(path):
     [("student*", flip_a_bit), ("student*", truncate), ("student*", Path.unlink), ("*.json", flip_a_bit)],
 )
 def test_a_corrupt_checkpoint_gives_way_to_the_one_before(pattern, corrupt, photos, finished_run):
-    train_here(photos, "run", SAME_BATCH, "--stop-at", 5, "train.checkpoint_every=1")
+    train_here(photos, "run", SAME_BATCH, "--stop-at", 5, "train.checkpoint_every=1", "evaluation.knn_every=0")
     assert names_in("run/checkpoints") == ["step_0000003", "step_0000004", "step_0000005"]
     [path] = Path("run/checkpoints/step_0000005").glob(pattern)
     corrupt(path)
 
-    output = train_here(photos, "run", SAME_BATCH)
+    output = train_here(photos, "run", SAME_BATCH, "evaluation.knn_every=0")
     assert "step_0000005 is damaged" in output
     assert "Resuming at step 4" in output
     assert_identical(finished_run, "run")

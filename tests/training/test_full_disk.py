@@ -14,11 +14,12 @@ from helpers import assert_identical, metrics, tiny_config, train_here
 from run_files import SAME_BATCH, names_in, tensorboard_events
 
 from dinov2_win.errors import UserError
+from dinov2_win.storage import checkpoints
+from dinov2_win.storage.reading import read_weights
 from dinov2_win.system import files
-from dinov2_win.training import best_teacher, online_eval
 from dinov2_win.training.metrics import MetricsLogger, build_sinks, read_rows
-from dinov2_win.weights import checkpoints
-from dinov2_win.weights.reading import read_weights
+from dinov2_win.training.validation import history as best_teacher
+from dinov2_win.training.validation import validator
 
 TENSORS = [("a.b", torch.ones(3000))]
 needs_size_limits = pytest.mark.skipif(os.name == "nt", reason="Windows cannot limit the size of a process's files")
@@ -110,13 +111,13 @@ def test_foreign_lines_among_the_metrics_stay_and_do_no_harm(photos):
 @pytest.fixture
 def rising_scores(monkeypatch):
     """Make each evaluation beat the one before, by giving it its step as its k-NN score."""
-    announce = online_eval.OnlineEvaluator._announce
+    announce = validator.Validator._announce
 
     def with_rising_score(evaluator, step, scores, outcomes):
         scores["knn_top1"] = float(step)
         announce(evaluator, step, scores, outcomes)
 
-    monkeypatch.setattr(online_eval.OnlineEvaluator, "_announce", with_rising_score)
+    monkeypatch.setattr(validator.Validator, "_announce", with_rising_score)
 
 
 @needs_size_limits

@@ -10,12 +10,12 @@ import pytest
 import torch
 from helpers import (
     assert_identical,
-    background,
     class_folders,
-    command_line,
+    command_in_background,
     metrics,
     on_ranks,
     picture,
+    request,
     saved_tensors,
     train_arguments,
     train_here,
@@ -23,14 +23,13 @@ from helpers import (
 )
 from run_files import SAME_BATCH, contents, names_in
 
-from dinov2_win import train
 from dinov2_win.data.manifest.reading import open_dataset
 from dinov2_win.errors import RunError
 from dinov2_win.evaluation import features
+from dinov2_win.storage.reading import read_weights
 from dinov2_win.system import drives
 from dinov2_win.training import trainer
 from dinov2_win.training.train_step import TrainStep
-from dinov2_win.weights.reading import read_weights
 
 
 @pytest.fixture
@@ -69,8 +68,8 @@ def test_a_folder_that_is_gone_for_a_moment_changes_nothing(workers, photos, fin
 def test_a_folder_that_stays_away_stops_all_ranks_after_a_save(photos):
     data = Path(shutil.copytree(photos, "data"))
     settings = ("--steps", 100_000, "evaluation.knn_every=0", "data.wait_seconds=0.2", "train.global_batch_size=8")
-    command = command_line("train", *train_arguments(data, "run", *settings, "--nproc", 2, "parallel.strategy=fsdp"))
-    with background(command, "output") as process:
+    arguments = train_arguments(data, "run", *settings, "--nproc", 2, "parallel.strategy=fsdp")
+    with command_in_background("train", *arguments) as process:
         wait_until(lambda: metrics("run"))
         data.rename("away")
         assert process.wait(120) == 1
@@ -145,9 +144,9 @@ def fail_on_the_last_rank(dist_ctx, request):
 def test_one_ranks_failures_are_handled_by_all():
     data = class_folders(Path("data"), {"red": 40, "green": 40})  # more than one batch, so that both ranks measure
     settings = ("--steps", 1000, "evaluation.knn_every=2", "train.num_workers=1", "parallel.strategy=fsdp")
-    args = train.build_parser().parse_intermixed_args(list(map(str, train_arguments(data, "run", *settings))))
+    asked = request("train", *train_arguments(data, "run", *settings))
     with pytest.raises(RunError, match="worker"):
-        on_ranks(fail_on_the_last_rank, 2, train._build_request(args))
+        on_ranks(fail_on_the_last_rank, 2, asked._for_the_ranks())
 
     assert "Could not measure the teacher at step 2" in Path("run/logs/log.txt").read_text()
     assert names_in("run/checkpoints") == [f"step_{len(metrics('run')):07d}"]

@@ -10,9 +10,9 @@ import torch
 from helpers import assert_identical, metrics, train_here, train_on_ranks, wait_until
 from run_files import SAME_BATCH, names_in, tensorboard_events
 
+from dinov2_win.storage import checkpoints, run_folder
 from dinov2_win.system import drives, files
-from dinov2_win.training import run_folder, trainer
-from dinov2_win.weights import checkpoints
+from dinov2_win.training import trainer
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="Windows cannot rename a folder whose lock is held")
 

@@ -6,14 +6,14 @@ from helpers import tiny_config
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dinov2_win.data.batches import even_slices
-from dinov2_win.data.loader import Loader
+from dinov2_win.data.loading.batches import even_slices
+from dinov2_win.data.loading.loader import Loader
 from dinov2_win.data.manifest.reading import open_dataset
 from dinov2_win.distributed.context import DistContext
+from dinov2_win.parallel.planner.plan import Plan
+from dinov2_win.parallel.planner.workload import Workload
 from dinov2_win.training import train_state
-from dinov2_win.training.plan import Plan
 from dinov2_win.training.train_step import TrainStep
-from dinov2_win.training.workload import Workload
 
 SIZES = ("train.batch_size_per_gpu=5", "train.global_batch_size=15")
 METHODS = {
@@ -33,7 +33,7 @@ def one_step(config, photos, images_per_forward):
         batches = train_step.regroup(list(loader.stream([0], range(config.micro_batches))))
 
     step_losses = train_step.forward_backward(batches)
-    gradients = {name: weight.grad.clone() for name, weight in train_step.method.student.params_by_name.items()}
+    gradients = {name: weight.grad.clone() for name, weight in train_step.method.student.tensors.items()}
     logged = train_step.update(step_losses)
     centers = train_step.method.balancer.centers
     return [len(batch) for batch in batches], (gradients, centers, logged)

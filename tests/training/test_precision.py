@@ -5,10 +5,10 @@ import torch
 from helpers import metrics, train_here
 from updates import assert_follows, saved_state
 
-from dinov2_win.fast_paths.layer_scale import scaled_linear
-from dinov2_win.method.dinov2 import DINOv2
+from dinov2_win.kernels.layer_scale import scaled_linear
+from dinov2_win.methods.dinov2 import DINOv2
 from dinov2_win.system import card_speed, hardware
-from dinov2_win.training.precision import precision_to_keep
+from dinov2_win.training.start.resume import precision_to_keep
 
 SETTINGS = ("train.global_batch_size=12", "evaluation.knn_every=0")
 

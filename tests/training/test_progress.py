@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from dinov2_win.evaluation.outcomes import Classification
-from dinov2_win.training.eval_history import History
+from dinov2_win.evaluation.scores import Classification
+from dinov2_win.parallel.timing import StepTimes
 from dinov2_win.training.progress import bottleneck
-from dinov2_win.training.timing import StepTimes
+from dinov2_win.training.validation.history import History
 
 
 def times(data=0.0, compute=0.0, communication=0.0):
@@ -17,8 +17,9 @@ def times(data=0.0, compute=0.0, communication=0.0):
 @pytest.mark.parametrize(
     ("verdict", "times_by_rank"),
     [
-        ("loading images", [times(data=0.5, compute=0.5), times(compute=0.5, communication=0.5)]),
-        ("communication", [times(compute=0.6, communication=0.4)] * 2),
+        ("loading images", [times(data=0.6, compute=0.4), times(compute=0.4, communication=0.6)]),
+        ("computation, but loading", [times(data=0.2, compute=0.8)]),
+        ("communication", [times(compute=0.4, communication=0.6)] * 2),
         ("a slower rank", [times(compute=1), times(compute=0.5, communication=0.5)]),
         ("computation", [times(data=0.02, compute=0.95, communication=0.03)] * 2),
     ],

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_identical, losses, metrics, saved_tensors, train, train_here, train_on_ranks
+from helpers import assert_identical, losses, metrics, saved_tensors, train_here, train_on_ranks
 from run_files import SAME_BATCH
 from updates import assert_follows, saved_state
 
@@ -20,7 +20,7 @@ def assert_equal_to_rounding(first_run, second_run):
 
 def test_a_run_may_change_ranks_and_strategy_at_every_resume(photos, finished_run):
     least_memory = ("parallel.strategy=fsdp_full", "train.activation_checkpointing=true")
-    train(photos, "run", SAME_BATCH, "--nproc", 2, "--stop-at", 2, "parallel.strategy=fsdp", "train.num_workers=1")
+    train_on_ranks(photos, "run", SAME_BATCH, "--nproc", 2, "--stop-at", 2, "parallel.strategy=fsdp")
     train_on_ranks(photos, "run", "--nproc", 3, "--stop-at", 4, *least_memory)
     train_here(photos, "run", "--stop-at", 5)
     train_on_ranks(photos, "run", "--nproc", 2, "parallel.strategy=ddp", "parallel.backend=gloo")

@@ -9,8 +9,8 @@ from helpers import ROOT, TINY, assert_identical, command_here, train_here
 from run_files import SAME_BATCH, contents
 
 from dinov2_win.config import loading
-from dinov2_win.weights import checkpoints
-from dinov2_win.weights.reading import read_weights
+from dinov2_win.storage import checkpoints
+from dinov2_win.storage.reading import read_weights
 
 STORED_RUNS = sorted((ROOT / "tests" / "fixtures" / "formats").glob("v*"))
 

@@ -10,7 +10,7 @@ import torch
 from helpers import TINY, class_folders, metrics, saved_tensors, train_here
 from run_files import contents, names_in, tensorboard_events
 
-from dinov2_win.training import run_folder
+from dinov2_win.storage import run_folder
 
 
 def test_a_run_folder_holds_what_the_manual_says(finished_run):

@@ -12,7 +12,7 @@ from stages import STAGES, after_steps, first_step, stage_settings
 from dinov2_win import load_backbone
 from dinov2_win.config import build_config, read_settings
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.weights.reading import read_weights
+from dinov2_win.storage.reading import read_weights
 
 PLANS = [{"strategy": "ddp"}, {"strategy": "fsdp"}, {"strategy": "fsdp_full", "recomputed_blocks": 2}]
 
@@ -74,12 +74,10 @@ def test_the_high_resolution_stage_starts_from_the_runs_teacher_and_heads(photos
 def test_heads_are_fresh_unless_they_are_to_be_kept(finished_run):
     name = "dino_head.last_layer.weight_v"
     stored = read_weights(str(finished_run)).heads[name]
-    assert (
-        not first_step(f"student.pretrained_weights={finished_run}").method.student.params_by_name[name].equal(stored)
-    )
+    assert not first_step(f"student.pretrained_weights={finished_run}").method.student.tensors[name].equal(stored)
     kept = first_step(f"student.pretrained_weights={finished_run}", "student.keep_heads=true").method
-    assert kept.student.params_by_name[name].equal(stored)
-    assert kept.average.params_by_name[name].equal(stored)
+    assert kept.student.tensors[name].equal(stored)
+    assert kept.networks["teacher"].tensors[name].equal(stored)
 
 
 def test_heads_that_cannot_be_kept_are_named(photos, finished_run):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import tiny_config
 
-from dinov2_win.data.loader import Loader
+from dinov2_win.data.loading.loader import Loader
 from dinov2_win.data.manifest.reading import open_dataset
 from dinov2_win.diagnostics.training_step import build_train_step
 from dinov2_win.distributed.context import DistContext

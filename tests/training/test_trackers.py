@@ -3,9 +3,12 @@
 import importlib.util
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from helpers import metrics, train_here
+
+from dinov2_win.training.train_step import TrainStep
 
 
 def test_mlflow_has_one_run_across_a_resume(photos, tmp_path, monkeypatch):
@@ -24,6 +27,11 @@ def test_mlflow_has_one_run_across_a_resume(photos, tmp_path, monkeypatch):
     assert [metric.value for metric in history] == [row["total_loss"] for row in metrics("run")]
     assert (run.data.params["train.steps"], run.info.status) == ("4", "FINISHED")
 
+    with mock.patch.object(TrainStep, "update", side_effect=ZeroDivisionError), pytest.raises(ZeroDivisionError):
+        train_here(photos, "crashed", "train.mlflow_experiment=crashed")
+    (crashed,) = client.search_runs([client.get_experiment_by_name("crashed").experiment_id])
+    assert crashed.info.status == "FAILED"
+
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "nonsense://")
     assert "Could not start logging" in train_here(photos, "other", "--steps", 1, "train.mlflow_experiment=tiny")
 
@@ -37,7 +45,7 @@ def test_wandb_records_every_step_offline(photos, monkeypatch):
 
     (log,) = Path("run/wandb").glob("offline-run-*/*.wandb")
     content = log.read_bytes()  # Its records hold each value as JSON text.
-    assert all(json.dumps(row["total_loss"]).encode() in content for row in metrics("run"))
+    assert [json.dumps(row["total_loss"]).encode() in content for row in metrics("run")] == [True] * 3
 
 
 def test_a_missing_library_is_named_with_its_command(photos, monkeypatch):

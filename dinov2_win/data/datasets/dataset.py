@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from dinov2_win.data.datasets.fingerprint import Fingerprint, digest, sample_contents, summarize_listing
-from dinov2_win.data.source import Source
+from dinov2_win.data.images.image_ref import ImageRef
 from dinov2_win.system import files
 
 UNLABELED = -1
@@ -36,7 +36,7 @@ class Dataset(ABC):
         return len(self.class_ids)
 
     @abstractmethod
-    def source(self, index: int) -> Source:
+    def ref(self, index: int) -> ImageRef:
         """Return where an image is stored."""
 
     @abstractmethod
@@ -45,7 +45,7 @@ class Dataset(ABC):
 
     def location(self, index: int) -> str:
         """Return the whole path of an image's file, as if any archive were a folder."""
-        return self.source(index).path
+        return self.ref(index).path
 
     def plain_locations(self) -> list[str]:
         """Return every image's `location` as people write it, with forward slashes."""
@@ -85,9 +85,9 @@ class Dataset(ABC):
         classes = self.classes
         label_bytes = self.labels(classes).astype("<i4").tobytes()
         return Fingerprint(
-            listing=summarize_listing(self._identity(), len(self), self.source),
+            listing=summarize_listing(self._identity(), len(self), self.ref),
             labels=digest(repr(classes).encode() + label_bytes),
-            contents=sample_contents(len(self), self.name, self.source),
+            contents=sample_contents(len(self), self.name, self.ref),
         )
 
     def _identity(self) -> bytes | bytearray:
@@ -126,10 +126,10 @@ class Listing(Dataset):
         root = as_plain_location(self.root).rstrip("/") + "/"
         return [root + name for name in self.names()]
 
-    def source_of_other(self, name: str) -> Source:
+    def ref_of_other(self, name: str) -> ImageRef:
         """Return where one of the `others` is stored."""
         path = os.path.join(self.root, *name.split("/"))
-        return Source(name=path, path=path)
+        return ImageRef(name=path, path=path)
 
     def _identity(self) -> bytearray:
         return self._names
@@ -147,8 +147,8 @@ class Selection(Dataset):
         self.base = base
         self.indices = indices
 
-    def source(self, index: int) -> Source:
-        return self.base.source(int(self.indices[index]))
+    def ref(self, index: int) -> ImageRef:
+        return self.base.ref(int(self.indices[index]))
 
     def file_name(self, index: int) -> str:
         return self.base.file_name(int(self.indices[index]))
@@ -174,11 +174,13 @@ class Concatenation(Dataset):
         self._parts = parts
         self._prefixes = prefixes
         self._starts = [0, *itertools.accumulate(map(len, parts))]
-        super().__init__(" and ".join(dict.fromkeys(part.description for part in parts)), self._starts[-1])
+        names = list(dict.fromkeys(part.description for part in parts))
+        shown = names if len(names) <= 4 else [names[0], f"{len(names) - 1:,} other sources"]
+        super().__init__(" and ".join(shown), self._starts[-1])
 
-    def source(self, index: int) -> Source:
+    def ref(self, index: int) -> ImageRef:
         part, own_index = self._find(index)
-        return self._parts[part].source(own_index)
+        return self._parts[part].ref(own_index)
 
     def file_name(self, index: int) -> str:
         part, own_index = self._find(index)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dinov2_win.data.source import READ_ERRORS, Source, open_image_bytes
+from dinov2_win.data.images.image_ref import READ_ERRORS, ImageRef, open_image_bytes
 from dinov2_win.system import waiting
 
 _SAMPLED_IMAGES = 128
@@ -39,41 +39,41 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:12]
 
 
-def summarize_listing(names: bytes | bytearray, count: int, source_at: Callable[[int], Source]) -> str:
+def summarize_listing(names: bytes | bytearray, count: int, ref_at: Callable[[int], ImageRef]) -> str:
     """Return the number of images, with a hash of their names and of some evenly spaced file sizes."""
     summary = hashlib.sha256(names)
     stride = max(1, count // _SAMPLED_SIZES)
     for index in range(0, count, stride):
-        source = source_at(index)
+        ref = ref_at(index)
         with contextlib.suppress(OSError):
-            size = source.size or os.path.getsize(source.path)
+            size = ref.size or os.path.getsize(ref.path)
             summary.update(f"{size},".encode())
     return f"{count} images ({summary.hexdigest()[:12]})"
 
 
-def sample_contents(count: int, name_at: Callable[[int], str], source_at: Callable[[int], Source]) -> dict[str, str]:
+def sample_contents(count: int, name_at: Callable[[int], str], ref_at: Callable[[int], ImageRef]) -> dict[str, str]:
     """Digest evenly spaced images. One that cannot be opened is left out, and is reported when it is decoded."""
     contents = {}
     digests: dict[object, str] = {}
     positions = np.linspace(0, count - 1, min(count, _SAMPLED_IMAGES))
     for index in positions.round().astype(int).tolist():
         waiting.heartbeat()
-        source = source_at(index)
-        file = (source.path, source.offset) if source.path else index
+        ref = ref_at(index)
+        file = (ref.path, ref.offset) if ref.path else index
         if file not in digests:  # Many tiles may share one.
             with contextlib.suppress(*READ_ERRORS):
-                digests[file] = digest(sample_bytes(source))
+                digests[file] = digest(sample_bytes(ref))
         if file in digests:
             contents[name_at(index)] = digests[file]
     return contents
 
 
-def sample_bytes(source: Source) -> bytes:
+def sample_bytes(ref: ImageRef) -> bytes:
     """Return a chunk from the start, the middle and the end of an image's file."""
-    if source.pixels is not None:
-        return source.pixels.tobytes()
+    if ref.pixels is not None:
+        return ref.pixels.tobytes()
     chunks = []
-    with open_image_bytes(source) as file:
+    with open_image_bytes(ref) as file:
         size = file.seek(0, os.SEEK_END)
         length = min(size, _CHUNK_BYTES)
         for start in sorted({0, (size - length) // 2, size - length}):

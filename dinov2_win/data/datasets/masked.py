@@ -1,11 +1,10 @@
 """Images with their segmentation masks."""
 
-import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dinov2_win.data.datasets.dataset import Dataset
-from dinov2_win.data.source import Source
+from dinov2_win.data.images.image_ref import ImageRef
 
 
 @dataclass(frozen=True)
@@ -13,18 +12,14 @@ class MaskedDataset:
     """A dataset in which every image has a mask."""
 
     images: Dataset
-    masks: dict[str, Source]  # by the name of the image's file
+    masks: dict[str, ImageRef]  # by the name of the image's file
 
-    def mask(self, index: int) -> Source:
+    def mask(self, index: int) -> ImageRef:
         """Return an image's mask. That of a tile or a frame is the same part of the whole mask."""
-        image = self.images.source(index)
+        image = self.images.ref(index)
         return self.masks[self.images.file_name(index)]._replace(window=image.window, frame=image.frame)
 
-    def whole_masks(self) -> Iterator[Source]:
+    def whole_masks(self) -> Iterator[ImageRef]:
         """Yield the mask of each file, or of each of its frames."""
-        frames = ((self.images.file_name(index), self.images.source(index).frame) for index in range(len(self.images)))
+        frames = ((self.images.file_name(index), self.images.ref(index).frame) for index in range(len(self.images)))
         return (self.masks[name]._replace(frame=frame) for name, frame in dict.fromkeys(frames))
-
-    def with_images(self, images: Dataset) -> "MaskedDataset":
-        """Return this for a part of its images."""
-        return dataclasses.replace(self, images=images)

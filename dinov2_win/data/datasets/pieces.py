@@ -1,5 +1,6 @@
 """Counting one file as several images: the frames of a scan or a stack, and the tiles of a large image."""
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -9,10 +10,10 @@ import numpy as np
 from dinov2_win.config.schema import Data
 from dinov2_win.data.datasets.cache import cached_scan
 from dinov2_win.data.datasets.dataset import Dataset, Selection
-from dinov2_win.data.datasets.tile_scan import scan_tiles
-from dinov2_win.data.formats import WHOLE_IMAGES_KEPT_BYTES, read_header
-from dinov2_win.data.raw_image import Header
-from dinov2_win.data.source import Source, UnreadableImage, Window
+from dinov2_win.data.images.decoding import value_limits
+from dinov2_win.data.images.formats import WHOLE_IMAGES_KEPT_BYTES, read_header, read_image
+from dinov2_win.data.images.image_ref import ImageRef, UnreadableImage, Window
+from dinov2_win.data.images.raw_image import Header, RawImage
 from dinov2_win.errors import UserError
 from dinov2_win.system.progress import Ticker
 
@@ -20,6 +21,12 @@ log = logging.getLogger(__name__)
 
 MAX_TILES = 20_000_000
 _CACHED_FROM_PIXELS = 1 << 20  # A smaller image is scanned about as quickly as a cached result is found.
+
+_BLOCK_BYTES = 48 << 20
+_BLOCK_HEIGHT = 1024  # A few of a TIFF's own tiles, so that few of those are decoded twice.
+_ROWS_OF_A_TILE = 64  # that are looked at, at least
+_SAMPLED_SIDE = 512  # for the range of the values
+_MIN_DATA_SHARE = 0.5
 
 
 def cut_into_pieces(
@@ -46,9 +53,9 @@ class Frames(Selection):
         super().__init__(files, np.repeat(np.arange(len(files)), frame_counts))
         self._frames = np.arange(len(self)) - np.repeat(frame_counts.cumsum() - frame_counts, frame_counts)
 
-    def source(self, index: int) -> Source:
+    def ref(self, index: int) -> ImageRef:
         frame = int(self._frames[index])
-        whole = super().source(index)
+        whole = super().ref(index)
         return whole._replace(name=f"frame {frame} of {whole.name}", frame=frame)
 
     def position(self, index: int) -> dict[str, int]:
@@ -65,8 +72,8 @@ class Tiles(Selection):
         self._windows = windows  # [tiles, 4], as the fields of `Window`. A width of 0 stands for the whole image.
         self._ranges = ranges  # of the deep images' values, so that all tiles of one are stretched alike
 
-    def source(self, index: int) -> Source:
-        whole = super().source(index)
+    def ref(self, index: int) -> ImageRef:
+        whole = super().ref(index)
         window = Window(*self._windows[index].tolist())
         if not window.width:
             return whole
@@ -98,11 +105,11 @@ def _with_tiles(images: Dataset, settings: Data, channels: int, keeps_every_file
     ranges = {}
     unreadable = 0
     for index, header in headers.items():
-        source = images.source(index)
+        ref = images.ref(index)
         try:
-            kept, ranges[index] = _scan(source, header, settings, channels, ticker)
+            kept, ranges[index] = _scan(ref, header, settings, channels, ticker)
             if keeps_every_file and not kept:
-                kept, _ = _scan(source, header, dataclasses.replace(settings, min_tile_contrast=0), channels, ticker)
+                kept, _ = _scan(ref, header, dataclasses.replace(settings, min_tile_contrast=0), channels, ticker)
         except UnreadableImage:  # It stays whole, and is reported like any other when it is read.
             unreadable += _tile_count(header, size)
         else:
@@ -127,29 +134,23 @@ def _headers_of_large_images(images: Dataset, size: int, channels: int) -> dict[
     ticker = Ticker("Measuring", "images", len(images))
     for index in range(len(images)):
         ticker.advance()
-        header = _header_or_none(images.source(index), channels)
-        if header and max(header.width, header.height) > size:
-            headers[index] = header
+        with contextlib.suppress(UnreadableImage):
+            header = read_header(images.ref(index), channels)
+            if max(header.width, header.height) > size:
+                headers[index] = header
     return headers
 
 
-def _header_or_none(source: Source, channels: int) -> Header | None:
-    try:
-        return read_header(source, channels)
-    except UnreadableImage:
-        return None
-
-
 def _scan(
-    source: Source, header: Header, settings: Data, channels: int, ticker: Ticker
+    ref: ImageRef, header: Header, settings: Data, channels: int, ticker: Ticker
 ) -> tuple[list[int], list[float]]:
     def scan() -> tuple[list[int], list[float]]:
-        return scan_tiles(source, header, settings, channels, ticker)
+        return scan_tiles(ref, header, settings, channels, ticker)
 
     if header.width * header.height < _CACHED_FROM_PIXELS:
         return scan()
-    details = (source.offset, source.frame, settings.tile_size, settings.min_tile_contrast, channels)
-    return cached_scan("tiles", source.path, details, scan)
+    details = (ref.offset, ref.frame, settings.tile_size, settings.min_tile_contrast, channels)
+    return cached_scan("tiles", ref.path, details, scan)
 
 
 def _tile_count(header: Header, size: int) -> int:
@@ -174,3 +175,70 @@ def _warn_of_slow_files(headers: list[Header]) -> None:
             "any archive, are read in part.",
             len(slow),
         )
+
+
+def scan_tiles(
+    ref: ImageRef, header: Header, settings: Data, channels: int, ticker: Ticker
+) -> tuple[list[int], list[float]]:
+    """Return the numbers of the tiles to keep, counted row by row, and the values that are black and white.
+
+    The image is read once, a block at a time.
+    A tile is left out if most of it is no-data or transparent, or if each band spans too little of its own range.
+    """
+    size = settings.tile_size
+    grid = (math.ceil(header.height / size), math.ceil(header.width / size))
+    spans = np.zeros((*grid, max(header.bands, 3)), np.float32)
+    data_shares = np.zeros(grid)
+    step = max(1, max(header.width, header.height) // _SAMPLED_SIDE)
+    samples = []
+    for block in _blocks(header, size):
+        raw = read_image(ref._replace(window=block), channels, settings.max_pixels)
+        sample = _with_gaps(raw, raw.values[::step, ::step])
+        samples.append(sample[sample.any(axis=2)])  # A border of zeros is a gap, even where no tag says so.
+        for top in range(0, block.height, size):
+            band = _with_gaps(raw, raw.values[top : top + size : max(1, size // _ROWS_OF_A_TILE)])
+            starts = np.arange(0, block.width, size)
+            tiles = ((block.top + top) // size, (block.left + starts) // size)
+            spans[(*tiles, slice(band.shape[2]))], data_shares[tiles] = _measure(band, starts)
+            ticker.advance(len(starts))
+
+    values = np.concatenate(samples)  # [pixels, C]
+    stated = raw.value_range or ((0, 255) if raw.values.dtype == np.uint8 else None)
+    low, high = stated or value_limits(values)
+    band_spans = np.array([np.ptp(stated or value_limits(band)) for band in values.T])
+    has_contrast = (spans[..., : len(band_spans)] >= settings.min_tile_contrast * band_spans).any(axis=2)
+    return np.flatnonzero(has_contrast & (data_shares >= _MIN_DATA_SHARE)).tolist(), [low, high]
+
+
+def _blocks(header: Header, size: int) -> list[Window]:
+    """Cover the image with windows that each hold whole tiles."""
+    height = max(_BLOCK_HEIGHT // size, 1) * size
+    bytes_per_column = height * header.nbytes / (header.width * header.height)
+    width = max(int(_BLOCK_BYTES / bytes_per_column) // size, 1) * size
+    if not header.has_windows:  # It is decoded whole in any case.
+        width, height = header.width, header.height
+    return [
+        Window(left, top, min(width, header.width - left), min(height, header.height - top))
+        for top in range(0, header.height, height)
+        for left in range(0, header.width, width)
+    ]
+
+
+def _with_gaps(raw: RawImage, values: np.ndarray) -> np.ndarray:
+    """Return a part of the image's `values` without any opacity, and with NaN where there is no data."""
+    values = raw.with_nan(values)
+    if not raw.has_alpha:
+        return values
+    return np.where(values[..., -1:] == 0, np.float32("nan"), values[..., :-1])
+
+
+def _measure(band: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return, for the tiles of a `band` [rows, W, C], the span of each channel and the share that has data."""
+    highest = np.fmax.reduceat(np.fmax.reduce(band), starts).astype(float)  # [tiles, C]; fmax passes over NaN.
+    lowest = np.fmin.reduceat(np.fmin.reduce(band), starts)
+    with np.errstate(invalid="ignore"):
+        spans = np.nan_to_num(highest - lowest)
+    if band.dtype.kind != "f":
+        return spans, np.ones(len(starts))
+    has_data = np.isfinite(band).any(axis=2).mean(axis=0)  # [W]
+    return spans, np.add.reduceat(has_data, starts) / np.diff([*starts, len(has_data)])

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
 from dinov2_win.data.datasets.cache import cached_scan
+from dinov2_win.data.images.image_ref import ZipEntry
 from dinov2_win.data.listing.file_types import extension, folder_order, kind_of, why_hidden
-from dinov2_win.data.source import ZipEntry
 from dinov2_win.errors import UserError
 from dinov2_win.system.progress import Ticker
 from dinov2_win.system.text import decode_file_name

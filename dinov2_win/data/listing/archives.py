@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dinov2_win.data.datasets.dataset import Listing
+from dinov2_win.data.images.image_ref import ImageRef, ZipEntry
 from dinov2_win.data.listing.archive_members import Member, read_contents
 from dinov2_win.data.listing.file_types import why_hidden, why_no_image
-from dinov2_win.data.source import Source, ZipEntry
 
 log = logging.getLogger(__name__)
 
@@ -49,21 +49,21 @@ class Archives(Listing):
     def location(self, index: int) -> str:
         return f"{self.root / self.shard_of(index)}/{self.inner_name(index)}"
 
-    def source(self, index: int) -> Source:
+    def ref(self, index: int) -> ImageRef:
         """Return where in its shard an image lies."""
         offset, size, *packing = self._places[5 * index : 5 * index + 5]
         zip_entry = None if packing == list(_NOT_ZIPPED) else ZipEntry(*packing)
         return self._source(self.shard_of(index), Member(self.inner_name(index), "", offset, size, zip_entry))
 
-    def source_of_other(self, name: str) -> Source:
+    def ref_of_other(self, name: str) -> ImageRef:
         shard = next(shard for shard in self.shards if name.startswith(f"{shard}/"))
         members = read_contents(self.root / shard).members
         return self._source(shard, next(member for member in members if f"{shard}/{member.name}" == name))
 
-    def _source(self, shard: str, member: Member) -> Source:
+    def _source(self, shard: str, member: Member) -> ImageRef:
         path = str(self.root / shard)
         name = f"{member.name} in {path}"
-        return Source(name, path, member.offset, member.size, zip_entry=member.zip_entry, container=path)
+        return ImageRef(name, path, member.offset, member.size, zip_entry=member.zip_entry, container=path)
 
     def _list(self) -> Iterator[str]:
         count = 0

@@ -7,8 +7,8 @@ from typing import BinaryIO
 
 from PIL import Image
 
-from dinov2_win.data.dicom import is_dicom
-from dinov2_win.data.formats import pillow_formats
+from dinov2_win.data.images.dicom import is_dicom
+from dinov2_win.data.images.formats import pillow_formats
 from dinov2_win.data.listing import reasons
 
 DICOM_EXTENSIONS = {"dcm", "dic", "dicom", "ima"}

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from dinov2_win.data import online_only
-from dinov2_win.data.availability import check_reachable
 from dinov2_win.data.datasets.dataset import Listing
+from dinov2_win.data.images.image_ref import ImageRef
+from dinov2_win.data.listing import online_only
 from dinov2_win.data.listing.file_types import ARCHIVE_EXTENSIONS, extension, is_junk, kind_of, why_hidden, why_no_image
-from dinov2_win.data.source import Source
+from dinov2_win.data.loading.availability import check_reachable
 from dinov2_win.system.progress import Ticker
 
 log = logging.getLogger(__name__)
@@ -28,12 +28,12 @@ class ImageFolder(Listing):
         self._links: set[str] = set()  # the folders, such as `a/b`, that are mount points or lead out of the root
         super().__init__(str(root), root, self._walk())
 
-    def source(self, index: int) -> Source:
+    def ref(self, index: int) -> ImageRef:
         """Return an image's file."""
         name = self.name(index)
         path = os.path.join(self.root, name.replace("/", os.sep))
         container = self._container(name.split("/")[:-1]) if self._links else str(self.root)
-        return Source(name=path, path=path, container=container)
+        return ImageRef(name=path, path=path, container=container)
 
     def _container(self, folders: list[str]) -> str:
         """Return the innermost link among nested `folders`, whose drive may go away by itself, or else the root."""

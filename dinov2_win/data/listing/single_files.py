@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from dinov2_win.data.datasets.dataset import Listing
+from dinov2_win.data.images.image_ref import ImageRef
 from dinov2_win.data.listing.file_types import why_no_image
-from dinov2_win.data.source import Source
 
 
 class SingleImage(Listing):
@@ -19,9 +19,9 @@ class SingleImage(Listing):
             self.others[path.name] = reason
         self._path = str(path)
 
-    def source(self, index: int) -> Source:
+    def ref(self, index: int) -> ImageRef:
         """Return the file."""
-        return Source(name=self._path, path=self._path, container=self._path)
+        return ImageRef(name=self._path, path=self._path, container=self._path)
 
 
 class FashionMnist(Listing):
@@ -36,9 +36,9 @@ class FashionMnist(Listing):
         names = (f"{path.stem}/{index}" for index in range(len(self._images)))
         super().__init__(f"the bundled Fashion-MNIST ({path.stem})", path.parent, names)
 
-    def source(self, index: int) -> Source:
+    def ref(self, index: int) -> ImageRef:
         """Return an image's pixels, which are in memory."""
-        return Source(self.name(index), pixels=self._images[index])
+        return ImageRef(self.name(index), pixels=self._images[index])
 
     def location(self, index: int) -> str:
         return self.name(index)

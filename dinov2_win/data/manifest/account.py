@@ -8,12 +8,12 @@ from collections import Counter
 import numpy as np
 
 from dinov2_win.data.datasets.dataset import UNLABELED, Dataset
-from dinov2_win.data.formats import read_header
+from dinov2_win.data.images.formats import read_header
+from dinov2_win.data.images.image_ref import UnreadableImage
+from dinov2_win.data.images.raw_image import Header
 from dinov2_win.data.listing import reasons
 from dinov2_win.data.manifest.layout import Split
 from dinov2_win.data.manifest.manifest import NO_MASK, Manifest, Role
-from dinov2_win.data.raw_image import Header
-from dinov2_win.data.source import UnreadableImage
 from dinov2_win.system import files, waiting
 from dinov2_win.system.text import counted
 
@@ -133,10 +133,10 @@ def _sample_headers(images: Dataset, channels: int) -> list[Header]:
     headers = []
     for index in np.unique(np.linspace(0, len(images) - 1, _SAMPLED_HEADERS).round().astype(int)).tolist():
         waiting.heartbeat()
-        source = images.source(index)
+        ref = images.ref(index)
         with contextlib.suppress(UnreadableImage):
-            header = read_header(source, channels)
-            window = source.window
+            header = read_header(ref, channels)
+            window = ref.window
             headers.append(header._replace(width=window.width, height=window.height) if window else header)
     return headers
 

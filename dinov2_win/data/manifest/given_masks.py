@@ -46,7 +46,8 @@ def with_masks(manifest: Manifest, text: str, masks_text: str, settings: Data) -
     locations = whole.files.plain_locations()
     is_candidate = _is_a_mask(whole) & (np.arange(len(whole.files)) >= (own_count if parts else 0))
     if patterns:
-        is_candidate &= matching(whole.files, patterns, by_location=True)
+        matches = matching(whole.files, patterns, by_location=True)
+        is_candidate = matches & (is_candidate if (matches & is_candidate).any() else whole.is_used)
     candidates = {row: locations[row] for row in np.flatnonzero(is_candidate).tolist()}
     whole.leave_out(np.flatnonzero(np.isin(locations[:own_count], list(candidates.values()))), reasons.UNUSED_MASK)
 

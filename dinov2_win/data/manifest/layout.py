@@ -69,7 +69,7 @@ def read_layout(folders: Collection[str], is_archive: bool = False, finds_splits
     level = int(shared_levels > 0 and subfolders[0][0].lower() in IMAGE_FOLDERS)  # `images` is no class.
     if is_archive:
         level = max(level, shared_levels if len(subfolders) > 1 else shared_levels - 1)
-    has_inner_splits = finds_splits and _are_splits({_split_within(parts[level + 1 :]) for parts in subfolders})
+    has_inner_splits = finds_splits and are_splits({_split_within(parts[level + 1 :]) for parts in subfolders})
     return {
         folder: Place(
             parts[level] if level < len(parts) else "",
@@ -111,6 +111,11 @@ def places_in_archives(
     return places
 
 
+def split_in_path(folder: str) -> Split:
+    """Return the split that any part of a folder's path stands for."""
+    return _split_within(tuple(folder.split("/")))
+
+
 def split_in_name(stem: str) -> Split:
     """Return the split that any word of a file's name stands for, as in `imagenet-val-000003`."""
     return _split_within(tuple(re.split(r"[-_. ]", stem)))
@@ -120,7 +125,8 @@ def _split_within(parts: _Parts) -> Split:
     return next((split for split in map(split_named, parts) if split is not Split.NONE), Split.NONE)
 
 
-def _are_splits(splits: set[Split]) -> bool:
+def are_splits(splits: set[Split]) -> bool:
+    """Return whether these have something to learn from, and something to score."""
     return Split.TRAIN in splits and bool(splits & {Split.VAL, Split.TEST})
 
 
@@ -130,7 +136,7 @@ def _has_splits(paths: Collection[_Parts], level: int) -> bool:
     splits = {split_named(name) for name in names}
     if splits == {Split.TRAIN}:
         return all(len(parts) > level + 1 for parts in paths)
-    return _are_splits(splits)
+    return are_splits(splits)
 
 
 def _place_below_split(parts: _Parts) -> Place:

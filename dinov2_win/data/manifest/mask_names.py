@@ -17,6 +17,8 @@ _MASK_WORD = re.compile(rf"(?<![a-z])({_SPLIT_WORDS})?({_MASK_WORDS}|(?<=gtfine_
 _IMAGE_WORD = re.compile(rf"(?<![a-z])({_SPLIT_WORDS})?(?:{'|'.join(IMAGE_FOLDERS)}|sat|rgb)(?![a-z])")
 _INNER_EXTENSION = re.compile(r"\.(jpe?g|png|tiff?)$")  # as in `7.jpg.png`
 _SEPARATORS = re.compile(r"[-_. /\\]+")
+_SUFFIX = re.compile(r"(\d(st|nd|rd|th))?[^\W\d]")  # as in `_L` and `_1stHO`
+_WITHOUT_DEFECT = {"good", "ok", "normal", "healthy", "negative", "nodefect", "defectfree", "free", "intact"}
 _MOST_IMAGES_OF_ONE_NAME = 500  # among which the folders are compared
 
 
@@ -38,6 +40,11 @@ def names_images(path: str) -> bool:
     return _IMAGE_WORD.search(path.lower()) is not None
 
 
+def names_no_defect(folder: str) -> bool:
+    """Return whether a folder is named as those of sound parts are."""
+    return re.sub(r"[\W_]", "", folder).lower() in _WITHOUT_DEFECT
+
+
 def mask_words(path: str) -> str:
     """Return those words, which tell one kind of mask from another."""
     return " ".join(match[2] for match in _MASK_WORD.finditer(path.lower()))
@@ -48,7 +55,7 @@ def stem_of(name: str) -> Stem:
     file = name.rpartition("/")[2].lower()
     stem = _INNER_EXTENSION.sub("", file.rpartition(".")[0] or file)
     words = _other_words(stem)
-    has_suffix = len(words) > 1 and words[-1][0].isalpha()
+    has_suffix = len(words) > 1 and _SUFFIX.match(words[-1])
     suffix = mask_words(stem) or (words[-1] if has_suffix else "")
     return Stem("_".join(words), "_".join(words[:-1] if has_suffix else words), suffix)
 
@@ -86,7 +93,10 @@ class ImageIndex:
             return self._by_core.get(stems[row].short) or self._by_short.get(stems[row].short, [])
 
         for candidates_of in (by_core, by_short):  # A kind has its suffix throughout, or not at all.
-            images = {row: self._nearest(candidates_of(row), places[row], may_lie_apart) for row in masks}
+            images = {
+                row: self._nearest(candidates_of(row), places[row], may_lie_apart or stems[row].short in places[row])
+                for row in masks
+            }
             if pairs := {row: image for row, image in images.items() if image is not None}:
                 return pairs
         return {}

@@ -9,11 +9,11 @@ import numpy as np
 
 from dinov2_win.config.schema import Data
 from dinov2_win.data.datasets.masked import MaskedDataset
-from dinov2_win.data.formats import read_header
-from dinov2_win.data.label_masks import EMPTY
+from dinov2_win.data.images.formats import read_header
+from dinov2_win.data.images.image_ref import UnreadableImage
+from dinov2_win.data.images.label_masks import EMPTY
+from dinov2_win.data.images.raw_image import UPRIGHT, Header
 from dinov2_win.data.manifest.manifest import NO_MASK, Manifest
-from dinov2_win.data.raw_image import UPRIGHT, Header
-from dinov2_win.data.source import UnreadableImage
 from dinov2_win.errors import UserError
 from dinov2_win.system.progress import Ticker
 
@@ -42,8 +42,8 @@ class MaskedImages:
             log.warning("Leaving out %d %s images without a mask, such as %s.", len(lacking), name, example)
         masks = {}
         for row, mask in zip(rows.tolist(), manifest.masks[rows].tolist(), strict=True):
-            source = manifest.files.source(mask) if mask >= 0 else EMPTY
-            masks[manifest.files.name(row)] = source._replace(turn=self._turns.get(row, UPRIGHT))
+            ref = manifest.files.ref(mask) if mask >= 0 else EMPTY
+            masks[manifest.files.name(row)] = ref._replace(turn=self._turns.get(row, UPRIGHT))
         return MaskedDataset(manifest.images(rows, self.settings, self._channels, name), masks)
 
     def _find_turns(self) -> dict[int, int]:
@@ -80,9 +80,9 @@ class MaskedImages:
         for row in rows:
             ticker.advance()
             with contextlib.suppress(UnreadableImage):
-                photo = read_header(manifest.files.source(row), self._channels)
+                photo = read_header(manifest.files.ref(row), self._channels)
                 if UPRIGHT < photo.orientation <= 8:
-                    mask = read_header(manifest.files.source(int(manifest.masks[row])), 3)
+                    mask = read_header(manifest.files.ref(int(manifest.masks[row])), 3)
                     if mask.orientation == UPRIGHT:
                         pairs[row] = (photo, mask)
         return pairs

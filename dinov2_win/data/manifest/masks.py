@@ -14,18 +14,25 @@ import numpy as np
 
 from dinov2_win.config.schema import Data
 from dinov2_win.data.datasets.dataset import Dataset
-from dinov2_win.data.formats import read_header, read_image
+from dinov2_win.data.images.formats import read_header, read_image
+from dinov2_win.data.images.image_ref import READ_ERRORS, ImageRef
 from dinov2_win.data.listing import reasons
 from dinov2_win.data.listing.file_types import extension, folder_of
 from dinov2_win.data.manifest.manifest import EMPTY_MASK, NO_MASK, Manifest, Question
-from dinov2_win.data.manifest.mask_names import ImageIndex, mask_words, names_a_mask, names_images, stem_of
+from dinov2_win.data.manifest.mask_names import (
+    ImageIndex,
+    mask_words,
+    names_a_mask,
+    names_images,
+    names_no_defect,
+    place_of,
+    stem_of,
+)
 from dinov2_win.data.manifest.scan import stamp_of
-from dinov2_win.data.source import READ_ERRORS, Source
 
 Pairs = dict[int, int]  # the image's row by the mask's
 
 _LOSSLESS = {"png", "tif", "tiff", "bmp", "gif", "pgm", "pbm"}
-_WITHOUT_DEFECT = {"good", "ok", "normal", "healthy", "negative", "nodefect", "defectfree", "free", "intact"}
 _INSTANCES_OR_PREVIEWS = re.compile(r"instanceids|segmentationobject|color|classaug")
 _FILES_LOOKED_AT = 5  # of each kind
 _MOST_UNNAMED_KINDS = 24
@@ -67,7 +74,7 @@ def find_masks(manifest: Manifest) -> None:
                 continue
         elif 2 * len(own_pairs) < len(own) or look_like_masks(files, list(own_pairs.values()), strictly=True):
             continue
-        elif not has_image_folders and kind.folder != folder_of(names[next(iter(own_pairs.values()))]):
+        elif not has_image_folders and not _lie_together(names, own_pairs):
             manifest.questions.append(_image_or_mask(files, *next(iter(own_pairs.items()))))
             continue
         manifest.leave_out(np.array(own), reasons.UNUSED_MASK)
@@ -98,11 +105,15 @@ def assign_masks(manifest: Manifest, pairs: Pairs) -> None:
         _give_empty_masks(manifest)
 
 
+def _lie_together(names: Mapping[int, str], pairs: Pairs) -> bool:
+    return all(folder_of(names[mask]) == folder_of(names[image]) for mask, image in pairs.items())
+
+
 def _give_empty_masks(manifest: Manifest) -> None:
     """In a dataset of defects, such as MVTec's, the images in a folder such as `good` have no mask to draw."""
     rows = np.flatnonzero(manifest.is_used & (manifest.masks == NO_MASK)).tolist()
-    folders = {row: re.sub(r"[\W_]", "", posixpath.basename(folder_of(manifest.files.name(row)))) for row in rows}
-    if sound := [row for row in rows if folders[row].lower() in _WITHOUT_DEFECT]:
+    folders = {row: posixpath.basename(folder_of(manifest.files.name(row))) for row in rows}
+    if sound := [row for row in rows if names_no_defect(folders[row])]:
         manifest.masks[sound] = EMPTY_MASK
         manifest.note("mask", f"the folder {folders[sound[0]]}, whose images have empty ones")
 
@@ -121,11 +132,12 @@ def _suspects(names: Mapping[int, str]) -> dict[_Kind, list[int]]:
         words = words_by_folder[folder]
         format_name = extension(file)
         if words or format_name in _LOSSLESS or "mask" in file:
-            suffix = stem_of(file).suffix
+            _, short, suffix = stem_of(file)
             if words or names_a_mask(suffix):
                 kinds[_Kind(words, mask_words(suffix), format_name, is_named=True)].append(row)
             elif format_name in _LOSSLESS:
-                kinds[_Kind(folder, suffix, format_name, is_named=False)].append(row)
+                has_own_folder = suffix and short in place_of(folder)  # as `IMD7/IMD7_lesion/IMD7_lesion.bmp` has
+                kinds[_Kind("" if has_own_folder else folder, suffix, format_name, is_named=False)].append(row)
     return kinds
 
 
@@ -153,7 +165,7 @@ def look_like_masks(files: Dataset, rows: Sequence[int], strictly: bool) -> bool
     photos = 0
     for row in some:
         try:
-            photos += not _is_even(files.source(row), strictly)
+            photos += not _is_even(files.ref(row), strictly)
         except READ_ERRORS:
             photos += strictly
         if 2 * photos >= len(some):
@@ -161,14 +173,14 @@ def look_like_masks(files: Dataset, rows: Sequence[int], strictly: bool) -> bool
     return True
 
 
-def _is_even(source: Source, strictly: bool) -> bool:
-    header = read_header(source, channels=3)
+def _is_even(ref: ImageRef, strictly: bool) -> bool:
+    header = read_header(ref, channels=3)
     pixels = header.width * header.height
-    if source.name.lower().endswith(".png") and stamp_of(source).size > max(pixels // 2, 1 << 16):
+    if ref.name.lower().endswith(".png") and stamp_of(ref).size > max(pixels // 2, 1 << 16):
         return False  # It need not be decoded, since a mask packs far better.
     if pixels > _LARGEST_LOOKED_AT:
         return not strictly
-    values = np.nan_to_num(read_image(source, 3, Data.max_pixels).values)
+    values = np.nan_to_num(read_image(ref, 3, Data.max_pixels).values)
     values = values[:: max(len(values) // 64, 1)]  # [some rows, W, C]
     even_share = (values[:, 1:] == values[:, :-1]).all(axis=2).mean() if header.width > 1 else 0
     if strictly:

@@ -8,17 +8,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from dinov2_win.config.schema import Data
-from dinov2_win.data import online_only
 from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.datasets.specs import locate, sources_of
-from dinov2_win.data.listing import reasons
+from dinov2_win.data.listing import online_only, reasons
 from dinov2_win.data.listing.file_types import DICOM_EXTENSIONS, extension
 from dinov2_win.data.manifest import scan
 from dinov2_win.data.manifest.filters import matching, passes_filters
 from dinov2_win.data.manifest.given_masks import require_masks, with_masks
 from dinov2_win.data.manifest.groups import PATIENTS
 from dinov2_win.data.manifest.layout import Split
-from dinov2_win.data.manifest.manifest import Manifest, Role, no_texts
+from dinov2_win.data.manifest.manifest import FOLDERS, NONE, Manifest, Role, no_texts
 from dinov2_win.data.manifest.request import DataRequest, Purpose
 from dinov2_win.data.manifest.sources import list_source
 from dinov2_win.data.manifest.splitting import Splitter
@@ -85,7 +84,10 @@ def _read_dataset(text: str, request: DataRequest, settings: Data, masks_text: s
         name = path.name if path.name not in parts else f"{path.name} ({len(parts) + 1})"
         parts[name], is_partly_online = list_source(source, settings, request.output)
         has_online_only_files |= is_partly_online
-    manifest = Manifest.join(list(parts.values()), [f"{name}/" for name in parts])
+    prefixes = [
+        "" if request.plain_names and part.files.name(0) == name else f"{name}/" for name, part in parts.items()
+    ]
+    manifest = Manifest.join(list(parts.values()), prefixes)
     if len(parts) > 1:
         _leave_out_repeats(manifest)
 
@@ -121,7 +123,7 @@ def _online_only_paths(manifest: Manifest) -> list[str]:
     paths = []
     for row in rows:
         ticker.advance()
-        path = manifest.files.source(row).path
+        path = manifest.files.ref(row).path
         if online_only.is_online_only(path):
             paths.append(path)
     return paths
@@ -133,6 +135,7 @@ def _require_answers(manifest: Manifest, request: DataRequest) -> None:
     if request.purpose is Purpose.EVERY_IMAGE:
         return
     manifest.require("split")
+    _require_named_columns(manifest, request)
     if request.purpose is Purpose.DESCRIPTION:
         manifest.require("mask")
     if request.by_masks:
@@ -143,6 +146,17 @@ def _require_answers(manifest: Manifest, request: DataRequest) -> None:
         manifest.require("label", Role.VAL)
     elif request.holds_out or (manifest.splits > Split.TRAIN).any():
         manifest.require("label")
+
+
+def _require_named_columns(manifest: Manifest, request: DataRequest) -> None:
+    settings = request.settings
+    named = {"label": settings.label_column, "group": settings.group_column}
+    origins = {"label": manifest.origins.get("label", []), "group": list(manifest.group_keys)}
+    for column, name in named.items():
+        is_inherited = request.given is not None and f"data.{column}_column" not in request.given
+        if name not in ("", NONE, FOLDERS) and not is_inherited and set(origins[column]) <= {"the folders"}:
+            manifest.require(column)
+            raise UserError(f"--{column}-column is {name}, but no table in {manifest.files.description} was read.")
 
 
 def _count_frames(manifest: Manifest, request: DataRequest) -> None:

@@ -39,4 +39,5 @@ class DataRequest:
     given: frozenset[str] | None = None  # the settings that the user has given, if others may be inherited
     seen: np.ndarray | None = None  # the keys of the files that the models in question have trained on
     recall: Callable[[Manifest], Choice | None] | None = None  # gives a resumed run's choice, once the files are listed
+    plain_names: bool = False  # whether sources that are single images go by their own names alone
     output: Path | None = None  # the file or folder that the command writes, which may lie among the images

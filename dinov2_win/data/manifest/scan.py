@@ -19,9 +19,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dinov2_win.data.datasets.dataset import Dataset
-from dinov2_win.data.formats import read_scan_facts
-from dinov2_win.data.raw_image import ScanFacts
-from dinov2_win.data.source import READ_ERRORS, Source, open_image_bytes
+from dinov2_win.data.images.formats import read_scan_facts
+from dinov2_win.data.images.image_ref import READ_ERRORS, ImageRef, open_image_bytes
+from dinov2_win.data.images.raw_image import ScanFacts
 from dinov2_win.errors import UserError
 from dinov2_win.system import files as file_system
 from dinov2_win.system.progress import Ticker
@@ -39,22 +39,22 @@ class Stamp(NamedTuple):
     time: int
 
 
-def stamp_of(source: Source) -> Stamp:
+def stamp_of(ref: ImageRef) -> Stamp:
     """Return the stamp of an image's file. That of an archive's member has the archive's time."""
-    if source.pixels is not None:
-        return Stamp(source.pixels.size, 0)
+    if ref.pixels is not None:
+        return Stamp(ref.pixels.size, 0)
     try:
-        status = os.stat(source.path)
+        status = os.stat(ref.path)
     except OSError:
         return Stamp(-1, 0)
-    size = source.zip_entry.size if source.zip_entry else source.size
+    size = ref.zip_entry.size if ref.zip_entry else ref.size
     return Stamp(status.st_size if size is None else size, status.st_mtime_ns)
 
 
 def sizes(files: Dataset, rows: np.ndarray) -> np.ndarray:
     """Return the size of each of these files."""
     ticker = Ticker("Measuring", "files", len(rows))
-    return np.fromiter((stamp_of(source).size for source in _sources(files, rows, ticker)), np.int64, len(rows))
+    return np.fromiter((stamp_of(ref).size for ref in _refs(files, rows, ticker)), np.int64, len(rows))
 
 
 def sample_digests(files: Dataset, rows: np.ndarray) -> list[str]:
@@ -86,21 +86,21 @@ def short_hash(content: bytes) -> int:
 
 
 def _scan(
-    kind: str, activity: str, files: Dataset, rows: np.ndarray, read: Callable[[Source], str], threads: int
+    kind: str, activity: str, files: Dataset, rows: np.ndarray, read: Callable[[ImageRef], str], threads: int
 ) -> list[str]:
     if not len(rows):
         return []
     cache = _Cache(kind, files.location(int(rows[0])))
     ticker = Ticker(f"{activity} {files.description}", "files", len(rows))
 
-    def look_up(source: Source) -> tuple[int, str]:
-        key = short_hash(repr((source.path, source.offset, source.name, *stamp_of(source))).encode())
+    def look_up(ref: ImageRef) -> tuple[int, str]:
+        key = short_hash(repr((ref.path, ref.offset, ref.name, *stamp_of(ref))).encode())
         with contextlib.suppress(*READ_ERRORS):  # An unreadable file is reported when it is decoded.
-            return key, cache.values.get(key) or read(source)
+            return key, cache.values.get(key) or read(ref)
         return key, ""
 
     def run_task(task_rows: np.ndarray) -> list[tuple[int, str]]:
-        return [look_up(files.source(row)) for row in task_rows.tolist()]
+        return [look_up(files.ref(row)) for row in task_rows.tolist()]
 
     tasks = np.array_split(rows, -(-len(rows) // _FILES_IN_A_TASK))
     found: list[tuple[int, str]] = []
@@ -111,7 +111,7 @@ def _scan(
             ticker.advance(len(results))
     finally:
         pool.shutdown(cancel_futures=True)
-        if files.source(int(rows[0])).pixels is None:  # The bundled images are in memory already.
+        if files.ref(int(rows[0])).pixels is None:  # The bundled images are in memory already.
             cache.add(found)
     return [value for _, value in found]
 
@@ -142,10 +142,10 @@ class _Cache:
             file_system.write_atomically(self._path, content.getvalue())
 
 
-def _sources(files: Dataset, rows: np.ndarray, ticker: Ticker) -> Iterator[Source]:
+def _refs(files: Dataset, rows: np.ndarray, ticker: Ticker) -> Iterator[ImageRef]:
     for row in rows.tolist():
         ticker.advance()
-        yield files.source(row)
+        yield files.ref(row)
 
 
 def _repeats(values: np.ndarray) -> np.ndarray:
@@ -153,14 +153,14 @@ def _repeats(values: np.ndarray) -> np.ndarray:
     return counts[positions] > 1
 
 
-def _frames(channels: int, source: Source) -> str:
-    return json.dumps(read_scan_facts(source, channels))
+def _frames(channels: int, ref: ImageRef) -> str:
+    return json.dumps(read_scan_facts(ref, channels))
 
 
-def _digest_of_samples(source: Source) -> str:
-    if source.pixels is not None:
-        return _whole_digest(source)
-    with open_image_bytes(source) as file:
+def _digest_of_samples(ref: ImageRef) -> str:
+    if ref.pixels is not None:
+        return _whole_digest(ref)
+    with open_image_bytes(ref) as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
         start = file.read(_SAMPLED_BYTES)
@@ -168,8 +168,8 @@ def _digest_of_samples(source: Source) -> str:
         return f"{short_hash(b'%d %b%b' % (size, start, file.read(_SAMPLED_BYTES))):016x}"
 
 
-def _whole_digest(source: Source) -> str:
-    if source.pixels is not None:
-        return f"{short_hash(source.pixels.tobytes()):016x}"
-    with open_image_bytes(source) as file:
+def _whole_digest(ref: ImageRef) -> str:
+    if ref.pixels is not None:
+        return f"{short_hash(ref.pixels.tobytes()):016x}"
+    with open_image_bytes(ref) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]  # type: ignore[call-overload]

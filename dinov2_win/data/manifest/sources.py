@@ -11,12 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from dinov2_win.config.schema import Data
-from dinov2_win.data import online_only
 from dinov2_win.data.datasets.dataset import Listing
 from dinov2_win.data.datasets.specs import Spec, locate, parse_spec
-from dinov2_win.data.dicom import INSTALL_ADVICE
-from dinov2_win.data.label_masks import is_predicted_mask
-from dinov2_win.data.listing import reasons
+from dinov2_win.data.images.dicom import INSTALL_ADVICE
+from dinov2_win.data.images.label_masks import is_predicted_mask
+from dinov2_win.data.listing import online_only, reasons
 from dinov2_win.data.listing.archive_members import read_contents
 from dinov2_win.data.listing.archives import Archives
 from dinov2_win.data.listing.file_types import ARCHIVE_EXTENSIONS, extension, folder_of, kind_of
@@ -26,7 +25,8 @@ from dinov2_win.data.manifest.layout import Place, places_in_archives, read_layo
 from dinov2_win.data.manifest.manifest import NONE, Manifest, Other
 from dinov2_win.data.manifest.masks import find_masks
 from dinov2_win.data.manifest.scan import stamp_of
-from dinov2_win.data.manifest.tables.listed import manifest_of_table, read_tables_beside
+from dinov2_win.data.manifest.tables.beside import read_tables_beside
+from dinov2_win.data.manifest.tables.listed import manifest_of_table
 from dinov2_win.data.manifest.tables.rows import SPREADSHEET_EXTENSIONS, TEXT_EXTENSIONS
 from dinov2_win.errors import UserError
 from dinov2_win.system.text import read_text
@@ -154,12 +154,11 @@ def _leave_out_unpacked(packed: Manifest, folder: ImageFolder, loose_names: list
     rows_by_file: dict[str, list[int]] = {}
     for row, name in enumerate(loose_names):
         rows_by_file.setdefault(name.rpartition("/")[2], []).append(row)
-    sizes_of = functools.cache(lambda file: {stamp_of(folder.source(row)).size for row in rows_by_file[file]})
+    sizes_of = functools.cache(lambda file: {stamp_of(folder.ref(row)).size for row in rows_by_file[file]})
     twins = [
         row
         for row, name in enumerate(packed.files.names() if loose_names else ())
-        if (file := name.rpartition("/")[2]) in rows_by_file
-        and stamp_of(packed.files.source(row)).size in sizes_of(file)
+        if (file := name.rpartition("/")[2]) in rows_by_file and stamp_of(packed.files.ref(row)).size in sizes_of(file)
     ]
     if 2 * len(twins) > len(packed.files):  # A few equal names and sizes may be chance.
         packed.leave_out(np.array(twins, int), reasons.UNPACKED)

@@ -197,5 +197,5 @@ def too_few_classes(description: str, count: int) -> UserError:
     """Return the error for a dataset that was to have labels."""
     return UserError(
         f"{description} needs a subfolder of images for each class, or in a table a column of labels (--label-column), "
-        f"and it has {count} classes."
+        f"and it has {counted(count, 'class', 'classes') if count else 'no classes'}."
     )

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from dinov2_win.data.datasets.masked import MaskedDataset
-from dinov2_win.data.label_masks import IGNORED, Legend
+from dinov2_win.data.images.label_masks import IGNORED, Legend
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.features import FeatureExtractor
 from dinov2_win.evaluation.segmentation.segmenters import KnnSegmenter

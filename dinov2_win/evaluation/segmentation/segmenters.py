@@ -1,22 +1,40 @@
-"""Finished segmenters, which score every class at every patch of an image. Their fields are stored by these names."""
+"""Finished segmenters, which score every class at every patch of an image. Their fields are stored by these names.
+
+From those scores come whole masks, each at its image's own size. The ranks take the images in turn.
+"""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinov2_win.data.masked_views import MAX_ASPECT
-from dinov2_win.data.preprocessing import resize
+from dinov2_win.data.datasets.dataset import Dataset
+from dinov2_win.data.datasets.masked import MaskedDataset
+from dinov2_win.data.images.decoding import decode
+from dinov2_win.data.images.image_ref import UnreadableImage
+from dinov2_win.data.images.label_masks import IGNORED, Legend
+from dinov2_win.data.loading.corrupt_images import Skipped, too_many
+from dinov2_win.data.transforms.masked_views import MAX_ASPECT, read_labels
+from dinov2_win.data.transforms.preprocessing import resize
+from dinov2_win.distributed.agreement import failing_together
 from dinov2_win.evaluation.features import FeatureExtractor, FeatureKind, as_input, digest_of
 from dinov2_win.evaluation.neighbors import Bank, neighbors
+from dinov2_win.evaluation.scores import Segmentation
+from dinov2_win.system.progress import Ticker
 
 _STRIDE = 341 / 512  # of a window
 _NEIGHBORS = 30
 _TEMPERATURE = 0.02
+
+T = TypeVar("T")
+
+_IMAGES_BETWEEN_SYNCS = 16  # on each rank
+_MOST_VALUES_AT_ONCE = 1 << 26  # of the classes' maps at a mask's size
 
 
 @dataclass(frozen=True)
@@ -93,3 +111,70 @@ def as_maps(scores: Tensor) -> Tensor:
 def upsample(maps: Tensor, size: tuple[int, int]) -> Tensor:
     """Resize [B, classes, h, w] bilinearly."""
     return F.interpolate(maps, size, mode="bilinear", align_corners=False)
+
+
+def score(
+    extractor: FeatureExtractor, segmenter: Segmenter, val: MaskedDataset, legend: Legend, keeps_masks: bool = False
+) -> tuple[Segmentation, dict[int, bytes]]:
+    """Return the outcome, and with `keeps_masks`, on the main rank, each predicted mask as a PNG file."""
+    count = len(legend.names)
+
+    def compare(index: int, pixels: np.ndarray) -> tuple[np.ndarray, bytes]:
+        labels = read_labels(val.mask(index), legend, pixels.shape[:2], extractor.limits.max_pixels)
+        predicted = likeliest(segmenter.class_scores(extractor, pixels), labels.shape)
+        is_labeled = labels != IGNORED
+        pairs = labels[is_labeled].astype(np.int32) * count + predicted[is_labeled]
+        confusion = np.bincount(pairs, minlength=count**2).reshape(count, count)
+        return confusion, legend.encode(predicted) if keeps_masks else b""
+
+    indices = []
+    counts = []
+    pixels = np.zeros((count, count), np.int64)
+    masks = {}
+    for index, (confusion, mask) in for_each_image(extractor, val.images, compare):
+        indices.append(index)
+        counts.append([confusion.diagonal(), confusion.sum(0), confusion.sum(1)])
+        pixels += confusion
+        if keeps_masks and extractor.dist_ctx.is_main:
+            masks[index] = mask
+    return Segmentation(legend.names, np.array(indices), val.images.groups[indices], np.array(counts), pixels), masks
+
+
+def for_each_image(
+    extractor: FeatureExtractor, images: Dataset, work: Callable[[int, np.ndarray], T]
+) -> Iterator[tuple[int, T]]:
+    """Yield, on every rank and in order, the index of each readable image and the result of `work` on its pixels."""
+    dist_ctx = extractor.dist_ctx
+    ticker = Ticker("Segmenting", "images", len(images))
+    chunk_size = _IMAGES_BETWEEN_SYNCS * dist_ctx.size
+    own_skipped: Skipped = {}
+    for first in range(0, len(images), chunk_size):
+        own = {}
+        with failing_together(dist_ctx):
+            for index in range(first + dist_ctx.rank, min(first + chunk_size, len(images)), dist_ctx.size):
+                ref = images.ref(index)
+                try:
+                    own[index] = work(index, decode(ref, extractor.decoding))
+                except UnreadableImage as error:
+                    own_skipped[ref.name] = str(error)
+                ticker.advance(dist_ctx.size)
+        results = {index: result for of_rank in dist_ctx.all_gather_object(own) for index, result in of_rank.items()}
+        yield from sorted(results.items())
+
+    skipped = extractor.gather_corrupt_images(own_skipped)
+    extractor.count_corrupt_images(images, skipped, images_read=len(images))
+    if len(skipped) == len(images):
+        raise too_many(skipped)
+
+
+def likeliest(scores: Tensor, size: tuple[int, ...]) -> np.ndarray:
+    """Resize `scores` [classes, h, w] to `size`, a few classes at a time, and return each pixel's best class."""
+    height, width = size
+    best = torch.full(size, -torch.inf, device=scores.device)
+    classes = torch.zeros(size, dtype=torch.uint8, device=scores.device)
+    step = max(_MOST_VALUES_AT_ONCE // (height * width), 1)
+    for first in range(0, len(scores), step):
+        values, among = upsample(scores[None, first : first + step], (height, width))[0].max(0)
+        classes = torch.where(values > best, (first + among).byte(), classes)
+        best = torch.maximum(best, values)
+    return classes.cpu().numpy()

@@ -1,6 +1,5 @@
 """Patch tokens of square views of images with masks. The ranks divide each batch, and all get the whole of it."""
 
-import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -9,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dinov2_win.data import augment
-from dinov2_win.data.availability import map_patiently
 from dinov2_win.data.datasets.masked import MaskedDataset
-from dinov2_win.data.label_masks import Legend
-from dinov2_win.data.masked_views import MaskedViewJob, make_masked_views
-from dinov2_win.data.worker_pool import WorkerPool
+from dinov2_win.data.images.label_masks import Legend
+from dinov2_win.data.loading.availability import map_patiently
+from dinov2_win.data.loading.worker_pool import WorkerPool
+from dinov2_win.data.transforms import augment
+from dinov2_win.data.transforms.masked_views import MaskedViewJob, make_masked_views
 from dinov2_win.distributed.agreement import failing_together
 from dinov2_win.evaluation.features import FeatureExtractor, FeatureKind, digest_of
 from dinov2_win.system.transfer import upload
@@ -46,14 +45,14 @@ def encode_views(
 
     def job_for(request: Request) -> MaskedViewJob:
         indices = request.indices[own].tolist()
-        images = [dataset.images.source(index) for index in indices]
+        images = [dataset.images.ref(index) for index in indices]
         masks = [dataset.mask(index) for index in indices]
         seeds = None if request.seeds is None else request.seeds[own].tolist()
         return MaskedViewJob(images, masks, legend, preprocessing, extractor.limits.max_pixels, seeds)
 
     requests, ahead = itertools.tee(requests)
     bytes_per_view = side**2 * (len(preprocessing.mean) + 1)  # its channels and its labels
-    with contextlib.closing(WorkerPool(extractor.resources.workers, batch_size * bytes_per_view)) as pool:
+    with WorkerPool(extractor.resources.workers, batch_size * bytes_per_view) as pool:
         results = map_patiently(pool, make_masked_views, map(job_for, ahead), extractor.limits.wait_seconds)
         for request in requests:
             count = len(request.indices)

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from dinov2_win.data.manifest.groups import PEOPLE
 from dinov2_win.data.manifest.layout import Split, split_named
 from dinov2_win.data.manifest.manifest import NONE
 from dinov2_win.data.manifest.mask_names import names_a_mask
@@ -14,9 +15,9 @@ from dinov2_win.errors import UserError
 _SURE_SPLIT_NAMES = ["split", "partition", "datasplit"]
 _SPLIT_NAMES = [*_SURE_SPLIT_NAMES, "set", "subset", "usage", "dataset", "phase"]
 _TRUTH_HEADING = re.compile(r"(?:is|in|for)?(.+?)(?:image|img)?")  # as in `is_valid` and `is_training_image`
-_GROUP_THINGS = "patient|subject|person|participant|lesion|case|study|series|exam|scan|slide|specimen|scene|video|clip"
+_GROUP_THINGS = f"{PEOPLE}|lesion|case|study|series|exam|scan|slide|wsi|specimen|scene|video|clip|recording|group"
 _GROUP_HEADING = re.compile(
-    rf"(?:{_GROUP_THINGS}|sequence|group)(?:id|uid|instanceuid|name|number|no|nr)|{_GROUP_THINGS}|group"
+    rf"(?:{_GROUP_THINGS}|sequence|seq)(?:id|uid|instanceuid|name|number|num|no|nr|code)|(?:id)?(?:{_GROUP_THINGS})"
 )
 _FEWEST_GROUPS = 3  # A column `group` with fewer values holds the arms of a study.
 

@@ -26,6 +26,7 @@ class TableContent:
     rows_by_name: dict[str, int] = field(default_factory=dict)  # of the files that were found
     missing_rows: list[int] = field(default_factory=list)
     labels: list[str] | None = None
+    has_sure_labels: bool = False
     splits: list[Split] | None = None
     masks: list[str] | None = None  # their cells
     left_out: list[str] | None = None
@@ -40,6 +41,10 @@ class TableContent:
             yield
         except UserError as error:
             self.questions.append(Question(column, str(error)))
+
+    def drop_questions(self, column: str) -> None:
+        """Leave a column to another table."""
+        self.questions = [question for question in self.questions if question.column != column]
 
     def is_settled(self, column: str) -> bool:
         """Return whether there is no question on a column."""
@@ -95,6 +100,7 @@ def _read_columns(content: TableContent, settings: Data) -> None:
         labels = read_labels(table, settings.label_column, {*taken, *group_columns, *find_group_columns(table, "")})
         if labels:
             content.labels = labels.values
+            content.has_sure_labels = not labels.is_guessed
         if labels and labels.columns:
             use("label", *labels.columns)
     for column in group_columns:

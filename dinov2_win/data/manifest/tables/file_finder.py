@@ -6,17 +6,17 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from dinov2_win.data import online_only
+from dinov2_win.data.images.image_ref import ImageRef
+from dinov2_win.data.listing import online_only
 from dinov2_win.data.listing.archives import Archives
 from dinov2_win.data.listing.file_types import extension, image_extensions, is_junk
 from dinov2_win.data.listing.folders import is_folder, kind_of_entry
-from dinov2_win.data.manifest.layout import Split, split_named
+from dinov2_win.data.manifest.layout import Split, split_in_path, split_named
 from dinov2_win.data.manifest.mask_names import names_a_mask
 from dinov2_win.data.manifest.tables.rows import has_image_extension
-from dinov2_win.data.source import Source
 from dinov2_win.system import files, waiting
 
 Entries = tuple[Iterable[str], Iterable[str]]  # a folder's images, and its subfolders
@@ -49,6 +49,10 @@ class NameTree:
         """Return what a folder holds, given its path from the folder `below`."""
         folder = posixpath.normpath(f"/{below}{folder}").strip("/")
         return self._images.get(folder, ()), sorted(self._subfolders.get(folder, ()))
+
+    def folders_below(self, top: str) -> list[str]:
+        """Return the paths from `top` of the folders that have images."""
+        return [folder.removeprefix(top) for folder in self._images if folder and folder.startswith(top)]
 
 
 class Disk:
@@ -89,14 +93,14 @@ class Disk:
         folder_path = self.path_of_folder(folder + slash)
         return folder_path, os.path.join(folder_path, file)
 
-    def source(self, name: str) -> Source:
+    def ref(self, name: str) -> ImageRef:
         """Return an image's file. A table may name files on any drive, so each folder can go away by itself."""
         folder_path, path = self.path(name)
         if self._archives and (inside := self._in_archive(path)):
             shard, inner = inside
             archive, indices, _ = self._archives[shard]
-            return archive.source(indices[inner])
-        return Source(name=path, path=path, container=folder_path)
+            return archive.ref(indices[inner])
+        return ImageRef(name=path, path=path, container=folder_path)
 
     def _path_of_folder(self, folder: str) -> str:
         return str(files.full_path(os.path.join(files.plain(self.root), folder)))
@@ -119,8 +123,9 @@ class FileFinder:
     Case, the kind of slash, a missing extension and a number's leading zeros do not matter.
     """
 
-    def __init__(self, root: Path, entries_of: Callable[[str], Entries]) -> None:
+    def __init__(self, root: Path, entries_of: Callable[[str], Entries], last_resorts: Iterable[str] = ()) -> None:
         self.root = root
+        self._last_resorts = last_resorts  # folders at any depth, where those are known without a search
         self._entries_of = entries_of
         self._folders: dict[str, _Folder] = {}  # by the path as it was asked for
 
@@ -151,13 +156,16 @@ class FileFinder:
             if _key(likely) in subfolders and (found := self._find_in(f"{likely}/{folder}", name)):
                 return found
 
-        first_part = path.partition("/")[0]
-        by_entry = self._subfolders_by_entry
-        holders = by_entry.get(_key(first_part)) or by_entry.get(_as_number(first_part), [])
+        first_part, _, rest = path.partition("/")
+        spellings = (_key(first_part), _as_number(first_part))
+        holders = next(filter(None, map(self._subfolders_by_entry.get, spellings)), None)
+        if not holders and rest and _key(first_part) == _key(self.root.name):  # It starts with the dataset's folder.
+            return self._find_in(folder.partition("/")[2], name)
+        holders = holders or next(filter(None, map(self._last_resorts_by_entry.get, spellings)), [])
         if any(split_named(likely) is not Split.NONE for likely in likely_folders):  # Other splits reuse names.
             own_splits = {split_named(likely) for likely in likely_folders} | {Split.NONE}
-            holders = [holder for holder in holders if split_named(holder) in own_splits]
-            holders = [holder for holder in holders if split_named(holder)] or holders
+            holders = [holder for holder in holders if split_in_path(holder) in own_splits]
+            holders = [holder for holder in holders if split_in_path(holder)] or holders
         if len(holders) > 1:  # Masks often have their images' names.
             holders = [holder for holder in holders if names_a_mask(holder) == is_mask] or holders
         matches = [found for holder in holders if (found := self._find_in(f"{holder}/{folder}", name))]
@@ -188,15 +196,19 @@ class FileFinder:
 
     @functools.cached_property
     def _subfolders_by_entry(self) -> dict[str, list[str]]:
+        return self._by_entry(name for spellings in self._folder("").subfolders.values() for name in spellings)
+
+    @functools.cached_property
+    def _last_resorts_by_entry(self) -> dict[str, list[str]]:
+        return self._by_entry(self._last_resorts)
+
+    def _by_entry(self, subfolders: Iterable[str]) -> dict[str, list[str]]:
         holders: dict[str, list[str]] = {}
-        for subfolder in self._subfolder_names():
+        for subfolder in subfolders:
             listing = self._folder(f"{subfolder}/")
             for entry in (*listing.images, *listing.subfolders):
                 holders.setdefault(entry, []).append(subfolder)
         return holders
-
-    def _subfolder_names(self) -> Iterator[str]:
-        return (name for spellings in self._folder("").subfolders.values() for name in spellings)
 
     def _from_root(self, absolute: str) -> str:
         """Shorten a path below the root, so that a dataset stays the same when it is moved."""

@@ -30,6 +30,7 @@ class Labels(NamedTuple):
 
     values: list[str]
     columns: list[int]
+    is_guessed: bool = False  # for being the only column that could hold them
 
 
 def read_labels(table: Table, given: str, taken: Collection[int]) -> Labels | None:
@@ -53,7 +54,7 @@ def read_labels(table: Table, given: str, taken: Collection[int]) -> Labels | No
             f"Several columns of {table.name} could hold the labels: {table.show(candidates)}. Name or number one with "
             f"--label-column, or pass --label-column {FOLDERS}."
         )
-    return _of_column(table, candidates[0]) if candidates else None
+    return _of_column(table, candidates[0])._replace(is_guessed=True) if candidates else None
 
 
 def as_truth(cell: str) -> bool | None:

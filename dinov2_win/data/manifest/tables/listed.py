@@ -1,36 +1,30 @@
-"""Manifests from tables: from one that is given as the data, and from those that lie among a folder's images."""
+"""The manifest of a table that is given as the data."""
 
 import functools
 import logging
-import posixpath
-import re
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 
 from dinov2_win.config.schema import Data
 from dinov2_win.data.datasets.dataset import Listing, as_plain_location
+from dinov2_win.data.images.image_ref import ImageRef
 from dinov2_win.data.listing import reasons
-from dinov2_win.data.listing.file_types import extension, folder_of, folder_order
+from dinov2_win.data.listing.file_types import folder_of, folder_order
 from dinov2_win.data.manifest import csv_file
 from dinov2_win.data.manifest.layout import Split, read_layout
-from dinov2_win.data.manifest.manifest import EMPTY_MASK, FOLDERS, NONE, Manifest, Other, Question, no_texts
-from dinov2_win.data.manifest.tables.columns import find_group_columns
+from dinov2_win.data.manifest.manifest import EMPTY_MASK, Manifest, Other, Question, no_texts
 from dinov2_win.data.manifest.tables.content import TableContent, is_manifest, read_content
-from dinov2_win.data.manifest.tables.file_finder import AmbiguousName, Disk, FileFinder, NameTree
-from dinov2_win.data.manifest.tables.rows import MAX_BYTES, SPREADSHEET_EXTENSIONS, has_image_extension, read_rows
-from dinov2_win.data.manifest.tables.table import FILE_NAMES, Table, find_table
-from dinov2_win.data.source import READ_ERRORS, Source, open_image_bytes
+from dinov2_win.data.manifest.tables.file_finder import AmbiguousName, Disk, FileFinder
+from dinov2_win.data.manifest.tables.rows import MAX_BYTES, read_rows
+from dinov2_win.data.manifest.tables.table import Table, find_table
 from dinov2_win.errors import UserError
 from dinov2_win.system import files
 from dinov2_win.system.text import read_bytes
 
 log = logging.getLogger(__name__)
 
-_EXAMPLES = 5
-_MOST_TABLES_BESIDE_IMAGES = 10  # More are annotations of single images.
-_NOT_ABOUT_THE_TRUTH = re.compile(r"submission|predict", re.IGNORECASE)
-_OWN_HEADINGS = {"probability", "f0", "left_out"}  # of the tables that our commands write
+EXAMPLES = 5
 
 
 class _TableFiles(Listing):
@@ -39,8 +33,8 @@ class _TableFiles(Listing):
         self.has_online_only_files = disk.saw_online_only_files
         self._disk = disk
 
-    def source(self, index: int) -> Source:
-        return self._disk.source(self.name(index))
+    def ref(self, index: int) -> ImageRef:
+        return self._disk.ref(self.name(index))
 
     def location(self, index: int) -> str:
         return self._disk.path(self.name(index))[1]
@@ -55,11 +49,11 @@ def manifest_of_table(path: Path, settings: Data) -> Manifest:
     """Return the files that a table names, in the order in which a folder would give them, and then their masks."""
     disk = Disk(files.full_path(settings.image_folder) if settings.image_folder else path.parent)
     finder = FileFinder(disk.root, disk.entries)
-    table = _read_table(str(path), read_bytes(path, MAX_BYTES, "a table"), finder, settings)
+    table = read_table(str(path), read_bytes(path, MAX_BYTES, "a table"), finder, settings)
     content = read_content(table, finder, settings)
     missing = _report_missing(content, disk)
 
-    mask_names = _find_masks(content, finder)
+    mask_names = find_mask_names(content, finder)
     del finder  # It holds every folder's listing.
     names = sorted(content.rows_by_name, key=folder_order)
     further_names = sorted(set(mask_names.values()) - content.rows_by_name.keys())
@@ -76,102 +70,17 @@ def manifest_of_table(path: Path, settings: Data) -> Manifest:
         if content.splits is None and any(place.split for place in layout.values()):
             manifest.splits[: len(names)] = [layout[folder].split for folder in folders]
             manifest.note("split", "the folders")
-    _copy_columns(content, manifest, {name: row for row, name in enumerate(names + further_names)}, mask_names)
+    copy_columns(content, manifest, {name: row for row, name in enumerate(names + further_names)}, mask_names)
     manifest.note("file", content.origins["file"])
     return manifest
 
 
-def read_tables_beside(manifest: Manifest, listing: Listing, settings: Data) -> None:
-    """Let the tables in a folder or an archive speak for its images, of which `manifest` has the rows."""
-    tables = [
-        name
-        for name, reason in listing.others.items()
-        if reason == reasons.NOT_AN_IMAGE
-        and extension(name) in ("csv", "tsv", *SPREADSHEET_EXTENSIONS)
-        and not _NOT_ABOUT_THE_TRUTH.search(PurePosixPath(name).name)
-    ]
-    if not 0 < len(tables) <= _MOST_TABLES_BESIDE_IMAGES:
-        return
-    rows_by_name = {name: row for row, name in enumerate(listing.names())}
-    tree = NameTree(rows_by_name)
-    told = Manifest.of(listing)
-    told.left_out = manifest.left_out
-    for name in sorted(tables):
-        folder = f"{folder_of(name)}/".lstrip("/")
-        finder = FileFinder(listing.root / folder, functools.partial(tree.entries, below=folder))
-        table = _table_about_images(listing, name, finder, settings)
-        content = _read_or_pass_over(table, finder, settings, told) if table else None
-        if content and content.rows_by_name:
-            mask_names = _find_masks(content, finder)
-            own_names = [*content.rows_by_name, *mask_names.values()]
-            rows = {own: rows_by_name[posixpath.normpath(f"/{folder}{own}").strip("/")] for own in own_names}
-            content.origins = {column: f"{origin} of {name}" for column, origin in content.origins.items()}
-            _copy_columns(content, told, rows, mask_names)
-    _adopt(told, manifest, settings)
-
-
-def _read_table(name: str, content: bytes, finder: FileFinder, settings: Data) -> Table:
+def read_table(name: str, content: bytes, finder: FileFinder, settings: Data) -> Table:
+    """Return the table that a file holds."""
     return find_table(name, read_rows(content, name, finder.is_file), finder, settings.file_column)
 
 
-def _table_about_images(listing: Listing, name: str, finder: FileFinder, settings: Data) -> Table | None:
-    try:
-        with open_image_bytes(listing.source_of_other(name)) as file:
-            raw = file.read(MAX_BYTES + 1)
-        table = _read_table(str(listing.root / name), raw if len(raw) <= MAX_BYTES else b"", finder, settings)
-    except (UserError, *READ_ERRORS) as error:
-        log.info("Passing over %s, which does not read as a table of these images: %s", name, error)
-        return None
-    # Mere numbers that happen to name files, as those of epochs may, are not enough.
-    is_named = settings.file_column or table.heading(table.file_column) in FILE_NAMES
-    is_about_images = is_named or any(map(has_image_extension, table.cells(table.file_column)))
-    return table if is_about_images and not is_manifest(table) and not _OWN_HEADINGS & set(table.header) else None
-
-
-def _read_or_pass_over(table: Table, finder: FileFinder, settings: Data, told: Manifest) -> TableContent | None:
-    """A table that cannot be used may still show that images belong together, and then no split is safe."""
-    has_groups = settings.group_column != NONE and find_group_columns(table, "")
-    try:
-        return read_content(table, finder, settings)
-    except UserError as error:
-        if has_groups:
-            advice = f"Correct that table, or to do without its groups, pass --group-column {NONE}."
-            told.questions.append(Question("group", f"{error} {advice}"))
-        log.warning("Passing over a table beside the images: %s", error)
-        return None
-
-
-def _adopt(told: Manifest, manifest: Manifest, settings: Data) -> None:
-    """Take on what the tables have `told`, unless the folders say otherwise: that is for the user to settle."""
-    has_label = told.labels != ""
-    has_class_folders = len(set(manifest.labels[manifest.is_used]) - {""}) > 1
-    pairs = set(zip(told.labels[has_label], manifest.labels[has_label], strict=True))
-    agree = len(pairs) == len(dict(pairs)) == len({of_folder for _, of_folder in pairs})
-    label_questions = [question for question in told.questions if question.column == "label"]
-    if settings.label_column not in ("", FOLDERS) or not has_class_folders:
-        manifest.questions += label_questions
-        if has_label.any():
-            manifest.labels = told.labels
-            manifest.origins["label"] = told.origins["label"]
-    elif not agree:
-        classes = ", ".join(sorted(set(manifest.labels[has_label]))[:_EXAMPLES])
-        labels = ", ".join(sorted(set(told.labels[has_label]))[:_EXAMPLES])
-        text = (
-            f"The labels of {manifest.files.description} could be its folders ({classes}), or "
-            f"{' and '.join(told.origins['label'])} ({labels}). Pass --label-column {FOLDERS}, or give the table as "
-            "the data."
-        )
-        manifest.questions.append(Question("label", text))
-
-    manifest.questions += [question for question in told.questions if question.column != "label"]
-    manifest.splits = np.where(told.splits > 0, told.splits, manifest.splits)
-    manifest.masks = np.where(told.masks >= 0, told.masks, manifest.masks)
-    manifest.group_keys |= told.group_keys
-    for column in told.origins.keys() & {"split", "mask"}:
-        manifest.note(column, *told.origins[column])
-
-
-def _copy_columns(
+def copy_columns(
     content: TableContent, manifest: Manifest, rows_by_name: dict[str, int], mask_names: dict[int, str]
 ) -> None:
     """Fill the `manifest`, in which the names that the table's finder gives have these rows."""
@@ -218,7 +127,7 @@ def _name_groups_by_location(content: TableContent, manifest: Manifest, rows: di
             keys[row] = ""
 
 
-def _find_masks(content: TableContent, finder: FileFinder) -> dict[int, str]:
+def find_mask_names(content: TableContent, finder: FileFinder) -> dict[int, str]:
     """Return the name of each row's mask, for the rows that have one."""
     names = {}
     missing = []
@@ -253,7 +162,7 @@ def _report_missing(content: TableContent, disk: Disk) -> list[Other]:
             missing.append(f"{cell} (line {content.table.lines[row]})")
 
     name = content.table.name
-    examples = ", ".join(missing[:_EXAMPLES]) + (", ..." if len(missing) > _EXAMPLES else "")
+    examples = ", ".join(missing[:EXAMPLES]) + (", ..." if len(missing) > EXAMPLES else "")
     if not content.rows_by_name:
         raise UserError(
             f"None of the {len(others)} files that {name} names is in or just below {disk.root}: {examples}. Give "

@@ -1,0 +1,58 @@
+"""The `describe` command."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+
+from dinov2_win.commands.datasets import ReadsData
+from dinov2_win.config.flags import REQUIRED, dataset_flag, flag
+from dinov2_win.data.datasets.specs import check_output_is_not_a_source, is_bundled
+from dinov2_win.data.manifest.account import account_of, announce
+from dinov2_win.data.manifest.csv_file import MANIFEST, write_manifest
+from dinov2_win.data.manifest.reading import read_manifest
+from dinov2_win.data.manifest.request import DataRequest, Purpose
+from dinov2_win.errors import UserError
+from dinov2_win.system import files, outputs
+from dinov2_win.system.events import Finished
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DescribeRequest(ReadsData):
+    """Show how a dataset is understood: each file's label, mask, group and split, or why it is left out."""
+
+    name = "describe"
+
+    data: str = dataset_flag(REQUIRED, "the images")
+    masks: str = dataset_flag("", 'their masks, if those are not found: a folder, or a pattern such as "*_gt.png"')
+    output: str | None = flag(None, "write a row for each file; that table is valid --data", metavar="FILE.csv")
+
+    def run(self) -> Finished:
+        config = self.given().config
+        path = files.writable_file(self.output, (".csv",)) if self.output else None
+        if path:
+            check_output_is_not_a_source(str(path), self.data)
+            outputs.check_replaceable(path, MANIFEST)
+            if is_bundled(self.data):
+                raise UserError("The bundled images are not files, so no manifest can name them. Leave out --output.")
+
+        channels = config.student.in_chans
+        request = DataRequest(self.data, config.data, Purpose.DESCRIPTION, channels, holds_out=True)
+        manifest = read_manifest(dataclasses.replace(request, masks=self.masks, output=path))
+        parts = {
+            "Training data": (manifest.is_learned, "training"),
+            "Validation data": (manifest.is_scored, manifest.scored_part),
+        }
+        images = {
+            heading: manifest.images(which.nonzero()[0], config.data, channels, part, is_scored=True)
+            for heading, (which, part) in parts.items()
+            if which.any()
+        }
+        announce(account_of(manifest, images, channels))
+        if not path:
+            return Finished()
+        with outputs.claimed(path, MANIFEST):
+            write_manifest(manifest, path)
+        log.info("Wrote %s. Correct whatever is wrong in it, and give it as --data.", path)
+        return Finished(files.plain(path))

@@ -1,0 +1,58 @@
+"""The `export` command."""
+
+import logging
+from dataclasses import dataclass
+
+from dinov2_win.commands.base import Configured, image_size_flag, output_dir_flag, weights_flag
+from dinov2_win.config.flags import REQUIRED, flag, whole_number
+from dinov2_win.errors import UserError
+from dinov2_win.storage.locate import locate_weights
+from dinov2_win.system import extras, files
+from dinov2_win.system.events import Finished
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportRequest(Configured):
+    """Write a backbone for the original's code (hub), timm, transformers or ONNX, with an example that loads it."""
+
+    name = "export"
+
+    weights: str = weights_flag()
+    layout: str = flag(REQUIRED, "the library that will load it", "--format", choices=("hub", "timm", "hf", "onnx"))
+    output_dir: str = output_dir_flag(REQUIRED, "the folder to write to")
+    image_size: int | None = image_size_flag(usual="the size that it was trained at")
+    block_chunks: int = flag(
+        0,
+        "for hub: name the blocks as the original does with student.block_chunks=N",
+        parse=whole_number(0),
+        metavar="N",
+    )
+    overwrite: bool = flag(False, "also replace files that are not this model's export")
+
+    def run(self) -> Finished:
+        given = self.given()
+        if self.layout == "onnx":
+            extras.require("ONNX", "onnx", "onnxscript", "onnxruntime")
+        if self.block_chunks and self.layout != "hub":
+            raise UserError("--block-chunks is for the original's code, and needs --format hub.")
+        source = locate_weights(self.weights)
+        folder = files.writable_folder(self.output_dir)
+
+        # It needs no card, so it runs in this process. Importing torch takes seconds, and comes after the checks.
+        from dinov2_win.evaluation.setup import load_for_eval
+        from dinov2_win.storage.exports import writing
+
+        if source == folder / writing.weights_file(self.layout):
+            raise UserError(f"The export would overwrite its own source, {source}. Choose another --output-dir.")
+        backbone = load_for_eval(self.weights, given)
+        # The original resizes positions as we do, so it gets them whole. ONNX takes the one size that is scored at.
+        usual_sizes = {"hub": backbone.arch.image_size, "onnx": backbone.preprocessing.image_size}
+        image_size = given.config.evaluation.image_size or usual_sizes.get(self.layout, backbone.trained_size)
+        backbone = backbone.resized(image_size)
+        writing.export(backbone, self.layout, folder, self.overwrite, self.block_chunks)
+        log.info("Exported for %d-pixel images. To load it, see %s.", image_size, folder / writing.EXAMPLE_FILE)
+        if self.layout == "hub":
+            log.info("In the original's code:\n%s", writing.lines_for_the_original(backbone, self.block_chunks))
+        return Finished(files.plain(folder))

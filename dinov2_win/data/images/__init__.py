@@ -1,0 +1,1 @@
+"""From a file's bytes to its pixels, or to a mask's labels."""

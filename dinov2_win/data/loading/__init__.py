@@ -1,0 +1,1 @@
+"""Feeding a device: the order of the images, the workers, and batches."""

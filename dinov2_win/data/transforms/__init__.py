@@ -1,0 +1,1 @@
+"""What is done to pixels: crops, augmentation, patch masks and normalization."""

@@ -1,0 +1,135 @@
+"""A training worker's job: decode one micro-batch's images, cut their crops, and draw their masks."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from dinov2_win.config import Config
+from dinov2_win.data.images.decoding import Decoding, decode
+from dinov2_win.data.images.image_ref import ImageRef, UnreadableImage
+from dinov2_win.data.loading.corrupt_images import Skipped, too_many
+from dinov2_win.data.loading.sampler import Purpose, random_stream
+from dinov2_win.data.transforms.boxes import Box, random_box
+from dinov2_win.data.transforms.patch_masks import draw_masks
+from dinov2_win.data.transforms.views import BatchSpec, View
+
+
+@dataclass
+class CropJob:
+    """All that a worker needs to make one micro-batch."""
+
+    config: Config
+    spec: BatchSpec
+    step: int
+    micro_batch: int
+    refs: list[ImageRef]  # The micro-batch's images, and then spares that stand in for corrupt ones.
+
+    def stream(self, purpose: Purpose | str) -> np.random.Generator:
+        """Return this micro-batch's random numbers for one purpose, from their start."""
+        return random_stream(self.config.train.seed, purpose, self.step, self.micro_batch)
+
+
+class Cropped(NamedTuple):
+    """What a worker reports of a micro-batch, besides the crops in its buffer."""
+
+    patch_masks: np.ndarray  # [views * B, patches], for the first group of views
+    taken: list[int]  # each image's position among the job's
+    corrupt_images: Skipped
+
+
+def crop_shapes(config: Config, spec: BatchSpec) -> list[tuple[int, ...]]:
+    """Return the shape [views, B, size, size, C] of each group of crops."""
+    batch_size = config.train.batch_size_per_gpu
+    return [(len(views), batch_size, views[0].size, views[0].size, config.student.in_chans) for views in spec.views]
+
+
+def buffer_bytes(config: Config, spec: BatchSpec) -> int:
+    """Return the size of a buffer that holds one micro-batch's uint8 crops."""
+    return sum(math.prod(shape) for shape in crop_shapes(config, spec))
+
+
+def crop_arrays(job: CropJob, buffer: np.ndarray) -> list[np.ndarray]:
+    """Return the parts of a flat buffer as arrays of the `crop_shapes`, without copying."""
+    shapes = crop_shapes(job.config, job.spec)
+    ends = np.cumsum([math.prod(shape) for shape in shapes])
+    return [part.reshape(shape) for part, shape in zip(np.split(buffer, ends), shapes)]
+
+
+def make_micro_batch(job: CropJob, buffer: np.ndarray) -> Cropped:
+    """Fill `buffer` with the crops, and draw their masks."""
+    config = job.config
+    taken, corrupt_images = _fill_crops(job, buffer)
+    first_views = job.spec.views[0]
+    rows = len(first_views) * config.train.batch_size_per_gpu
+    grid = first_views[0].size // config.student.patch_size
+    if not job.spec.masks_patches:
+        return Cropped(np.zeros((rows, grid**2), bool), taken, corrupt_images)
+    return Cropped(draw_masks(job.stream(Purpose.MASKS), rows, grid, config.ibot), taken, corrupt_images)
+
+
+def resize_crop(pixels: np.ndarray, box: Box, out: np.ndarray) -> None:
+    """Resize the part of `pixels` [H, W, C] inside `box` into `out`, with antialiased bicubic interpolation.
+
+    The result is Pillow's, but torch's uint8 kernel is about three times as fast.
+    """
+    height, width = pixels.shape[:2]
+    # Rounding must leave at least one pixel.
+    left = min(round(box.left), width - 1)
+    top = min(round(box.top), height - 1)
+    right = max(round(box.right), left + 1)
+    bottom = max(round(box.bottom), top + 1)
+
+    region = np.array(pixels[top:bottom, left:right], order="C")
+    image = torch.from_numpy(region).unsqueeze(0).permute(0, 3, 1, 2)  # The fast kernel needs channels-last memory.
+    resized = F.interpolate(image, out.shape[:2], mode="bicubic", antialias=True)
+    out[:] = resized[0].permute(1, 2, 0).numpy()
+
+
+def _fill_crops(job: CropJob, buffer: np.ndarray) -> tuple[list[int], Skipped]:
+    """Crop the job's images into `buffer` until the micro-batch is full. Return which it took, and the corrupt ones."""
+    config = job.config
+    views = [view for group in job.spec.views for view in group]
+    decoding = Decoding(config.student.in_chans, config.data.value_range, config.data.max_pixels)
+    crops_of_view = [crops for group in crop_arrays(job, buffer) for crops in group]  # each [B, size, size, C]
+    rng = job.stream(Purpose.CROPS)
+
+    corrupt_images: Skipped = {}
+    queue = deque(enumerate(job.refs))
+    taken: list[int] = []
+    while len(taken) < config.train.batch_size_per_gpu:
+        if not queue:
+            raise too_many(corrupt_images)
+        position, ref = queue.popleft()
+        try:
+            _crop_image(ref, decoding, views, rng, outputs=[crops[len(taken)] for crops in crops_of_view])
+        except UnreadableImage as error:
+            corrupt_images[ref.name] = str(error)
+        else:
+            taken.append(position)
+            queue.append((position, ref))  # If the spares run out, good images serve twice.
+    return taken, corrupt_images
+
+
+def _crop_image(
+    ref: ImageRef, decoding: Decoding, views: list[View], rng: np.random.Generator, outputs: list[np.ndarray]
+) -> None:
+    """Write one random resized crop of an image for each view.
+
+    The boxes are drawn as soon as the image's size is known, so that a large JPEG is decoded no finer than they need.
+    """
+    relative_boxes: list[Box] = []  # In fractions of the image, since it may be decoded smaller.
+
+    def draw_boxes(width: int, height: int) -> float:
+        boxes = [random_box(rng, width, height, view.scale) for view in views]
+        relative_boxes.extend(box.scaled(1 / width, 1 / height) for box in boxes)
+        return max(view.size / box.short_side for view, box in zip(views, boxes))
+
+    pixels = decode(ref, decoding, detail=draw_boxes)
+    height, width = pixels.shape[:2]
+    for box, out in zip(relative_boxes, outputs, strict=True):
+        resize_crop(pixels, box.scaled(width, height), out)

@@ -1,0 +1,1 @@
+"""Applying a finished model to new images: `embed` and `predict`."""

@@ -1,0 +1,39 @@
+"""The images of a command that takes them all, such as `embed`, and the account of those that it leaves out."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from dinov2_win.config.schema import Data
+from dinov2_win.data.listing import reasons
+from dinov2_win.data.loading.corrupt_images import Skipped
+from dinov2_win.data.manifest.account import account_of, announce
+from dinov2_win.data.manifest.reading import read_manifest
+from dinov2_win.data.manifest.request import DataRequest
+
+
+class Inputs:
+    """Opens every image of `data`, and says what it has found. The command writes to `output`."""
+
+    def __init__(self, data: str, settings: Data, channels: int, output: Path) -> None:
+        self._manifest = read_manifest(DataRequest(data, settings, channels=channels, output=output, plain_names=True))
+        self._rows = np.flatnonzero(self._manifest.is_used)
+        self.images = self._manifest.images(self._rows, settings, channels)
+        self.account = account_of(self._manifest, {"Images": self.images}, channels)
+        announce(self.account)
+
+    def left_out(self, done: Sequence[int] | np.ndarray, skipped: Skipped) -> list[tuple[str, str]]:
+        """Return the name and the reason of whatever has no result, given the images that are `done` or `skipped`."""
+        manifest = self._manifest
+        images = self.images
+        found = [(other.name, other.reason) for other in manifest.others]
+        unused = np.flatnonzero(~manifest.is_used).tolist()
+        found += [(manifest.files.name(row), manifest.left_out[row]) for row in unused]
+        for index in np.setdiff1d(np.arange(len(images)), done).tolist():
+            found.append((images.name(index), f"unreadable: {skipped.get(images.ref(index).name, '')}".strip(": ")))
+        if images.blank_tiles:
+            with_tiles = set(map(images.file_name, range(len(images))))
+            names = map(manifest.files.name, self._rows.tolist())
+            found += [(name, reasons.BLANK) for name in names if name not in with_tiles]
+        return sorted(entry for entry in found if entry[1] not in reasons.GO_WITHOUT_SAYING)

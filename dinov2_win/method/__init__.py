@@ -1,1 +1,0 @@
-"""The DINOv2 method. Start reading at `dinov2.py`."""

@@ -1,0 +1,1 @@
+"""What happens before a run's first step. Start reading at `setup.py`."""

@@ -1,0 +1,1 @@
+"""Scoring a run's result while it trains."""
