@@ -33,11 +33,13 @@ def test_segmentation_on_cards_follows_the_cpu(method, pair, finished_run, tmp_p
 
 
 def test_predict_on_cards_repeats_the_evaluation(pair, finished_run, photos, tmp_path):
-    data = ("--train-data", photos, "--val-data", photos)
+    data = ("--data", photos)
     pair.command("evaluate", "knn", "--weights", finished_run, *data, "--output-dir", tmp_path / "out", NO_WORKERS)
     pair.command("predict", "--model", tmp_path / "out", "--data", photos, "--output", tmp_path / "new.csv", NO_WORKERS)
     own, new = ((tmp_path / name).read_text().splitlines() for name in ("out/predictions.csv", "new.csv"))
-    assert [line.rpartition(",")[0] for line in own] == new
+    held_out = {line.rpartition(",")[0] for line in own}
+    assert len(held_out) > 3
+    assert held_out < set(new)
 
 
 @pytest.fixture
