@@ -441,6 +441,19 @@ class Data:
     stretch_each_image: bool = setting(
         False, "Whether, without `value_range`, each deep gray or RGB image is stretched to its own range."
     )
+    reduce_to: float = setting(
+        1.25,
+        "[Large images](own-data.md#costly-images) are first reduced to this multiple of the resolution that their "
+        "finest random crop needs. 0 leaves them whole.",
+        bounds=Bounds("0, or from 1 to 16", lambda margin: margin == 0 or 1 <= margin <= 16),
+    )
+    cache_gb: float = setting(
+        20,
+        "The most disk space, in GB, for [decoded images](own-data.md#costly-images). Features may take a quarter as "
+        "much again. 0 keeps neither. No result depends on it.",
+        bounds=up_to(1_000_000, least=0),
+        on_resume=OnResume.LOCAL,
+    )
     max_pixels: int = setting(
         150_000_000,
         "Images with more pixels are skipped unread, so that they cannot exhaust the memory.",
@@ -544,9 +557,15 @@ class Train:
     )
     compile: bool | None = setting(
         None,
-        "Whether to pass each block through `torch.compile`, which delays the start to speed up the steps. `auto` "
-        "does so for long runs on a GPU where it works.",
+        "Whether `torch.compile` fuses the work between the matrix products, which delays the start to speed up the "
+        "steps. `auto` does so for long runs on a GPU where it works.",
         on_resume=OnResume.LOCAL,
+    )
+    fp16_accumulation: bool = setting(
+        False,
+        "Whether the blocks' products [keep their sums in fp16](several-gpus.md#fp16-accumulation), except for the "
+        "weights' gradients. That is faster on GeForce cards, and less exact.",
+        on_resume=OnResume.FREE,
     )
     num_workers: int | None = setting(
         None,

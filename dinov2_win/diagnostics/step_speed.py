@@ -90,6 +90,8 @@ def _usable_variants(config: Config, device: torch.device, dtype: torch.dtype) -
         variants["sdpa"] = {"train.attention": "sdpa"}
     if not why_unusable(KERNELS["xformers"], device, dtype):
         variants["xformers"] = {"train.attention": "xformers"}
+    if device.type == "cuda" and dtype == torch.float16 and not config.train.fp16_accumulation:
+        variants["fp16 accumulation"] = {"train.fp16_accumulation": True}
     wants_compile = config.train.compile or device.type == "cuda"
     if wants_compile and not why_no_compile(device, dtype):
         variants["compiled"] = {"train.compile": True}

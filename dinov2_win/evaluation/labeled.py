@@ -14,7 +14,8 @@ from dinov2_win.data.datasets.dataset import UNLABELED, Dataset
 from dinov2_win.data.manifest.hold_out import hold_out
 from dinov2_win.data.manifest.splitting import too_few_classes
 from dinov2_win.errors import UserError
-from dinov2_win.evaluation.features import FeatureExtractor, FeatureKind, Features
+from dinov2_win.evaluation.features import FeatureExtractor, Features
+from dinov2_win.evaluation.frozen_model import FeatureKind
 from dinov2_win.evaluation.scored_data import ScoredData
 from dinov2_win.evaluation.scores import Classification
 from dinov2_win.system import files

@@ -73,6 +73,7 @@ def resources_for(dist_ctx: DistContext, config: Config, batch_size: int | None)
         dtype=hardware.DTYPES[dist_ctx.precision(config.train.precision)],
         batch_size=batch_size or Resources.batch_size,
         workers=dist_ctx.workers(config.train.num_workers),
+        caches_features=True,
     )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from dinov2_win.data.images.label_masks import Legend
 from dinov2_win.errors import UserError, check_format_version
 from dinov2_win.evaluation.classification.predictors import KnnPredictor, LinearPredictor, Predictor
-from dinov2_win.evaluation.features import FeatureKind
+from dinov2_win.evaluation.frozen_model import FeatureKind
 from dinov2_win.evaluation.probes import PROBES
 from dinov2_win.evaluation.segmentation.segmenters import KnnSegmenter, LinearSegmenter, Segmenter
 from dinov2_win.storage.backbone import BackboneWeights

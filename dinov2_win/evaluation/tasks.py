@@ -18,7 +18,8 @@ from dinov2_win.data.manifest.manifest import Manifest, Role
 from dinov2_win.data.manifest.masked_images import MaskedImages
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.classification.predictors import Predictor, Ranking, rank_in_turns
-from dinov2_win.evaluation.features import FeatureExtractor, FeatureKind
+from dinov2_win.evaluation.features import FeatureExtractor
+from dinov2_win.evaluation.frozen_model import FeatureKind
 from dinov2_win.evaluation.labeled import LabeledDataset, LabeledFeatures, label_scored_data
 from dinov2_win.evaluation.probes.base import Fitted, Probe
 from dinov2_win.evaluation.scored_data import OWN_TEST_SPLIT, ScoredData, ScoredSets
@@ -142,7 +143,7 @@ class ClassificationTask(Task[LabeledDataset]):
         train = self.train
         if kind is not FeatureKind.CLASS_TOKEN:
             train = train.only(np.random.default_rng(0).permutation(train.indices)[:_IMAGES_FOR_NEIGHBORS])
-        val = self.val.features(extractor, kind).class_tokens(extractor.model.arch.embed_dim)
+        val = self.val.features(extractor, kind).class_tokens(extractor.backbone.arch.embed_dim)
         return train.features(extractor), val
 
 

@@ -15,7 +15,8 @@ from dinov2_win.data.channel_statistics import deep_samples
 from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
-from dinov2_win.evaluation.features import FeatureExtractor, FeatureKind
+from dinov2_win.evaluation.features import FeatureExtractor
+from dinov2_win.evaluation.frozen_model import FeatureKind
 from dinov2_win.evaluation.setup import load_for_eval, resources_for, with_inherited, within_free_memory
 from dinov2_win.inference import image_tables
 from dinov2_win.inference.inputs import Inputs
@@ -86,7 +87,7 @@ def _write_with_patches(extractor: FeatureExtractor, inputs: Inputs, path: Path)
     """The patches go to a nameless file as they come. Their array's header must wait for their number."""
     is_main = extractor.dist_ctx.is_main
     dataset = inputs.images
-    grid_shape = (extractor.grid, extractor.grid, extractor.model.arch.embed_dim)
+    grid_shape = (extractor.grid, extractor.grid, extractor.backbone.arch.embed_dim)
     class_tokens = np.zeros((len(dataset) if is_main else 0, grid_shape[2]), np.float32)
     indices: list[int] = []
     with tempfile.TemporaryFile(dir=path.parent) if is_main else contextlib.nullcontext() as patches:

@@ -7,12 +7,12 @@ parameters and their names stay as they are. `load_backbone` applies none of the
 import functools
 from typing import cast
 
+import torch
 from torch import nn
 
 from dinov2_win.kernels import cpu_tuning
 from dinov2_win.kernels.attention import KERNELS
 from dinov2_win.kernels.casting import WeightCaster
-from dinov2_win.kernels.compilation import BlockCompiler
 from dinov2_win.kernels.executor import PackedBlock, PackedViT
 from dinov2_win.kernels.linear import MatmulPatchEmbed, OpenLinear
 from dinov2_win.kernels.low_rank import OpenAdaptedQKV
@@ -25,47 +25,36 @@ from dinov2_win.models.vit import VisionTransformer, WatchedLayout
 _REPLACEMENTS = (OpenLinear, OpenAdaptedQKV, MatmulPatchEmbed, LeanGatedSiLU, FusedPrototypes)
 
 
-def optimize_for_training(
+def optimize(
     vit: VisionTransformer,
     device_type: str,
     attention: str = "sdpa",
     recomputed_blocks: int = 0,
-    compile_blocks: bool = False,
+    dtype: torch.dtype = torch.float32,
 ) -> WeightCaster:
-    """Apply the fast paths, then activation checkpointing, then the compiler. Return what casts the blocks' weights.
+    """Apply the fast paths and activation checkpointing. Return what casts the blocks' weights.
 
-    Afterwards only `encode` and the `transform` methods work. The recomputed blocks are the first ones: by the time
-    that backward reaches them, it has freed what the others saved.
+    Afterwards only `encode`, `last_layers` and the `transform` methods work. The recomputed blocks are the first ones:
+    by the time that backward reaches them, it has freed what the others saved.
     """
     _check_can_be_packed(vit)
     replace_layers(vit)
     _add_methods(vit, PackedViT)
     caster = WeightCaster()
-    compiler = BlockCompiler()
     for index, module in enumerate(vit.blocks):
         _add_methods(module, PackedBlock)
         block = cast(PackedBlock, module)
         block.caster = caster
         block.attention_kernel = KERNELS[attention]
         if device_type == "cpu":
-            cpu_tuning.tune_block(block)
+            cpu_tuning.tune_block(block, dtype)
         block.activation_checkpointing = index < recomputed_blocks
-        if compile_blocks and block is not vit.blocks[-1]:  # whose number of rows changes with every batch
-            # Compiling `forward` leaves the module's hooks outside the graph, where FSDP needs them.
-            block.forward = compiler.wrap(block.forward)  # type: ignore[method-assign]
     return caster
 
 
-def optimize_for_inference(vit: VisionTransformer, device_type: str) -> None:
-    """Apply the fast paths that pay without a backward pass. Every method of `vit` goes on working."""
-    replace_layers(vit, (MatmulPatchEmbed,))
-    if device_type == "cpu":
-        cpu_tuning.tune_linear_layers(vit)
-
-
-def replace_layers(model: nn.Module, replacements: tuple[type[nn.Module], ...] = _REPLACEMENTS) -> None:
+def replace_layers(model: nn.Module) -> None:
     """Give each module of `model` its faster class, if it has one."""
-    by_plain_class = {fast.__bases__[0]: fast for fast in replacements}
+    by_plain_class = {fast.__bases__[0]: fast for fast in _REPLACEMENTS}
     for module in model.modules():
         module.__class__ = by_plain_class.get(type(module), type(module))
 

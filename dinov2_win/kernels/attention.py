@@ -35,8 +35,6 @@ def sdpa(qkv: Tensor, layout: PackedLayout) -> Tensor:
 
 def packed(qkv: Tensor, layout: PackedLayout) -> Tensor:
     """Attend with PyTorch's memory-efficient kernel, which takes all crop sizes at once. Nothing is split or joined."""
-    if torch.compiler.is_compiling():  # The compiler fuses the joins into their neighbors.
-        return sdpa(qkv, layout)
     return _PackedAttention.apply(qkv, layout)
 
 

@@ -42,8 +42,6 @@ class WeightCaster:
 
     def cast(self, weights: Sequence[Tensor], dtype: torch.dtype, may_keep: bool) -> Sequence[Tensor]:
         """Return `weights` in `dtype`. With `may_keep`, the copies last until the end of `reusing_copies`."""
-        if torch.compiler.is_compiling():
-            return [weight.to(dtype) for weight in weights]
         to_cast = [weight for weight in weights if weight.dtype != dtype]  # FSDP gathers matrices in that dtype.
         copies = iter(self._cast_group(to_cast, dtype, may_keep) if to_cast else ())
         return [weight if weight.dtype == dtype else next(copies) for weight in weights]

@@ -2,10 +2,9 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from dinov2_win.kernels.executor import PackedBlock
-from dinov2_win.models.layers import Linear
 
 # oneDNN builds a kernel for each new shape, which pays only for a large product.
 ONEDNN_MIN_MULTIPLIES = 1 << 27
@@ -27,22 +26,9 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return output.permute(0, 2, 3, 1).reshape(*x.shape[:-1], len(weight))
 
 
-class OneDNNLinear(Linear):
-    """A `Linear` that computes with `onednn_linear`."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.to(x.dtype)
-        return onednn_linear(x, self.weight.to(x.dtype), bias)
-
-
-def tune_block(block: PackedBlock) -> None:
-    """Tune a block that is to be trained."""
+def tune_block(block: PackedBlock, dtype: torch.dtype) -> None:
+    """Tune a block that computes in `dtype`."""
     block.linear = onednn_linear
+    if dtype == torch.float32:  # It needs no boost.
+        block.folding = None
     block.recompute_mix_above = RECOMPUTE_MIN_BYTES
-
-
-def tune_linear_layers(model: nn.Module) -> None:
-    """Tune a plain model."""
-    for module in model.modules():
-        if type(module) is Linear:
-            module.__class__ = OneDNNLinear

@@ -3,7 +3,8 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -43,13 +44,33 @@ def unpack(x: Tensor, layout: PackedLayout) -> list[Tensor]:
     return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
+class Span(NamedTuple):
+    """Consecutive rows with one factor on their branch. Stochastic depth usually makes one for each crop size."""
+
+    rows: slice
+    factor: float
+
+
+UNSCALED = (Span(slice(None), 1.0),)
+
+
 @dataclass
 class DropPathRows:
     """The part of the packed matrix on which one residual branch runs."""
 
     rows: Tensor  # [kept tokens], indices into the packed matrix
-    scale: Tensor  # [kept tokens, 1]: the factor on the branch
+    spans: Sequence[Span]  # of the kept rows
     layout: PackedLayout  # of the kept rows
+
+
+def factor_column(spans: Sequence[Span], like: Tensor) -> Tensor:
+    """Return the factor [rows, 1] of each row of `spans`, which end where they say."""
+    return torch.cat([like.new_full((rows.stop - rows.start, 1), factor) for rows, factor in spans])
+
+
+def times_factors(x: Tensor, spans: Sequence[Span]) -> Tensor:
+    """Multiply each row of `x` by its factor."""
+    return x if spans is UNSCALED else x * factor_column(spans, x)
 
 
 def drop_path_rows(scales: BranchScales, layout: PackedLayout, x: Tensor) -> list[DropPathRows | None]:
@@ -64,28 +85,31 @@ def drop_path_rows(scales: BranchScales, layout: PackedLayout, x: Tensor) -> lis
     # In a part of a micro-batch, a branch may keep nothing. Its weights still need a gradient, even if that is 0.
     kept[:, 0] |= ~kept.any(1)
     lengths = _sequence_lengths(layout.shapes)
-    rows, row_scales = _expand_to_rows(kept, all_scales[dropping], lengths, x)
-
-    row_counts = (kept @ lengths).tolist()
-    parts = zip(dropping, kept, rows.split(row_counts), row_scales.split(row_counts), strict=True)
-    for branch, branch_kept, branch_rows, branch_scale in parts:
+    rows = _expand_to_rows(kept, lengths, x.device).split((kept @ lengths).tolist())
+    for branch, branch_kept, branch_rows in zip(dropping, kept, rows, strict=True):
+        spans = _spans_of(all_scales[branch, branch_kept], lengths[branch_kept])
         kept_layout = packed_layout(_kept_shapes(layout.shapes, branch_kept), x.device)
-        by_branch[branch] = DropPathRows(branch_rows, branch_scale, kept_layout)
+        by_branch[branch] = DropPathRows(branch_rows, spans, kept_layout)
     return by_branch
 
 
-def _expand_to_rows(kept: np.ndarray, scales: np.ndarray, lengths: np.ndarray, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the rows of all `kept` [branches, sequences], branch after branch, and their scales [rows, 1]."""
+def _expand_to_rows(kept: np.ndarray, lengths: np.ndarray, device: torch.device) -> Tensor:
+    """Return the rows of all `kept` [branches, sequences], branch after branch."""
     _, sequences = kept.nonzero()
     kept_lengths = lengths[sequences]
-    # A sequence's rows are its places in the result, shifted by where it ends in `x` less where it ends there.
+    # A sequence's rows are its places in the result, shifted by where it ends among all rows less where it ends there.
     shifts = lengths.cumsum()[sequences] - kept_lengths.cumsum()
     total = int(kept_lengths.sum())
 
-    repeats, shift, scale = upload_together([kept_lengths, shifts, scales[kept].astype(np.float32)], x.device)
-    sequence_of_row = torch.repeat_interleave(repeats, output_size=total)
-    rows = torch.arange(total, device=x.device) + shift[sequence_of_row]
-    return rows, scale.to(x.dtype)[sequence_of_row, None]
+    repeats, shift = upload_together([kept_lengths, shifts], device)
+    return torch.arange(total, device=device) + torch.repeat_interleave(shift, repeats, output_size=total)
+
+
+def _spans_of(factors: np.ndarray, lengths: np.ndarray) -> list[Span]:
+    """Join neighboring sequences of these `lengths` whose `factors` are equal."""
+    is_last = np.append(factors[1:] != factors[:-1], True)
+    edges = [0, *lengths.cumsum()[is_last].tolist()]
+    return [Span(slice(*rows), factor) for rows, factor in zip(pairwise(edges), factors[is_last].tolist(), strict=True)]
 
 
 def _sequence_lengths(shapes: Shapes) -> np.ndarray:
@@ -102,43 +126,3 @@ def _kept_shapes(shapes: Shapes, kept: np.ndarray) -> Shapes:
             kept_shapes.append((kept_count, length))
         first += count
     return tuple(kept_shapes)
-
-
-class TakeRows(torch.autograd.Function):
-    """Maps x to (x, x[rows]). It is valid only together with `PutRows`, which replaces the same rows.
-
-    The pair does what `index_select` and `index_add` would. But as the rows are distinct and get replaced, both
-    directions are plain copies of those rows: there are no atomic additions, and the other rows are not touched.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(rows)
-        return x.view_as(x), x.index_select(0, rows)
-
-    @staticmethod
-    def backward(ctx: Any, grad_x: Tensor, grad_taken: Tensor) -> tuple[Tensor, None]:
-        (rows,) = ctx.saved_tensors
-        return _overwrite_rows(grad_x, rows, grad_taken), None
-
-
-class PutRows(torch.autograd.Function):
-    """Overwrites `rows` of x. Backward leaves those rows of x's gradient for `TakeRows` to overwrite."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, rows: Tensor, replacement: Tensor) -> Tensor:
-        ctx.save_for_backward(rows)
-        return _overwrite_rows(x, rows, replacement)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor]:
-        (rows,) = ctx.saved_tensors
-        return grad, None, grad.index_select(0, rows)
-
-
-def _overwrite_rows(x: Tensor, rows: Tensor, replacement: Tensor) -> Tensor:
-    if torch.compiler.is_compiling():  # The compiler decides for itself what can be done in place.
-        return x.index_copy(0, rows, replacement)
-    # Nothing has saved x for backward, since the branch sees only its copy of the rows. Autograd would still refuse the
-    # write, because x is a view that a custom function made. `data` is the same memory without that history.
-    return x.data.index_copy_(0, rows, replacement)

@@ -1,16 +1,17 @@
 """A cross-entropy over very many prototypes that never holds more than a few rows of logits."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dinov2_win.kernels.products import row_dots
 from dinov2_win.models.head import FactoredLogits
+from dinov2_win.system.compilation import fusible
 from dinov2_win.system.torch_private import log_softmax_backward
 
-CHUNK_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}  # of the logits that exist at once, by device type
+CHUNK_BYTES = {"cpu": 16 << 20, "cuda": 128 << 20}  # of the logits that exist at once, by device type
 _SMALL_CHUNK_BYTES = 48 << 20
 
 
@@ -37,17 +38,24 @@ class LogitsFormat(NamedTuple):
         return [slice(start, start + rows) for start in range(0, len(bottleneck), rows)]
 
 
+class TargetProbs(Protocol):
+    """Distributions [rows, K] that are computed only when they are asked for. A compiler needs a named tuple."""
+
+    def of_rows(self, rows: slice) -> "TargetProbs":
+        """Return some of them."""
+
+    def compute(self) -> Tensor:
+        """Return them as a new tensor, in the format of the logits."""
+
+
 def chunked_cross_entropy(
     logits: FactoredLogits,
-    target_probs: Callable[[slice], Tensor],
+    target_probs: TargetProbs,
     weights: Tensor,
     temperature: float,
     form: LogitsFormat,
 ) -> tuple[Tensor, Tensor]:
-    """Return the sum over rows of weight * H(target, softmax(logits / temperature)), and its terms without gradient.
-
-    `target_probs` gives the distributions [rows, K] of the rows that it is asked for, as a new tensor in that `form`.
-    """
+    """Return the sum over rows of weight * H(target, softmax(logits / temperature)), and its terms without gradient."""
     return _ChunkedCrossEntropy.apply(logits.bottleneck, logits.prototypes, target_probs, weights, temperature, form)
 
 
@@ -62,46 +70,55 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         ctx: Any,
         bottleneck: Tensor,
         prototypes: Tensor,
-        target_probs: Callable[[slice], Tensor],
+        target_probs: TargetProbs,
         weights: Tensor,
         temperature: float,
         form: LogitsFormat,
     ) -> tuple[Tensor, Tensor]:
         dtype = form.dtype
         sharpened = bottleneck / temperature
-        factors = FactoredLogits(sharpened.to(dtype), prototypes.to(dtype))
+        factors = FactoredLogits(sharpened.to(dtype), prototypes.detach().to(dtype))
         # The weights of many rows are too small for fp16. Their mean is left out here, and put back in backward.
         mean_weight = weights.sum() / max(len(weights), 1)
         weighted = (sharpened * (weights / mean_weight)[:, None]).to(dtype)
 
         log_likelihoods = torch.empty_like(weights)
-        grad_bottleneck = torch.zeros_like(bottleneck)
-        grad_prototypes = torch.zeros_like(prototypes)
+        grad_bottleneck = torch.empty_like(bottleneck)
+        grad_prototypes = (bottleneck.new_empty if len(bottleneck) else bottleneck.new_zeros)(prototypes.shape)
         for rows in form.row_chunks(factors):
-            targets = target_probs(rows)
-            log_probs = F.linear(factors.bottleneck[rows], factors.prototypes).log_softmax(1)
-            residuals = log_softmax_backward(targets, log_probs, 1, dtype)  # target - softmax(z), in one kernel
-            torch.sum(targets.mul_(log_probs), 1, dtype=weights.dtype, out=log_likelihoods[rows])
-            _add_product_(grad_bottleneck[rows], residuals, factors.prototypes)
-            _add_product_(grad_prototypes, residuals.T, weighted[rows])
-            del targets, log_probs, residuals  # or the next chunk would be allocated beside this one
+            chunk = factors._replace(bottleneck=factors.bottleneck[rows])
+            residuals, log_likelihoods[rows] = _residuals_and_log_likelihoods(chunk, target_probs.of_rows(rows))
+            _multiply_into(grad_bottleneck[rows], residuals, factors.prototypes, adds=False)
+            _multiply_into(grad_prototypes, residuals.T, weighted[rows], adds=rows.start > 0)
+            del residuals  # or the next chunk would be allocated beside this one
 
         grad_bottleneck *= weights[:, None] / -temperature
         terms = -weights * log_likelihoods
         ctx.save_for_backward(grad_bottleneck, grad_prototypes, -mean_weight)
         ctx.mark_non_differentiable(terms)
+        ctx.prototypes_dtype = prototypes.dtype
         return terms.sum(), terms
 
     @staticmethod
     def backward(ctx: Any, grad_total: Tensor, _grad_terms: Tensor) -> tuple[Tensor | None, ...]:
         grad_bottleneck, grad_prototypes, factor_left_out = ctx.saved_tensors
-        # The large gradient is scaled in place, so backward can run only once.
-        return grad_bottleneck * grad_total, grad_prototypes.mul_(factor_left_out * grad_total), None, None, None, None
+        # The large gradient is scaled in place if it can be, so backward can run only once.
+        is_cast = ctx.prototypes_dtype != grad_prototypes.dtype
+        scaled = torch.empty_like(grad_prototypes, dtype=ctx.prototypes_dtype) if is_cast else grad_prototypes
+        torch.mul(grad_prototypes, factor_left_out * grad_total, out=scaled)
+        return grad_bottleneck * grad_total, scaled, None, None, None, None
 
 
-def _add_product_(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """Add a @ b to `total`, without rounding the product to the dtype of its factors."""
-    if a.dtype == total.dtype:
-        total.addmm_(a, b)
-    else:
-        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+@fusible
+def _residuals_and_log_likelihoods(logits: FactoredLogits, target_probs: TargetProbs) -> tuple[Tensor, Tensor]:
+    """Return target - softmax(z), and for each row the sum of target * log softmax(z)."""
+    targets = target_probs.compute()
+    log_probs = F.linear(logits.bottleneck, logits.prototypes).log_softmax(1)
+    log_likelihoods = row_dots(targets, log_probs)
+    return log_softmax_backward(targets, log_probs, 1, log_probs.dtype), log_likelihoods  # the first, in one kernel
+
+
+def _multiply_into(total: Tensor, a: Tensor, b: Tensor, adds: bool) -> None:
+    """Add a @ b to `total`, or write it there, without rounding the product to the dtype of its factors."""
+    finer: dict[str, Any] = {} if a.dtype == total.dtype else {"out_dtype": total.dtype}
+    torch.addmm(total, a, b, **finer, beta=int(adds), out=total)

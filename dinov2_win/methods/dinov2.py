@@ -88,7 +88,7 @@ class DINOv2(Method[Targets]):
 
     def loss(self, batch: Batch, targets: Targets) -> tuple[Tensor, dict[str, Tensor]]:
         # The student sees every crop, with the global ones masked.
-        student_out = self.student(
+        cls_tokens, cls_logits, patch_logits = self.student(
             batch.crops,
             score_patches=self._patches_to_score(batch),
             patch_masks=self._hidden_patches(batch),
@@ -98,23 +98,25 @@ class DINOv2(Method[Targets]):
 
         # The logged terms are scaled as the original logs them, so they do not add up to the total.
         teacher_probs = targets.cls_probs.compute()
-        dino = dino_loss(student_out.cls_logits, teacher_probs, self.logits_format)
+        dino = dino_loss(cls_logits, teacher_probs, self.logits_format)
+        entropy = torch.special.entr(teacher_probs.float()).sum(1).mean()
+        del cls_logits, teacher_probs  # The iBOT loss is the step's peak of memory.
         total = self.config.dino.loss_weight * dino.total
         logged = {"dino_global_crops_loss": dino.global_crops, "dino_local_crops_loss": dino.local_crops}
 
         if self.config.dino.koleo_loss_weight:
             # Each global crop has its own term. Together, an image's nearest neighbor would be its other crop.
-            groups = by_crop_and_micro_batch(student_out.cls_tokens, self.micro_batch_size, targets.rest_of_micro_batch)
+            groups = by_crop_and_micro_batch(cls_tokens, self.micro_batch_size, targets.rest_of_micro_batch)
             koleo = self.config.dino.koleo_loss_weight * koleo_loss(groups)
             total = total + 2 * koleo
             logged["koleo_loss"] = koleo  # for one global crop
 
         if self.config.ibot.loss_weight:
-            ibot = ibot_loss(student_out.patch_logits, targets.patch_probs, batch.patch_masks, batch.masked_patches)
+            ibot = ibot_loss(patch_logits, targets.patch_probs, batch.patch_masks, batch.masked_patches)
             total = total + self.config.ibot.loss_weight * ibot
             logged["ibot_loss"] = ibot / 2  # for one global crop
 
-        logged["teacher_entropy"] = torch.special.entr(teacher_probs.float()).sum(1).mean()
+        logged["teacher_entropy"] = entropy
         logged["feature_spread"] = targets.feature_spread
         return total, logged
 

@@ -2,7 +2,10 @@
 
 import math
 
+import torch
+
 from dinov2_win.config import Config
+from dinov2_win.config.schema import Head
 from dinov2_win.methods.costs import FP32, Footprint, Sizes
 from dinov2_win.methods.cross_entropy import LogitsFormat
 from dinov2_win.methods.encoders import Encoder
@@ -28,6 +31,7 @@ def heads_footprint(config: Config, student: Encoder, sizes: Sizes, patches: flo
     form = LogitsFormat.choose(sizes.device_type, sizes.dtype, sizes.memory_is_short)
     logit = form.dtype.itemsize
     value = sizes.dtype.itemsize
+    prototype_bytes = value if sizes.dtype == torch.float16 else FP32
 
     # The targets are made from the teacher's normalized prototypes, which therefore last until the update.
     bottlenecks = (2 + patches) * max(dino.head_bottleneck_dim, patch_head.head_bottleneck_dim)
@@ -40,15 +44,18 @@ def heads_footprint(config: Config, student: Encoder, sizes: Sizes, patches: flo
     mlp_weights = sum(weight.numel() for head in heads for weight in head.mlp.parameters())
     cast_weights = value * mlp_weights if sizes.casts_heads else 0
 
-    # DINO and iBOT each take the gradient of their prototypes, even if they share them.
-    of_dino, of_ibot = (head.head_n_prototypes * head.head_bottleneck_dim for head in (dino, patch_head))
-    of_prototypes = FP32 * (prototypes + of_dino + of_ibot) + (logit * of_ibot if logit != FP32 else 0)
+    def during_loss(head: Head, rows: float) -> float:
+        """Return the size of its prototypes' gradient and cast, and of a chunk's targets, logits and difference."""
+        values = head.head_n_prototypes * head.head_bottleneck_dim
+        chunk = min(logit * rows * head.head_n_prototypes, form.chunk_bytes)
+        return FP32 * values + (logit * values if logit < prototype_bytes else 0) + 3 * chunk
 
-    # The targets, the log-probabilities and their difference exist together, for one chunk of rows.
-    all_logits = max(class_rows * dino.head_n_prototypes, patch_rows * patch_head.head_n_prototypes)
-    logits = 3 * min(logit * all_logits, form.chunk_bytes)
-    class_targets = logit * 2 * sizes.pass_images * dino.head_n_prototypes
-    loss = hidden + cast_weights + of_prototypes + logits + class_targets
+    class_targets = logit * 5 * sizes.pass_images * dino.head_n_prototypes
+    # By the time of iBOT's loss, DINO's has left a gradient, and freed any prototypes of its own.
+    left = dino.head_n_prototypes * dino.head_bottleneck_dim * (FP32 - (prototype_bytes if len(heads) > 1 else 0))
+    of_losses = max(during_loss(dino, class_rows) + class_targets, during_loss(patch_head, patch_rows) + left)
+    cast_directions = prototype_bytes * prototypes if sizes.casts_heads and prototype_bytes < FP32 else 0
+    loss = hidden + cast_weights + cast_directions + prototype_bytes * prototypes + of_losses
 
     step_logits = sizes.step_images * max(2, patches) * max(dino.head_n_prototypes, patch_head.head_n_prototypes)
     sinkhorn = 2 * min(logit * step_logits, form.chunk_bytes) if config.train.centering == "sinkhorn_knopp" else 0

@@ -23,6 +23,19 @@ class DINOLoss(NamedTuple):
     local_crops: Tensor
 
 
+class _RepeatedProbs(NamedTuple):
+    """Targets of which many rows share each."""
+
+    probs: Tensor
+    target_of_row: Tensor
+
+    def of_rows(self, rows: slice) -> "_RepeatedProbs":
+        return self._replace(target_of_row=self.target_of_row[rows])
+
+    def compute(self) -> Tensor:
+        return self.probs[self.target_of_row]
+
+
 def dino_loss(student: FactoredLogits, teacher_probs: Tensor, form: LogitsFormat) -> DINOLoss:
     """Return the mean of H(teacher(g), student(v)) over global crops g and all other crops v (Caron et al., 2021).
 
@@ -42,7 +55,7 @@ def dino_loss(student: FactoredLogits, teacher_probs: Tensor, form: LogitsFormat
     weights = torch.where(is_local, 2 / num_pairs, 1 / num_pairs)
 
     total, terms = chunked_cross_entropy(
-        student, lambda rows: targets[target_of_row[rows]], weights, STUDENT_TEMPERATURE, form
+        student, _RepeatedProbs(targets, target_of_row), weights, STUDENT_TEMPERATURE, form
     )
     return DINOLoss(total, global_crops=terms[: 2 * B].sum(), local_crops=terms[2 * B :].sum())
 
@@ -58,7 +71,7 @@ def ibot_loss(
     num_crops, patches_per_crop = patch_masks.shape
     crop_of_row = masked_patches // patches_per_crop
     weights = 1 / (num_crops * patch_masks.sum(1)[crop_of_row])
-    total, _ = chunked_cross_entropy(student, teacher_probs.compute, weights, STUDENT_TEMPERATURE, teacher_probs.form)
+    total, _ = chunked_cross_entropy(student, teacher_probs, weights, STUDENT_TEMPERATURE, teacher_probs.form)
     return total
 
 

@@ -6,14 +6,16 @@ but in step, so that the ranks exchange the sums of both at once.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dinov2_win.config import Config
 from dinov2_win.methods.cross_entropy import LogitsFormat
 from dinov2_win.models.head import FactoredLogits
+from dinov2_win.system.compilation import fusible
 
 CENTER_MOMENTUM = 0.9
 SINKHORN_ITERATIONS = 3
@@ -25,23 +27,24 @@ StartAllGather = Callable[[Tensor], Callable[[], Tensor]]
 SINKHORN_BLOCKS = 4  # Sinkhorn-Knopp is done once the student has passed this many blocks.
 
 
-@dataclass
-class TeacherProbs:
+class TeacherProbs(NamedTuple):
     """Target distributions [rows, K] that are computed only when they are asked for."""
 
-    logits: FactoredLogits
-    temperature: float
+    logits: FactoredLogits  # z / temperature
     bias: Tensor  # [K]
     form: LogitsFormat
 
-    def compute(self, rows: slice = slice(None)) -> Tensor:
-        """Return the distributions of `rows`."""
-        return self.biased_logits(rows).softmax(1)
+    def of_rows(self, rows: slice) -> "TeacherProbs":
+        """Return the targets of some rows."""
+        return self._replace(logits=self.logits._replace(bottleneck=self.logits.bottleneck[rows]))
 
-    def biased_logits(self, rows: slice) -> Tensor:
-        """Return z / temperature + bias for `rows`."""
-        bottleneck, prototypes = self.logits
-        return torch.addmm(self.bias, bottleneck[rows], prototypes.T, alpha=1 / self.temperature)
+    def chunks(self) -> Iterator["TeacherProbs"]:
+        """Yield them all, as many rows at a time as may be multiplied out."""
+        return map(self.of_rows, self.form.row_chunks(self.logits))
+
+    def compute(self) -> Tensor:
+        """Return the distributions."""
+        return F.linear(self.logits.bottleneck, self.logits.prototypes, self.bias).softmax(1)
 
 
 class StepLogits:
@@ -53,7 +56,7 @@ class StepLogits:
     def __init__(self, form: LogitsFormat, temperature: float) -> None:
         self.form = form
         self.temperature = temperature
-        self.bottlenecks: list[Tensor] = []
+        self.bottlenecks: list[Tensor] = []  # divided by the temperature
         self._shares: list[Tensor] = []
 
     def add(self, logits: FactoredLogits, shares: Tensor | None = None) -> TeacherProbs:
@@ -64,7 +67,7 @@ class StepLogits:
         if not self.bottlenecks:  # All batches have the same prototypes, so one copy is enough.
             self.prototypes = logits.prototypes.to(self.form.dtype)
             self.bias = self.prototypes.new_zeros(len(self.prototypes))
-        self.bottlenecks.append(logits.bottleneck.to(self.form.dtype))
+        self.bottlenecks.append((logits.bottleneck / self.temperature).to(self.form.dtype))
         if shares is not None:
             self._shares.append(shares)
         return self._probs_of(self.bottlenecks[-1])
@@ -79,12 +82,12 @@ class StepLogits:
 
     def sum_and_count(self) -> Tensor:
         """Return the weighted sum of the bottlenecks, followed by the sum of the weights."""
-        rows = torch.cat(self.bottlenecks).float()
+        rows = torch.cat(self.bottlenecks).float() * self.temperature
         shares = torch.cat(self._shares) if self._shares else rows.new_ones(len(rows))
         return torch.cat([shares @ rows, shares.sum(0, keepdim=True)])
 
     def _probs_of(self, bottleneck: Tensor) -> TeacherProbs:
-        return TeacherProbs(FactoredLogits(bottleneck, self.prototypes), self.temperature, self.bias, self.form)
+        return TeacherProbs(FactoredLogits(bottleneck, self.prototypes), self.bias, self.form)
 
 
 def update_centers_(centers: Sequence[Tensor], logits: Sequence[StepLogits], all_gather: StartAllGather) -> None:
@@ -127,13 +130,19 @@ def _set_biases(logits: Sequence[StepLogits], biases: Sequence[Tensor]) -> None:
 
 
 def _log_column_sums(probs: TeacherProbs) -> Tensor:
-    """Return log sum_i exp(z_ik / temperature + bias_k) for each prototype k."""
+    """Return log sum_i exp(z_ik / temperature) for each prototype k."""
     log_sums = torch.full_like(probs.bias, -torch.inf, dtype=torch.float32)
-    for rows in probs.form.row_chunks(probs.logits):
-        z = probs.biased_logits(rows)
-        # In every row, log_softmax(z) = z - logsumexp(z). That is one kernel, where `logsumexp` has four.
-        log_sums = log_sums.logaddexp(z[0].float() - z.log_softmax(0)[0])
+    for chunk in probs.chunks():
+        log_sums = log_sums.logaddexp(_log_sums_of_chunk(chunk.logits))
     return log_sums
+
+
+@fusible
+def _log_sums_of_chunk(logits: FactoredLogits) -> Tensor:
+    # With a row for each prototype, the reduction has K independent parts, which fill a card.
+    z = F.linear(logits.prototypes, logits.bottleneck)  # [K, rows]
+    # In every column, log_softmax(z) = z - logsumexp(z). That is one kernel, where `logsumexp` has four.
+    return z[:, 0].float() - z.log_softmax(1)[:, 0]
 
 
 def _column_sums(probs: TeacherProbs) -> Tensor:
@@ -142,9 +151,14 @@ def _column_sums(probs: TeacherProbs) -> Tensor:
     The bias has just made each column's sum 1, so each column has a probability of 1 / K or more. Even fp16 holds that.
     """
     sums = torch.zeros_like(probs.bias, dtype=torch.float32)
-    for rows in probs.form.row_chunks(probs.logits):
-        sums += probs.compute(rows).sum(0, dtype=torch.float32)
+    for chunk in probs.chunks():
+        sums += _sums_of_chunk(chunk)
     return sums
+
+
+@fusible
+def _sums_of_chunk(probs: TeacherProbs) -> Tensor:
+    return probs.compute().sum(0, dtype=torch.float32)
 
 
 def _exchange(vectors: list[Tensor], all_gather: StartAllGather) -> Callable[[], Sequence[Tensor]]:

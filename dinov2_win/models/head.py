@@ -12,14 +12,14 @@ from dinov2_win.models.layers import Linear
 
 
 class FactoredLogits(NamedTuple):
-    """The logits [rows, K] as their two fp32 factors: `bottleneck @ prototypes.T`.
+    """The logits [rows, K] as their two factors: `bottleneck @ prototypes.T`.
 
     With 131,072 prototypes, the logits of one micro-batch would take over a gigabyte. The losses multiply the factors
     a few rows at a time.
     """
 
-    bottleneck: Tensor  # [rows, bottleneck_dim], each row of unit length
-    prototypes: Tensor  # [K, bottleneck_dim]
+    bottleneck: Tensor  # [rows, bottleneck_dim] in fp32, each row of unit length
+    prototypes: Tensor  # [K, bottleneck_dim] in fp32, or in fp16 if the network computes in that
 
 
 class Prototypes(nn.Module):
@@ -31,9 +31,14 @@ class Prototypes(nn.Module):
         self.weight_g = nn.Parameter(torch.ones(num_prototypes, 1))
         self.weight_v = nn.Parameter(torch.empty(num_prototypes, bottleneck_dim).uniform_(-bound, bound))
 
-    def forward(self) -> Tensor:
-        v = self.weight_v.float()
-        return v * (self.weight_g.float() / v.norm(dim=1, keepdim=True))
+    def forward(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return scale_to_lengths(self.weight_v, self.weight_g).to(dtype)
+
+
+def scale_to_lengths(directions: Tensor, lengths: Tensor) -> Tensor:
+    """Give each row of `directions` its length, in fp32."""
+    directions = directions.float()
+    return directions * (lengths.float() / directions.norm(dim=1, keepdim=True))
 
 
 class DINOHead(nn.Module):
@@ -51,6 +56,6 @@ class DINOHead(nn.Module):
 
     def forward(self, tokens: Tensor) -> FactoredLogits:
         """Score `tokens` [rows, in_dim]."""
-        eps = 1e-6 if tokens.dtype == torch.float16 else 1e-12
-        bottleneck = F.normalize(self.mlp(tokens).float(), dim=-1, eps=eps)
-        return FactoredLogits(bottleneck, self.last_layer())
+        is_fp16 = tokens.dtype == torch.float16
+        bottleneck = F.normalize(self.mlp(tokens).float(), dim=-1, eps=1e-6 if is_fp16 else 1e-12)
+        return FactoredLogits(bottleneck, self.last_layer(torch.float16 if is_fp16 else torch.float32))

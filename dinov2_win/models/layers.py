@@ -10,11 +10,16 @@ from torch import Tensor, nn
 from dinov2_win.models.architecture import Architecture
 
 
+def draw_normal_(weight: Tensor, std: float) -> Tensor:
+    """Give `weight` its first values. On the meta device it has none, and torch would take a second to see that."""
+    return weight if weight.is_meta else nn.init.normal_(weight, std=std)
+
+
 class Linear(nn.Linear):
     """A linear layer that computes in its input's dtype, and starts from normal weights."""
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=0.02)
+        draw_normal_(self.weight, std=0.02)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 

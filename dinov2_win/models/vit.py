@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dinov2_win.models.architecture import Architecture
 from dinov2_win.models.drop_path import BranchScales, draw_branch_scales
-from dinov2_win.models.layers import BatchLayout, Block, LayerNorm, PatchEmbed
+from dinov2_win.models.layers import BatchLayout, Block, LayerNorm, PatchEmbed, draw_normal_
 
 
 class VisionTransformer(nn.Module):
@@ -157,4 +157,4 @@ def resize_positions(pos_embed: Tensor, arch: Architecture, height: int, width: 
 
 
 def _normal_parameter(*shape: int, std: float) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape).normal_(std=std))
+    return nn.Parameter(draw_normal_(torch.empty(shape), std))

@@ -3,7 +3,7 @@
 from torch import nn
 
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.kernels import optimize_for_training, replace_layers
+from dinov2_win.kernels import optimize, replace_layers
 from dinov2_win.methods.base import Method
 from dinov2_win.models.vit import VisionTransformer
 from dinov2_win.parallel.fsdp import FSDP
@@ -14,18 +14,18 @@ from dinov2_win.system import waiting
 
 
 def parallelize(method: Method, dist_ctx: DistContext, plan: Plan, clock: StepClock) -> SingleRank:
-    """Apply the fast paths, activation checkpointing, the compiler and then sharding, and give the weights memory."""
+    """Apply the fast paths, activation checkpointing and then sharding, and give the weights memory."""
     casters = {}
     for network in method.networks.values():
         backbone = network.module.backbone
         # A frozen network has no backward pass. It may be large, and recomputed blocks keep no cast weights.
         recomputed_blocks = backbone.arch.depth if network.is_frozen else plan.recomputed_blocks
-        casters[network] = optimize_for_training(
+        casters[network] = optimize(
             backbone,
             dist_ctx.device.type,
             attention=plan.attention,
             recomputed_blocks=recomputed_blocks,
-            compile_blocks=plan.compile,
+            dtype=plan.dtype,
         )
         for head in network.module.heads:
             replace_layers(head)

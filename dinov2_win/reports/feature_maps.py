@@ -13,8 +13,9 @@ from PIL import Image
 from torch import Tensor
 
 from dinov2_win.data.datasets.dataset import Dataset
-from dinov2_win.data.transforms.preprocessing import resize
-from dinov2_win.evaluation.features import FeatureExtractor, as_input
+from dinov2_win.data.transforms.resizing import resize
+from dinov2_win.evaluation.features import FeatureExtractor
+from dinov2_win.evaluation.frozen_model import as_input
 from dinov2_win.reports import samples
 from dinov2_win.reports.image_grids import enlarge, image_grid, to_image
 from dinov2_win.system import waiting
@@ -42,7 +43,7 @@ def pca_rows(extractor: FeatureExtractor, images: Sequence[np.ndarray]) -> list[
 
     The colors come from one PCA over all the images, so that similar parts of different images look alike.
     """
-    return _painted_rows(images, _principal_components(extractor, images), extractor.model.arch.patch_size)
+    return _painted_rows(images, _principal_components(extractor, images), extractor.backbone.arch.patch_size)
 
 
 def pca_picture(
@@ -56,7 +57,7 @@ def pca_picture(
     size = min(2 * extractor.preprocessing.image_size, _MAX_PCA_SIZE)
     examples = indices[samples.evenly_spaced(len(indices), samples.EXAMPLES)]
     decoded = samples.decode_readable(dataset, examples, extractor.decoding, size)
-    patch_size = extractor.model.arch.patch_size
+    patch_size = extractor.backbone.arch.patch_size
     images = [fit_to_patches(pixels, size, patch_size) for pixels in decoded]
     if not images:
         return None
@@ -75,7 +76,7 @@ def pca_picture(
 
 def attention_row(extractor: FeatureExtractor, pixels: np.ndarray) -> list[Image.Image]:
     """Return the image, then heat maps of the class token's attention in the last block: the mean, and each head."""
-    attention = extractor.model.class_attention(_as_batch(extractor, pixels))
+    attention = extractor.model.plain.class_attention(_as_batch(extractor, pixels))
     heads = attention[0].float().cpu().nan_to_num()  # [heads, patches]
     maps = torch.cat([heads.mean(0, keepdim=True), heads])
 
@@ -83,14 +84,14 @@ def attention_row(extractor: FeatureExtractor, pixels: np.ndarray) -> list[Image
     maps -= maps.amin(1, keepdim=True)
     maps /= maps.quantile(0.99, dim=1, keepdim=True).clamp(min=1e-12)
 
-    patch_size = extractor.model.arch.patch_size
+    patch_size = extractor.backbone.arch.patch_size
     heat_maps = [_paint_patches(_heat_colors(heat), pixels, patch_size) for heat in maps.numpy()]
     return [to_image(pixels), *heat_maps]
 
 
 def _principal_components(extractor: FeatureExtractor, images: Sequence[np.ndarray]) -> list[Tensor]:
     """Return [rows, columns, 3] for each image: the first components of all their patches, standardized."""
-    grids = [extractor.model.patch_features(_as_batch(extractor, pixels))[0].float().cpu() for pixels in images]
+    grids = [extractor.model.plain.patch_features(_as_batch(extractor, pixels))[0].float().cpu() for pixels in images]
     features = torch.cat([grid.flatten(0, 1) for grid in grids]).nan_to_num().double()
     features -= features.mean(0)
     eigenvectors = torch.linalg.eigh(features.T @ features).eigenvectors  # in ascending order of variance

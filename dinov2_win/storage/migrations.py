@@ -36,7 +36,7 @@ PROBE_VERSION = 2
 Stored = dict[str, Any]
 
 # What the runs of version 1 did, where a new setting's default does otherwise.
-_EARLIER_BEHAVIOR = {"data.stretch_each_image": True, "data.stack_slices": False}
+_EARLIER_BEHAVIOR = {"data.stretch_each_image": True, "data.stack_slices": False, "data.reduce_to": 0}
 _IMAGE_NAMES_FILE = ".image_names"
 _PIECE = re.compile(r"#(frame=\d+)?,?(x=\d+,y=\d+)?$")
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils import _pytree
 
 # Where torch calls a process group by another name than ours. 2.14 renamed several methods: both sets are served.
 METHOD_ALIASES = {
@@ -22,6 +23,7 @@ foreach_copy_ = torch._foreach_copy_
 foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
 fused_adamw_ = torch._fused_adamw_
+tree_leaves = _pytree.tree_leaves
 weight_norm = torch._weight_norm
 log_softmax_backward = torch._log_softmax_backward_data
 efficient_attention_forward = torch.ops.aten._efficient_attention_forward.default
@@ -39,18 +41,26 @@ def local_tensor(dtensor: Any) -> torch.Tensor:
     return dtensor._local_tensor
 
 
-def compile_block(function: Any) -> Any:
-    """Compile one transformer block as a single graph, with its backward pass compiled at the first forward call."""
+def compile_function(function: Any) -> Any:
+    """Compile a function, with any backward pass compiled at the first forward call."""
     import torch._dynamo
     import torch._functorch.config
 
-    # Under DDP, Dynamo would cut the graph at bucket boundaries. One block is small enough to overlap as it is.
+    # Under DDP, Dynamo would look for bucket boundaries at which to cut the graph.
     torch._dynamo.config.optimize_ddp = False
     # Compiling the backward pass inside autograd could fail where nothing can be undone.
     torch._functorch.config.force_non_lazy_backward_lowering = True
-    # Teacher and student, blocks that are recomputed or not, and passes of two sizes each have a graph of their own.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 16)
+    # One function applies every augmentation, to crops of each size.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     return torch.compile(function, dynamic=False)
+
+
+def allow_any_length(tensor: torch.Tensor) -> None:
+    """Have the next function that is compiled for `tensor` serve for any size of its first dimension."""
+    import torch._dynamo
+
+    if tensor.ndim:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
 def forget_forward_order(module: Any) -> None:

@@ -1,10 +1,10 @@
-"""Copying arrays from the host to the device, without waiting for the device. The arrays may be reused at once."""
+"""Copying between the host and the device, without waiting for the device. Uploaded arrays may be reused at once."""
 
 import functools
 import itertools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -57,6 +57,23 @@ def upload_beside_kernels(array: np.ndarray, device: torch.device) -> Tensor:
     compute_stream.wait_stream(_upload_stream(device))
     tensor.record_stream(compute_stream)
     return tensor
+
+
+def start_download(tensor: Tensor) -> Callable[[], Tensor]:
+    """Queue a copy of `tensor` to the host. Return a function that waits for it, but not for later kernels."""
+    if not tensor.is_cuda:
+        return lambda: tensor
+    try:
+        copy = torch.zeros(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
+    except RuntimeError:  # No more memory can be page-locked. Any other cause raises again.
+        copy = tensor.cpu()
+    arrival = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait() -> Tensor:
+        arrival.synchronize()
+        return copy
+
+    return wait
 
 
 @functools.cache

@@ -17,6 +17,7 @@ from dinov2_win.errors import PeerError, RunError
 from dinov2_win.parallel.load_balancer import LoadBalancer
 from dinov2_win.parallel.timing import StepTimes
 from dinov2_win.system import waiting
+from dinov2_win.system.compilation import compiling
 from dinov2_win.training.train_step import StepLosses, TrainStep
 
 
@@ -145,7 +146,8 @@ class StepRunner(contextlib.AbstractContextManager["StepRunner"]):
         place = self._place(step)
         if place != self._stream_place:
             self._stream = self._loader.stream(itertools.count(step), place.micro_batch_ids)
-        micro_batches = list(itertools.islice(self._stream, len(place.micro_batch_ids)))
+        with compiling(self._train_step.plan.compile):
+            micro_batches = list(itertools.islice(self._stream, len(place.micro_batch_ids)))
         self._stream_place = place._replace(step=step + 1)
         corrupt: Skipped = {}
         for micro_batch in micro_batches:

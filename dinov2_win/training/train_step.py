@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from dinov2_win.config import ResolvedConfig
 from dinov2_win.data.loading.batches import Batch, MicroBatch, regroup
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.distributed.dtensors import copy_tensors_
+from dinov2_win.kernels.executor import PackedViT
 from dinov2_win.methods import build_method
 from dinov2_win.methods.base import Context
 from dinov2_win.methods.schedules import schedule_at
@@ -18,6 +19,7 @@ from dinov2_win.parallel.gradient_check import GradientCheck
 from dinov2_win.parallel.parallelize import parallelize
 from dinov2_win.parallel.planner.plan import Plan
 from dinov2_win.parallel.timing import StepClock
+from dinov2_win.system.compilation import compiling
 from dinov2_win.training.loss_scaler import LossScaler, Verdict
 from dinov2_win.training.optimizer import ModuleGradients, Optimizer
 
@@ -69,20 +71,11 @@ class TrainStep:
 
     def forward_backward(self, batches: Sequence[Batch]) -> StepLosses:
         """Accumulate the mean gradient of the whole step, times the loss scale. On a GPU, this only queues the work."""
-        with self.parallel.computing_targets():
-            targets = self.method.compute_targets(batches, self.steps_done)
-
-        losses: dict[str, Tensor] = {}
-        with self.parallel.accumulating(passes=len(batches)):
-            for batch, batch_targets in zip(batches, targets, strict=True):
-                share = len(batch) / self.config.global_batch
-                with self.parallel.one_pass(sync_grads=batch is batches[-1]):
-                    loss, terms = self.method.loss(batch, batch_targets)
-                    (loss * (share * self.loss_scaler.scale)).backward()
-                self.clock.waiting.stop()
-                for name, term in (terms | {"total_loss": loss}).items():
-                    losses[name] = losses.get(name, 0) + share * term.detach()
-        return StepLosses(targets, losses)
+        if self.plan.fp16_accumulation:
+            for network in self.method.networks.values():
+                cast(PackedViT, network.module.backbone).fit_fp16_sums()
+        with compiling(self.plan.compile):
+            return self._run_passes(batches)
 
     def update(self, step_losses: StepLosses) -> dict[str, float] | None:
         """Clip the gradients and update the weights, if all ranks' are sound. None means: compute this step again."""
@@ -117,6 +110,22 @@ class TrainStep:
         self.loss_scaler.load_state_dict(state["guard"])
         copy_tensors_(self.method.state_dict(), state)
         self.optimizer.load_state_dict(state)
+
+    def _run_passes(self, batches: Sequence[Batch]) -> StepLosses:
+        with self.parallel.computing_targets():
+            targets = self.method.compute_targets(batches, self.steps_done)
+
+        losses: dict[str, Tensor] = {}
+        with self.parallel.accumulating(passes=len(batches)):
+            for batch, batch_targets in zip(batches, targets, strict=True):
+                share = len(batch) / self.config.global_batch
+                with self.parallel.one_pass(sync_grads=batch is batches[-1]):
+                    loss, terms = self.method.loss(batch, batch_targets)
+                    (loss * (share * self.loss_scaler.scale)).backward()
+                self.clock.waiting.stop()
+                for name, term in (terms | {"total_loss": loss}).items():
+                    losses[name] = losses.get(name, 0) + share * term.detach()
+        return StepLosses(targets, losses)
 
     def _reduce_losses_and_grad_norms(
         self, losses: dict[str, Tensor], gradients: dict[str, ModuleGradients]

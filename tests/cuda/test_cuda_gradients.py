@@ -31,9 +31,10 @@ def assert_alike(actual, expected):
         assert (actual[name] - expected[name]).norm() < 0.05 * expected[name].norm(), name
 
 
+@pytest.mark.parametrize("fp16_sums", [False, True])
 @pytest.mark.parametrize("start", STARTS)
-def test_one_card_has_the_cpus_gradients(start, photos):
-    config = tiny_config(*STARTS[start])
+def test_one_card_has_the_cpus_gradients(start, fp16_sums, photos):
+    config = tiny_config(*STARTS[start], f"train.fp16_accumulation={fp16_sums}")
     actual = first_gradients(DistContext(torch.device("cuda", 0)), config, 2, str(photos))
     assert_alike(actual, on_the_cpu(photos, start))
 

@@ -11,6 +11,7 @@ from sklearn import linear_model
 from sklearn.neighbors import KNeighborsClassifier
 from torchvision import transforms
 
+from dinov2_win.config.schema import Data
 from dinov2_win.data.images.image_ref import ImageRef
 from dinov2_win.data.transforms.preprocessing import Preprocessing, ViewJob, make_views
 from dinov2_win.distributed.context import DistContext
@@ -101,10 +102,10 @@ def test_each_classifier_of_the_grid_learns_as_it_would_alone():
 def test_the_central_crop_agrees_with_torchvision(size, tmp_path):
     image = picture(0, size)
     image.save(tmp_path / "a.png")
-    job = ViewJob([ImageRef("a", str(tmp_path / "a.png"))], Preprocessing(), max_pixels=10**8)
+    job = ViewJob([ImageRef("a", str(tmp_path / "a.png"))], Preprocessing(), Data())
     buffer = np.empty(224 * 224 * 3, np.uint8)
 
-    failures = make_views(job, buffer)
+    failures = make_views(job, buffer).failures
 
     resized = transforms.Resize(256, transforms.InterpolationMode.BICUBIC)(image)
     expected = np.asarray(transforms.CenterCrop(224)(resized))

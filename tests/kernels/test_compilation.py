@@ -1,6 +1,5 @@
-"""Compiled blocks give the plain gradients, and a compiler that fails costs nothing but speed."""
+"""A compiled step has the eager one's values and gradients, and a compiler that fails costs nothing but speed."""
 
-import dataclasses
 import importlib.util
 import os
 from functools import partial
@@ -13,14 +12,48 @@ from functorch.compile import make_boxed_func
 from helpers import tiny_config
 from torch._dynamo.backends.common import aot_autograd
 
-from dinov2_win.kernels import optimize_for_training
-from dinov2_win.kernels.attention import KERNELS
-from dinov2_win.kernels.compilation import compile_with_own_cache, separate_compile_caches
+from dinov2_win.diagnostics.cards import first_gradients
+from dinov2_win.distributed.context import DistContext
+from dinov2_win.kernels import executor, layer_scale, optimize, residual
 from dinov2_win.models.architecture import Architecture
 from dinov2_win.models.vit import VisionTransformer
 from dinov2_win.parallel.planner.accelerators import choose_compile
+from dinov2_win.system import compilation
+from dinov2_win.system.compilation import compiling, fusible, fusible_in_place, separate_compile_caches
 
-ARCH = Architecture(embed_dim=16, depth=2, num_heads=2, patch_size=4, image_size=16)
+ARCH = Architecture(embed_dim=16, depth=3, num_heads=2, patch_size=4, image_size=16, ffn_layer="swiglu")
+
+
+@pytest.fixture
+def graphs(compile_caches, monkeypatch):
+    """Dynamo and AOTAutograd are the real ones. `graphs.generate` stands in for the code generator."""
+
+    class Graphs(list):
+        def generate(self, graph):
+            return graph.forward
+
+    def record(graph, inputs):
+        graphs.append(graph)
+        return make_boxed_func(graphs.generate(graph))
+
+    graphs = Graphs()
+    torch.compiler.reset()
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, fullgraph=True, backend=aot_autograd(fw_compiler=record))
+    )
+    monkeypatch.setattr(compilation._Switch, "has_failed", False)
+    for module in (executor, layer_scale, residual):  # Their functions are to forget earlier tests.
+        for name, own in list(vars(module).items()):
+            if isinstance(own, compilation.Fusible):
+                monkeypatch.setattr(module, name, compilation.Fusible(own.eager, own._overwrites_first))
+    return graphs
+
+
+def gradients(model, images, seed):
+    generator = torch.Generator().manual_seed(seed)
+    crops = [torch.randn(images, 3, side, side, generator=generator) for side in (16, 8)]
+    tokens = model.encode(crops, drop_rates=[0.4, 0.3, 0], rng=np.random.default_rng(seed))
+    return torch.autograd.grad(sum(x.sin().mean() for x in tokens), list(model.blocks.parameters()))
 
 
 def test_compile_falls_back_without_triton(printed, monkeypatch):
@@ -29,59 +62,83 @@ def test_compile_falls_back_without_triton(printed, monkeypatch):
     assert "Triton is not installed" in printed()
 
 
-@pytest.mark.parametrize(
-    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.cuda)]
-)
-def test_compiled_blocks_give_the_same_gradients(device, printed):
-    if not choose_compile(tiny_config("train.compile=true"), torch.device(device), torch.float32):
-        pytest.skip("no compiler")
-    model = VisionTransformer(ARCH).to(device)
-    crops = [torch.randn(4, 3, side, side, device=device) for side in (16, 8)]
-
-    def gradients():
-        tokens = model.encode(crops, drop_rates=[0.4, 0.4], rng=np.random.default_rng(0))
-        return torch.autograd.grad(sum(x[..., 0].mean() for x in tokens), list(model.blocks.parameters()))
-
-    eager = gradients()
-    optimize_for_training(model, device, recomputed_blocks=2, compile_blocks=True)
-    torch.testing.assert_close(gradients(), eager, atol=1e-4, rtol=1e-3)
+def test_the_same_graphs_serve_any_number_of_rows(graphs, printed):
+    model = VisionTransformer(ARCH)
+    expected = [gradients(model, images, seed=images) for images in (5, 9)]
+    optimize(model, "cuda", recomputed_blocks=1)
+    with compiling(True):
+        torch.testing.assert_close(gradients(model, 5, seed=5), expected[0])
+        count = len(graphs)
+        torch.testing.assert_close(gradients(model, 9, seed=9), expected[1])
+    assert len(graphs) == count > 4
     assert "Going without" not in printed()
 
 
+@pytest.mark.parametrize("failing", [1, 3, 5], ids=["first", "a backward pass", "after recomputed blocks"])
+def test_a_compiler_that_fails_changes_no_gradient(failing, graphs, printed):
+    def generate(graph):
+        if len(graphs) == failing:
+            raise PermissionError("the cache is locked")
+        return graph.forward
+
+    graphs.generate = generate
+    model = VisionTransformer(ARCH)
+    expected = gradients(model, 4, seed=0)
+    optimize(model, "cuda", recomputed_blocks=1)
+    with compiling(True):
+        torch.testing.assert_close(gradients(model, 4, seed=0), expected)
+    assert printed().count("Going without torch.compile: PermissionError: the cache is locked") == 1
+    assert len(graphs) == failing
+
+
+@pytest.mark.parametrize("wrong_graph", [1, 2], ids=["values", "gradients"])
+def test_a_kernel_with_wrong_results_is_never_used(wrong_graph, graphs, printed):
+    def generate(graph):
+        factor = 1.2 if len(graphs) == wrong_graph else 1
+        return lambda *inputs: [own * factor if torch.is_tensor(own) else own for own in graph.forward(*inputs)]
+
+    graphs.generate = generate
+    x = torch.randn(5, 3, requires_grad=True)
+    with compiling(True):
+        result = fusible(lambda x: x.sin())(x)
+    torch.testing.assert_close((result, *torch.autograd.grad(result.sum(), x)), (x.sin(), x.cos()))
+    assert "differs from the eager one" in printed()
+
+
+def test_a_trial_overwrites_nothing_and_is_repeated_after_an_overflow(graphs):
+    calls = []
+
+    def add_one(x):
+        if not torch.compiler.is_compiling():
+            calls.append("eager")
+        x.add_(1)
+
+    add_one = fusible_in_place(add_one)
+    x = torch.zeros(4)
+    with compiling(True):
+        for values in (torch.full((4,), torch.inf), x, x):
+            add_one(values)
+    assert x.tolist() == [2] * 4
+    assert len(calls) == 2
+
+
 @pytest.mark.parametrize(
-    ("ffn_layer", "drop_rate", "recomputed_blocks", "dtype"),
-    [("swiglu", 0.4, 0, torch.bfloat16), ("mlp", 0.0, 1, torch.float16)],
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.cuda)]
 )
-def test_a_block_is_one_graph_for_every_step(
-    ffn_layer, drop_rate, recomputed_blocks, dtype, compile_caches, monkeypatch
-):
-    """With `fullgraph`, Dynamo raises at a graph break. Only the code generator is left out."""
-    graphs = []
-
-    def generate(graph, inputs):
-        graphs.append(graph)
-        return make_boxed_func(graph.forward)
-
-    def gradients(seed):
-        tokens = model.encode(crops, drop_rates=[drop_rate] * 2, rng=np.random.default_rng(seed))
-        grads = torch.autograd.grad(sum(x.float().sin().sum() for x in tokens), list(model.blocks.parameters()))
-        return torch.cat([grad.flatten() for grad in grads])
-
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    compiler = partial(torch.compile, fullgraph=True, backend=aot_autograd(fw_compiler=generate))
-    monkeypatch.setattr(torch, "compile", compiler)
-    model = VisionTransformer(dataclasses.replace(ARCH, ffn_layer=ffn_layer))
-    crops = [torch.randn(4, 3, side, side, dtype=dtype) for side in (16, 8)]
-    eager = [gradients(seed) for seed in range(2)]
-
-    optimize_for_training(model, "cuda", recomputed_blocks=recomputed_blocks)
-    block = model.blocks[0]
-    block.attention_kernel = KERNELS["packed"]
-    block.forward = compile_with_own_cache(block.forward)
-    for seed, expected in enumerate(eager):
-        assert (gradients(seed) - expected).norm() < 4 * torch.finfo(dtype).eps * expected.norm()
-    assert len(graphs) == 2  # forward and backward
+def test_a_whole_compiled_step_has_the_same_gradients(device, photos, printed):
+    """This takes the real code generator, for the augmentation, the blocks and the losses."""
+    settings = ("train.num_workers=0", "train.precision=fp32", "student.drop_path_rate=0.3")
+    settings += ("train.centering=sinkhorn_knopp", "crops.local_crops_number=0")
+    if not choose_compile(tiny_config("train.compile=true"), torch.device(device), torch.float32):
+        pytest.skip("no compiler")
+    eager, compiled = (
+        first_gradients(
+            DistContext(torch.device(device)), tiny_config(*settings, f"train.compile={own}"), 1, str(photos)
+        )
+        for own in (False, True)
+    )
+    torch.testing.assert_close(compiled, eager, atol=1e-5, rtol=1e-3)
+    assert "Going without torch" not in printed()
 
 
 @pytest.fixture
@@ -95,29 +152,3 @@ def test_each_rank_compiles_into_its_own_cache(compile_caches, tmp_path):
     for rank in (0, 1, 1):
         separate_compile_caches(rank)
         assert compile_caches() == [tmp_path / "inductor" / f"rank{rank}", tmp_path / "triton" / f"rank{rank}"]
-
-
-@pytest.mark.parametrize("failing", [1, 2, 3], ids=["forward", "backward", "recompilation"])
-def test_a_compile_failure_falls_back_to_eager(failing, compile_caches, printed, monkeypatch):
-    """Dynamo and AOTAutograd are the real ones. Only the code generator is replaced, by one that fails once."""
-    caches_seen = []
-
-    def generate(graph, inputs):
-        caches_seen.append(compile_caches()[0].name)
-        if len(caches_seen) == failing:
-            raise PermissionError("the cache is locked")
-        return make_boxed_func(graph.forward)
-
-    def gradients():
-        outputs = [model.encode([images])[0] for images in crops]
-        return torch.autograd.grad(sum(x[..., 0].mean() for x in outputs), list(model.blocks.parameters()))
-
-    torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=aot_autograd(fw_compiler=generate)))
-    model = VisionTransformer(ARCH)
-    crops = [torch.randn(2, 3, side, side) for side in (16, 8)]
-    eager = gradients()
-    optimize_for_training(model, "cpu", compile_blocks=True)
-    torch.testing.assert_close(gradients(), eager)
-    assert printed().count("Going without torch.compile: PermissionError: the cache is locked") == 1
-    assert caches_seen == ["rank0"] * failing

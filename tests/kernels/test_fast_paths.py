@@ -9,7 +9,8 @@ import pytest
 import torch
 from helpers import tiny_config
 
-from dinov2_win.kernels import cpu_tuning, optimize_for_inference, optimize_for_training, replace_layers
+from dinov2_win.evaluation.frozen_model import FeatureKind
+from dinov2_win.kernels import cpu_tuning, optimize, replace_layers
 from dinov2_win.kernels.attention import KERNELS, sdpa, why_unusable
 from dinov2_win.models.architecture import Architecture, HeadShape
 from dinov2_win.models.drop_path import draw_branch_scales
@@ -70,7 +71,7 @@ def as_at_full_size(monkeypatch):
 def test_training_paths_equal_the_plain_model(variant, drop_rates, recomputed_blocks, tuned_for, as_at_full_size):
     plain = random_model(VARIANTS[variant])
     fast = copy.deepcopy(plain)
-    optimize_for_training(fast, tuned_for, recomputed_blocks=recomputed_blocks)
+    optimize(fast, tuned_for, recomputed_blocks=recomputed_blocks)
 
     assert list(fast.state_dict()) == list(plain.state_dict())
     expected = outputs_and_gradients(plain, torch.float32, drop_rates)
@@ -90,7 +91,7 @@ def test_a_model_that_training_would_change_is_refused(path, base, method):
     model = random_model(ARCH)
     model.get_submodule(path).__class__ = type("Own", (base,), {method: lambda self, x, *_: x})
     with pytest.raises(TypeError, match=f"Own.{method}"):
-        optimize_for_training(model, "cpu")
+        optimize(model, "cpu")
 
 
 @pytest.mark.parametrize("tuned_for", ["cpu", "cuda"])
@@ -100,7 +101,7 @@ def test_training_runs_a_familys_own_attention(tuned_for, as_at_full_size):
         block.attn.__class__ = OtherAttention
         block.norm2 = torch.nn.RMSNorm(ARCH.embed_dim)
     fast = copy.deepcopy(plain)
-    optimize_for_training(fast, tuned_for, recomputed_blocks=1)
+    optimize(fast, tuned_for, recomputed_blocks=1)
     expected, actual = (outputs_and_gradients(model, torch.float32, [0.4] * 3) for model in (plain, fast))
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
 
@@ -110,7 +111,7 @@ def test_training_runs_a_familys_own_attention(tuned_for, as_at_full_size):
 def test_packed_attention_equals_the_plain_model(drop_rates):
     plain = random_model(VARIANTS["swiglu"])
     fast = copy.deepcopy(plain).cuda()
-    optimize_for_training(fast, "cuda", attention="packed", recomputed_blocks=1)
+    optimize(fast, "cuda", attention="packed", recomputed_blocks=1)
     expected = outputs_and_gradients(plain, torch.float32, drop_rates)
     actual = outputs_and_gradients(fast, torch.float32, drop_rates)
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-3, check_device=False)
@@ -120,7 +121,7 @@ def test_packed_attention_equals_the_plain_model(drop_rates):
 def test_the_paths_without_gradients_equal_the_plain_model(variant):
     plain = random_model(VARIANTS[variant])
     fast = copy.deepcopy(plain)
-    optimize_for_training(fast, "cuda")
+    optimize(fast, "cuda")
     crops = [torch.randn(count, 3, side, side) for count, side in SIZES]
     with_gradients = fast.encode(crops)
     with torch.no_grad():
@@ -130,7 +131,7 @@ def test_the_paths_without_gradients_equal_the_plain_model(variant):
 
 def test_a_branch_that_keeps_nothing_gives_its_weights_a_gradient_of_zero():
     model = random_model(ARCH)
-    optimize_for_training(model, "cuda")
+    optimize(model, "cuda")
     scales = np.ones((6, 2))
     scales[0] = 0
     (tokens,) = model.transform(model.prepare_crops([torch.randn(2, 3, 16, 16)], None), [scales])
@@ -142,7 +143,7 @@ def test_a_branch_that_keeps_nothing_gives_its_weights_a_gradient_of_zero():
 def test_casts_are_reused_within_a_step_and_not_after_it():
     plain = random_model(ARCH)
     fast = copy.deepcopy(plain)
-    caster = optimize_for_training(fast, "cuda")
+    caster = optimize(fast, "cuda")
     rates = [0.4] * 3
     expected = outputs_and_gradients(plain, torch.float64, rates)
 
@@ -172,19 +173,44 @@ def test_the_fused_prototypes_equal_the_plain_ones():
 def test_a_tiny_layerscale_does_not_underflow_in_fp16():
     plain = VisionTransformer(dataclasses.replace(ARCH, layerscale=1e-7))
     fast = copy.deepcopy(plain)
-    optimize_for_training(fast, "cuda")
+    optimize(fast, "cuda")
     expected = outputs_and_gradients(plain, torch.float16, [0, 0, 0])
     actual = outputs_and_gradients(fast, torch.float16, [0, 0, 0])
     torch.testing.assert_close(actual, expected, atol=1e-2, rtol=1e-2)
 
 
-@pytest.mark.parametrize("method", ["forward", "patch_features", "class_attention"])
-def test_inference_paths_equal_the_plain_model(method, as_at_full_size):
-    plain = random_model(ARCH)
+@pytest.mark.parametrize("kind", FeatureKind)
+@pytest.mark.parametrize("tuned_for", ["cpu", "cuda"])
+@torch.no_grad()
+def test_features_equal_the_plain_models(kind, tuned_for, as_at_full_size):
+    plain = random_model(ARCH).eval()
     fast = copy.deepcopy(plain)
-    optimize_for_inference(fast, "cpu")
+    optimize(fast, tuned_for)
     images = torch.randn(2, 3, 16, 24)
-    torch.testing.assert_close(getattr(fast, method)(images), getattr(plain, method)(images))
+    torch.testing.assert_close(kind.of(fast, images), kind.of(plain, images))
+    torch.testing.assert_close(FeatureKind.CLASS_TOKEN.of(fast, images), plain(images))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("gamma", [1e-5, 0.1, 4.0])
+def test_fp16_sums_follow_the_plain_model_at_any_layerscale(gamma):
+    """The last layers' outputs are so large that fp16 sums would overflow under the usual boost."""
+    plain = random_model(VARIANTS["swiglu"])
+    for block in plain.blocks:
+        block.mlp.w3.weight.data.mul_(100)
+        block.ls1.gamma.data.fill_(gamma)
+        block.ls2.gamma.data.fill_(gamma)
+    expected = outputs_and_gradients(plain, torch.float32, [0.4] * 3)[0]
+    results = []
+    for has_fp16_sums in (False, True):
+        fast = copy.deepcopy(plain).cuda()
+        optimize(fast, "cuda", attention="packed")
+        if has_fp16_sums:
+            fast.fit_fp16_sums()
+        results.append(outputs_and_gradients(fast, torch.float16, [0.4] * 3)[0])
+        torch.testing.assert_close(results[-1], expected, atol=0.02, rtol=0.02, check_device=False, check_dtype=False)
+    assert not torch.backends.cuda.matmul.allow_fp16_accumulation
+    assert gamma < 0.1 or not results[0][0].equal(results[1][0])
 
 
 def test_an_attention_kernel_is_judged_by_a_real_call():

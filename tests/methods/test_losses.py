@@ -67,12 +67,12 @@ def test_ibot_loss_weighs_each_crop_alike_however_many_patches_it_masks():
     student = random_logits(sum(patches_per_crop))
     teacher_logits = FactoredLogits(torch.randn(sum(patches_per_crop), D), torch.randn(K, D))
 
-    probs_by_crop = (multiplied_out(teacher_logits) / 0.5).softmax(1).split(patches_per_crop)
+    probs_by_crop = multiplied_out(teacher_logits).softmax(1).split(patches_per_crop)
     logits_by_crop = multiplied_out(student).split(patches_per_crop)
     terms = [mean_cross_entropy(probs, logits) for probs, logits in zip(probs_by_crop, logits_by_crop) if len(probs)]
     expected = sum(terms) / len(masks)  # the crop without masked patches counts too
 
-    teacher_probs = TeacherProbs(teacher_logits, temperature=0.5, bias=torch.zeros(K), form=IN_SMALL_CHUNKS)
+    teacher_probs = TeacherProbs(teacher_logits, bias=torch.zeros(K), form=IN_SMALL_CHUNKS)
     loss = ibot_loss(student, teacher_probs, masks, masked_patches=masks.flatten().nonzero().flatten())
     assert_same_value_and_gradients(loss, expected, inputs=student)
 
@@ -130,7 +130,7 @@ def test_fp16_logits_follow_fp32_with_the_papers_number_of_prototypes(spread):
             probs = logits.add(teacher)
             list(sinkhorn_knopp([logits], DistContext().start_all_gather))
         weights = torch.full((64,), 1e-6, device="cuda")
-        loss, _ = chunked_cross_entropy(student, probs.compute, weights, 0.1, form)
+        loss, _ = chunked_cross_entropy(student, probs, weights, 0.1, form)
         return loss, torch.autograd.grad(loss, student)
 
     prototypes = F.normalize(torch.randn(131072, 32))

@@ -100,6 +100,5 @@ class Loader(contextlib.AbstractContextManager["Loader"]):
             params = draw_params(views, self._config.train.batch_size_per_gpu, stream)
             crops = upload_beside_kernels(array, self._device).flatten(0, 1)  # [views * B, size, size, C]
             crops = augment(crops, params)
-            crops = normalize(crops, self._preprocessing.mean, self._preprocessing.std)
-            groups.append(crops.to(self._dtype))
+            groups.append(normalize(crops, self._preprocessing.mean, self._preprocessing.std, self._dtype))
         return groups

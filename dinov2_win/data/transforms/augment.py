@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from dinov2_win.system.transfer import upload, upload_together
+from dinov2_win.system.compilation import fusible_in_place
+from dinov2_win.system.transfer import upload, upload_beside_kernels, upload_together
 
 _BLUR_RADIUS = 4  # The kernel is 9 x 9.
 _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = range(4)  # The jitters, as their order and their strengths list them.
@@ -44,7 +46,14 @@ def apply_steps(x: Tensor, steps: Sequence[Step]) -> None:
     for step in steps:
         rows = next(uploaded)
         arguments = [next(uploaded) for _ in step.strengths]
-        x.index_copy_(0, rows, step.operation(x.index_select(0, rows), *arguments))
+        is_matrix_product = step.operation in (stain_jitter, gaussian_blur)  # which leaves a compiler little to fuse
+        replace = _replace_rows.eager if is_matrix_product else _replace_rows
+        replace(x, rows, x.index_select(0, rows), step.operation, *arguments)
+
+
+@fusible_in_place
+def _replace_rows(x: Tensor, rows: Tensor, crops: Tensor, operation: Callable[..., Tensor], *strengths: Tensor) -> None:
+    x.index_copy_(0, rows, operation(crops, *strengths))
 
 
 def color_jitter_steps(selected: np.ndarray, order: np.ndarray, strengths: np.ndarray, is_rgb: bool) -> list[Step]:
@@ -66,10 +75,17 @@ def color_jitter_steps(selected: np.ndarray, order: np.ndarray, strengths: np.nd
     return [*before_hue, Step(selected & is_rgb, adjust_hue, [strengths[:, _HUE]]), *after_hue]
 
 
-def normalize(x: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
-    """Subtract each channel's mean and divide by its standard deviation, in place."""
-    statistics = upload(np.array([mean, std], np.float32), x.device)[..., None, None]  # [2, C, 1, 1]
-    return x.sub_(statistics[0]).div_(statistics[1])
+def to_floats(pixels: Tensor) -> Tensor:
+    """Turn uint8 pixels [crops, H, W, C] into crops."""
+    planes = pixels.permute(0, 3, 1, 2)
+    return torch.div(planes, 255, out=planes.new_empty(planes.shape, dtype=torch.float32))
+
+
+def normalize(x: Tensor, mean: ArrayLike, std: ArrayLike, dtype: torch.dtype | None = None) -> Tensor:
+    """Subtract each channel's mean and divide by its standard deviation, in one pass that may also cast."""
+    coefficients = np.array([np.divide(1, std), -np.divide(mean, std)], np.float32)
+    scale, offset = upload_beside_kernels(coefficients, x.device)[..., None, None]  # each [C, 1, 1]
+    return torch.addcmul(offset, x, scale, out=torch.empty_like(x, dtype=dtype))
 
 
 def horizontal_flip(x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_MAX_ASPECT = 4 / 3
+MAX_ASPECT = 4 / 3
 _ATTEMPTS = 10
 
 
@@ -38,7 +38,7 @@ def random_box(rng: np.random.Generator, width: int, height: int, scale: Sequenc
     # Each u is uniform from 0 to 1.
     for u_area, u_aspect, u_left, u_top in rng.random((_ATTEMPTS, 4)).tolist():
         area = width * height * (min_scale + u_area * (max_scale - min_scale))
-        aspect = _MAX_ASPECT ** (2 * u_aspect - 1)
+        aspect = MAX_ASPECT ** (2 * u_aspect - 1)
         box_width = round(math.sqrt(area * aspect))
         box_height = round(math.sqrt(area / aspect))
         if 0 < box_width <= width and 0 < box_height <= height:
@@ -46,8 +46,8 @@ def random_box(rng: np.random.Generator, width: int, height: int, scale: Sequenc
             top = int(u_top * (height - box_height + 1))
             return Box(left, top, left + box_width, top + box_height)
 
-    box_width = min(width, round(height * _MAX_ASPECT))
-    box_height = min(height, round(width * _MAX_ASPECT))
+    box_width = min(width, round(height * MAX_ASPECT))
+    box_height = min(height, round(width * MAX_ASPECT))
     left = (width - box_width) // 2
     top = (height - box_height) // 2
     return Box(left, top, left + box_width, top + box_height)

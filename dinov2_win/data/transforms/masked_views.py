@@ -1,16 +1,19 @@
 """A worker's job for segmentation: one square view of each image, with the same view of its labels."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 from PIL import Image
 
+from dinov2_win.config.schema import Data
 from dinov2_win.data.images.decoding import decode
 from dinov2_win.data.images.image_ref import ImageRef, UnreadableImage
 from dinov2_win.data.images.label_masks import EMPTY, IGNORED, Legend, read_mask
+from dinov2_win.data.images.pixel_cache import cached_pixels, pixel_cache
 from dinov2_win.data.loading.corrupt_images import Skipped
 from dinov2_win.data.transforms.boxes import Box
-from dinov2_win.data.transforms.preprocessing import Preprocessing, resize
+from dinov2_win.data.transforms.preprocessing import Preprocessing
+from dinov2_win.data.transforms.resizing import Resolution, reduce, resize
 
 MAX_ASPECT = 16  # A longer image is squeezed to this for inference.
 
@@ -28,7 +31,7 @@ class MaskedViewJob:
     masks: list[ImageRef]
     legend: Legend
     preprocessing: Preprocessing
-    max_pixels: int
+    settings: Data
     seeds: list[int] | None  # With a seed for each image, a random crop and flip replace the whole, squeezed image.
 
     def arrays(self, buffer: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -48,14 +51,12 @@ def make_masked_views(job: MaskedViewJob, buffer: np.ndarray) -> tuple[list[tupl
     skipped = {}
     for row, (image, mask) in enumerate(zip(job.images, job.masks, strict=True)):
         try:
-            pixels = decode(image, job.preprocessing.decoding(job.max_pixels))
-            labels = read_labels(mask, job.legend, pixels.shape[:2], job.max_pixels)
+            both = _read_with_labels(job, image, mask)
         except UnreadableImage as error:
             skipped[image.name] = str(error)
             continue
-        if job.seeds is None:
-            pixels, labels = resize(pixels, (side, side)), _resize_labels(labels, (side, side))
-        else:
+        pixels, labels = both[..., :-1], both[..., -1]
+        if job.seeds is not None:
             pixels, labels = _random_view(pixels, labels, side, np.random.default_rng(job.seeds[row]))
         height, width = extents[row] = labels.shape
         all_pixels[row, :height, :width] = pixels
@@ -77,6 +78,25 @@ def read_labels(mask: ImageRef, legend: Legend, image_shape: tuple[int, ...], ma
     if mask.window or abs(np.log(labels.shape[0] * width / (labels.shape[1] * height))) > _ASPECT_TOLERANCE:
         raise UnreadableImage(f"it has {width} x {height} pixels, and its mask {labels.shape[1]} x {labels.shape[0]}")
     return _resize_labels(labels, (width, height))
+
+
+def _read_with_labels(job: MaskedViewJob, image: ImageRef, mask: ImageRef) -> np.ndarray:
+    """Return [H, W, C + 1], with the labels last: squeezed into the view, or as large as random views can use."""
+    side = job.preprocessing.image_size
+    decoding = job.preprocessing.decoding(job.settings.max_pixels)
+    needed = Resolution(area=0, short_side=job.settings.reduce_to * side * _SCALES[1])
+
+    def make() -> np.ndarray:
+        pixels = decode(image, decoding)
+        labels = read_labels(mask, job.legend, pixels.shape[:2], decoding.max_pixels)
+        if job.seeds is None:
+            pixels = resize(pixels, (side, side))
+        elif needed.short_side:
+            pixels = reduce(pixels, needed, full_pixels=labels.size)
+        return np.dstack([pixels, _resize_labels(labels, (pixels.shape[1], pixels.shape[0]))])
+
+    recipe = (decoding, astuple(job.legend), side if job.seeds is None else needed)
+    return cached_pixels(pixel_cache(job.settings), [image, mask], recipe, make)
 
 
 def _random_view(

@@ -12,10 +12,12 @@ import torch.nn.functional as F
 from dinov2_win.config import Config
 from dinov2_win.data.images.decoding import Decoding, decode
 from dinov2_win.data.images.image_ref import ImageRef, UnreadableImage
+from dinov2_win.data.images.pixel_cache import pixel_cache
 from dinov2_win.data.loading.corrupt_images import Skipped, too_many
 from dinov2_win.data.loading.sampler import Purpose, random_stream
 from dinov2_win.data.transforms.boxes import Box, random_box
 from dinov2_win.data.transforms.patch_masks import draw_masks
+from dinov2_win.data.transforms.resizing import Resolution, cached_reduction
 from dinov2_win.data.transforms.views import BatchSpec, View
 
 
@@ -94,9 +96,8 @@ def _fill_crops(job: CropJob, buffer: np.ndarray) -> tuple[list[int], Skipped]:
     """Crop the job's images into `buffer` until the micro-batch is full. Return which it took, and the corrupt ones."""
     config = job.config
     views = [view for group in job.spec.views for view in group]
-    decoding = Decoding(config.student.in_chans, config.data.value_range, config.data.max_pixels)
     crops_of_view = [crops for group in crop_arrays(job, buffer) for crops in group]  # each [B, size, size, C]
-    rng = job.stream(Purpose.CROPS)
+    read = _ImageReader(config, views, job.stream(Purpose.CROPS))
 
     corrupt_images: Skipped = {}
     queue = deque(enumerate(job.refs))
@@ -106,30 +107,46 @@ def _fill_crops(job: CropJob, buffer: np.ndarray) -> tuple[list[int], Skipped]:
             raise too_many(corrupt_images)
         position, ref = queue.popleft()
         try:
-            _crop_image(ref, decoding, views, rng, outputs=[crops[len(taken)] for crops in crops_of_view])
+            pixels, boxes = read(ref)
         except UnreadableImage as error:
             corrupt_images[ref.name] = str(error)
         else:
+            for box, crops in zip(boxes, crops_of_view, strict=True):
+                resize_crop(pixels, box, crops[len(taken)])
             taken.append(position)
             queue.append((position, ref))  # If the spares run out, good images serve twice.
     return taken, corrupt_images
 
 
-def _crop_image(
-    ref: ImageRef, decoding: Decoding, views: list[View], rng: np.random.Generator, outputs: list[np.ndarray]
-) -> None:
-    """Write one random resized crop of an image for each view.
+class _ImageReader:
+    """Returns an image's pixels, and a random box in them for each view."""
 
-    The boxes are drawn as soon as the image's size is known, so that a large JPEG is decoded no finer than they need.
-    """
-    relative_boxes: list[Box] = []  # In fractions of the image, since it may be decoded smaller.
+    def __init__(self, config: Config, views: list[View], rng: np.random.Generator) -> None:
+        self._views = views
+        self._rng = rng
+        self._decoding = Decoding(config.student.in_chans, config.data.value_range, config.data.max_pixels)
+        self._needed = Resolution.for_crops([(view.size, view.scale[0]) for view in views], config.data.reduce_to)
+        self._cache = pixel_cache(config.data)
 
-    def draw_boxes(width: int, height: int) -> float:
-        boxes = [random_box(rng, width, height, view.scale) for view in views]
-        relative_boxes.extend(box.scaled(1 / width, 1 / height) for box in boxes)
-        return max(view.size / box.short_side for view, box in zip(views, boxes))
+    def __call__(self, ref: ImageRef) -> tuple[np.ndarray, list[Box]]:
+        if not self._needed.area:
+            return self._read_without_reduction(ref)
+        pixels = cached_reduction(ref, self._decoding, self._needed, self._cache)
+        height, width = pixels.shape[:2]
+        return pixels, self._draw_boxes(width, height)
 
-    pixels = decode(ref, decoding, detail=draw_boxes)
-    height, width = pixels.shape[:2]
-    for box, out in zip(relative_boxes, outputs, strict=True):
-        resize_crop(pixels, box.scaled(width, height), out)
+    def _read_without_reduction(self, ref: ImageRef) -> tuple[np.ndarray, list[Box]]:
+        """The boxes are drawn as soon as the size is known, so that a large JPEG is decoded no finer than they need."""
+        relative_boxes: list[Box] = []  # In fractions of the image, since it may be decoded smaller.
+
+        def detail(width: int, height: int) -> float:
+            boxes = self._draw_boxes(width, height)
+            relative_boxes.extend(box.scaled(1 / width, 1 / height) for box in boxes)
+            return max(view.size / box.short_side for view, box in zip(self._views, boxes))
+
+        pixels = decode(ref, self._decoding, detail)
+        height, width = pixels.shape[:2]
+        return pixels, [box.scaled(width, height) for box in relative_boxes]
+
+    def _draw_boxes(self, width: int, height: int) -> list[Box]:
+        return [random_box(self._rng, width, height, view.scale) for view in self._views]

@@ -1,10 +1,11 @@
 """How a trained model expects its images, and the worker's job that prepares one view of each for evaluation."""
 
 import dataclasses
+import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -13,7 +14,10 @@ from dinov2_win.config import Config
 from dinov2_win.config.schema import Data
 from dinov2_win.data.images.decoding import Decoding, decode
 from dinov2_win.data.images.image_ref import ImageRef, UnreadableImage
+from dinov2_win.data.images.pixel_cache import cached_pixels, pixel_cache
 from dinov2_win.data.transforms.boxes import Box, random_box
+from dinov2_win.data.transforms.resizing import Resolution, cached_reduction, resize
+from dinov2_win.system.disk_cache import DiskCache
 from dinov2_win.system.files import full_path
 
 if TYPE_CHECKING:
@@ -98,7 +102,7 @@ class ViewJob:
 
     refs: list[ImageRef]
     preprocessing: Preprocessing
-    max_pixels: int
+    settings: Data
     seeds: list[int] | None = None  # With a seed for each image, a random crop and flip replace the central crop.
 
     def array(self, buffer: np.ndarray) -> np.ndarray:
@@ -106,6 +110,13 @@ class ViewJob:
         size = self.preprocessing.image_size
         channels = len(self.preprocessing.mean)
         return buffer.reshape(-1, size, size, channels)[: len(self.refs)]
+
+
+class Made(NamedTuple):
+    """What a worker reports of a batch, besides the views in its buffer."""
+
+    digests: list[int]  # 0 for a corrupt image
+    failures: dict[int, str]  # the reasons, by position
 
 
 @dataclass(frozen=True)
@@ -120,9 +131,9 @@ class Preprocessor:
 
         if isinstance(images, list | tuple):
             return torch.stack([self(image) for image in images])
-        job = ViewJob([_as_source(images)], self.preprocessing, Decoding.max_pixels)
+        job = ViewJob([_as_source(images)], self.preprocessing, Data(cache_gb=0))
         buffer = np.empty(self.preprocessing.image_size**2 * len(self.preprocessing.mean), np.uint8)
-        for reason in make_views(job, buffer).values():
+        for reason in make_views(job, buffer).failures.values():
             raise ValueError(f"Cannot use {job.refs[0].name}: {reason}.")
         pixels = torch.from_numpy(job.array(buffer)[0]) / 255
         normalized = (pixels - torch.tensor(self.preprocessing.mean)) / torch.tensor(self.preprocessing.std)
@@ -140,37 +151,42 @@ def _as_source(image: object) -> ImageRef:
     return ImageRef("the image", pixels=np.asarray(image))
 
 
-def make_views(job: ViewJob, buffer: np.ndarray) -> dict[int, str]:
-    """Fill `buffer` with one view of each image. A corrupt image stays black: return the reasons, by position."""
-    size = job.preprocessing.image_size
-    short_side = job.preprocessing.resized_size
-    decoding = job.preprocessing.decoding(job.max_pixels)
-
-    def detail(width: int, height: int) -> float:
-        return _DECODING_MARGIN * short_side / min(width, height)
-
+def make_views(job: ViewJob, buffer: np.ndarray) -> Made:
+    """Fill `buffer` with one view of each image. A corrupt image stays black."""
     views = job.array(buffer)
-    failures = {}
+    made = Made(digests=[0] * len(views), failures={})
+    cache = pixel_cache(job.settings)
     for position, ref in enumerate(job.refs):
         try:
-            pixels = decode(ref, decoding, detail)
+            views[position] = _view(job, ref, job.seeds[position] if job.seeds else None, cache)
         except UnreadableImage as error:
             views[position] = 0
-            failures[position] = str(error)
-            continue
-        if job.seeds:
-            views[position] = _random_view(pixels, size, np.random.default_rng(job.seeds[position]))
+            made.failures[position] = str(error)
         else:
-            views[position] = _central_view(pixels, size, short_side)
-    return failures
+            made.digests[position] = digest_of(views[position])
+    return made
 
 
-def resize(pixels: np.ndarray, size: tuple[int, int], box: Box | None = None) -> np.ndarray:
-    """Resize [H, W, C], or its part inside `box`, to `size` (width, height) with Pillow's bicubic interpolation."""
-    # Pillow takes RGB at once, and any other channels one at a time.
-    planes = [pixels] if pixels.shape[2] == 3 else list(np.moveaxis(pixels, 2, 0))
-    resized = [Image.fromarray(plane).resize(size, Image.Resampling.BICUBIC, box) for plane in planes]
-    return np.dstack([np.asarray(plane) for plane in resized])
+def digest_of(pixels: np.ndarray) -> int:
+    """Return a number above 0 by which an image knows its copies."""
+    return int.from_bytes(hashlib.sha256(np.ascontiguousarray(pixels).data).digest()[:7]) + 1
+
+
+def _view(job: ViewJob, ref: ImageRef, seed: int | None, cache: DiskCache | None) -> np.ndarray:
+    size = job.preprocessing.image_size
+    short_side = job.preprocessing.resized_size
+    decoding = job.preprocessing.decoding(job.settings.max_pixels)
+
+    def read() -> np.ndarray:
+        return decode(ref, decoding, lambda width, height: _DECODING_MARGIN * short_side / min(width, height))
+
+    if seed is None:  # This view is always the same, so it can be kept as it is.
+        return cached_pixels(
+            cache, [ref], (decoding, size, short_side), lambda: _central_view(read(), size, short_side)
+        )
+    needed = Resolution.for_crops([(size, _RANDOM_CROP_SCALE[0])], job.settings.reduce_to)
+    pixels = cached_reduction(ref, decoding, needed, cache) if needed.area else read()
+    return _random_view(pixels, size, np.random.default_rng(seed))
 
 
 def _random_view(pixels: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:

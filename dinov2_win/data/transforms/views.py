@@ -10,7 +10,6 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from dinov2_win.config import Config
@@ -153,8 +152,7 @@ def draw_params(
 
 def augment(crops: Tensor, params: AugmentParams) -> Tensor:
     """Turn uint8 crops [crops, H, W, C] into augmented float crops [crops, C, H, W], with values from 0 to 1."""
-    pixels = crops.permute(0, 3, 1, 2)
-    x = torch.div(pixels, 255, out=pixels.new_empty(pixels.shape, dtype=torch.float32))
+    x = ops.to_floats(crops)
     is_rgb = x.shape[1] == 3
     is_gray = x.shape[1] == 1
     steps = [

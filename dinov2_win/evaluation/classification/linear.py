@@ -24,7 +24,8 @@ from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.classification.linear_grid import REHEARSAL, Classifiers, bytes_needed, read_classifiers
 from dinov2_win.evaluation.classification.predictors import LinearPredictor, chosen, merit
-from dinov2_win.evaluation.features import FeatureExtractor, FeatureKind
+from dinov2_win.evaluation.features import FeatureExtractor
+from dinov2_win.evaluation.frozen_model import FeatureKind
 from dinov2_win.evaluation.labeled import LabeledDataset, LabeledFeatures
 from dinov2_win.evaluation.probes.base import Fitted
 from dinov2_win.evaluation.probes.linear import LinearProbe
@@ -91,8 +92,8 @@ class GridTraining:
         self.settings = settings
         self.path = folder / PROBE_STATE_FILE
         self.step = 0
-        (feature_dim,) = extractor.feature_shape(FeatureKind.PROBE)
-        sizes = (extractor.model.arch.embed_dim, feature_dim, len(train.classes))
+        (feature_dim,) = FeatureKind.PROBE.shape(extractor.backbone.arch, extractor.preprocessing.image_size)
+        sizes = (extractor.backbone.arch.embed_dim, feature_dim, len(train.classes))
         needed = (1 if selects_on_val else 2) * bytes_needed(*sizes, len(settings.rates), settings.batch_size)
         _check_memory(self.dist_ctx, needed, len(train.classes))
         self.classifiers = Classifiers(*sizes, settings.rates, self.dist_ctx.device)

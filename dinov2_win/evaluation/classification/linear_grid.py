@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.classification.predictors import LinearPredictor
-from dinov2_win.evaluation.features import PROBE_BLOCKS, FeatureKind
+from dinov2_win.evaluation.frozen_model import PROBE_BLOCKS, FeatureKind
 from dinov2_win.storage.migrations import PROBE_VERSION, upgrade_probe
 from dinov2_win.storage.tensor_files import read_tensor_file, write_safetensors
 

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from dinov2_win.distributed.agreement import failing_together
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.evaluation.features import FeatureKind, Features
+from dinov2_win.evaluation.features import Features
+from dinov2_win.evaluation.frozen_model import FeatureKind
 from dinov2_win.evaluation.labeled import LabeledFeatures
 from dinov2_win.evaluation.neighbors import Bank, neighbors
 from dinov2_win.evaluation.probes.base import Fitted

@@ -46,7 +46,7 @@ class ProbeSettings:
         batch_size = options.batch_size or _BATCH_SIZE
         steps = options.steps or int(np.clip(math.ceil(_PASSES * images / batch_size), *_STEPS_MIN_MAX))
         crops = min(max(_CROPS_PER_IMAGE * images, _FEWEST_CROPS), steps * batch_size)
-        crop_bytes = 4 * extractor.grid**2 * extractor.model.arch.embed_dim + extractor.preprocessing.image_size**2
+        crop_bytes = 4 * extractor.grid**2 * extractor.backbone.arch.embed_dim + extractor.preprocessing.image_size**2
         is_fresh = options.fresh_crops or crops * crop_bytes > _KEPT_CROPS_BYTES
         return cls(steps, batch_size, kept_crops=0 if is_fresh else crops)
 
@@ -74,7 +74,7 @@ class _Head(nn.Module):
 def fit(extractor: FeatureExtractor, train: MaskedDataset, legend: Legend, settings: ProbeSettings) -> LinearSegmenter:
     """Train the head by AdamW on the mean cross-entropy of the labeled pixels, and return it."""
     device = extractor.dist_ctx.device
-    head = _Head(extractor.model.arch.embed_dim, len(legend.names)).to(device)
+    head = _Head(extractor.backbone.arch.embed_dim, len(legend.names)).to(device)
     optimizer = torch.optim.AdamW(head.parameters(), _LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
     warmup_steps = math.ceil(_WARMUP_SHARE * settings.steps)
 

@@ -20,9 +20,11 @@ from dinov2_win.data.images.image_ref import UnreadableImage
 from dinov2_win.data.images.label_masks import IGNORED, Legend
 from dinov2_win.data.loading.corrupt_images import Skipped, too_many
 from dinov2_win.data.transforms.masked_views import MAX_ASPECT, read_labels
-from dinov2_win.data.transforms.preprocessing import resize
+from dinov2_win.data.transforms.preprocessing import digest_of
+from dinov2_win.data.transforms.resizing import resize
 from dinov2_win.distributed.agreement import failing_together
-from dinov2_win.evaluation.features import FeatureExtractor, FeatureKind, as_input, digest_of
+from dinov2_win.evaluation.features import FeatureExtractor
+from dinov2_win.evaluation.frozen_model import FeatureKind, as_input
 from dinov2_win.evaluation.neighbors import Bank, neighbors
 from dinov2_win.evaluation.scores import Segmentation
 from dinov2_win.system.progress import Ticker
@@ -98,7 +100,7 @@ def window_starts(length: int, side: int) -> list[int]:
 def patch_tokens(extractor: FeatureExtractor, pixels: np.ndarray) -> Tensor:
     """Return the patch tokens [patches, D] of one square image."""
     images = as_input(np.ascontiguousarray(pixels[None]), extractor.preprocessing, extractor.dist_ctx.device)
-    tokens = extractor.encode(images, FeatureKind.TOKENS)[0, 1:]
+    tokens = extractor.model.encode(images, FeatureKind.TOKENS)[0, 1:]
     extractor.check_finite(tokens)
     return tokens
 

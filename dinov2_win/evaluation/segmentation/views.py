@@ -14,8 +14,10 @@ from dinov2_win.data.loading.availability import map_patiently
 from dinov2_win.data.loading.worker_pool import WorkerPool
 from dinov2_win.data.transforms import augment
 from dinov2_win.data.transforms.masked_views import MaskedViewJob, make_masked_views
+from dinov2_win.data.transforms.preprocessing import digest_of
 from dinov2_win.distributed.agreement import failing_together
-from dinov2_win.evaluation.features import FeatureExtractor, FeatureKind, digest_of
+from dinov2_win.evaluation.features import FeatureExtractor
+from dinov2_win.evaluation.frozen_model import FeatureKind
 from dinov2_win.system.transfer import upload
 
 
@@ -48,7 +50,7 @@ def encode_views(
         images = [dataset.images.ref(index) for index in indices]
         masks = [dataset.mask(index) for index in indices]
         seeds = None if request.seeds is None else request.seeds[own].tolist()
-        return MaskedViewJob(images, masks, legend, preprocessing, extractor.limits.max_pixels, seeds)
+        return MaskedViewJob(images, masks, legend, preprocessing, extractor.limits, seeds)
 
     requests, ahead = itertools.tee(requests)
     bytes_per_view = side**2 * (len(preprocessing.mean) + 1)  # its channels and its labels
@@ -58,13 +60,13 @@ def encode_views(
             count = len(request.indices)
             with failing_together(dist_ctx):
                 job, (extents, skipped), buffer = next(results)
-                tokens = torch.zeros(count, extractor.grid**2, extractor.model.arch.embed_dim)
+                tokens = torch.zeros(count, extractor.grid**2, extractor.backbone.arch.embed_dim)
                 no_labels = torch.zeros(count, side, side, dtype=torch.uint8)
                 views = Views(tokens, no_labels, torch.zeros(count, dtype=torch.int64))
                 if job.images:
                     pixels, labels = job.arrays(buffer)
                     images = _as_input(extractor, pixels, extents, job.seeds)
-                    views.tokens[own] = extractor.encode(images, FeatureKind.TOKENS)[:, 1:].cpu()
+                    views.tokens[own] = extractor.model.encode(images, FeatureKind.TOKENS)[:, 1:].cpu()
                     views.labels[own] = torch.from_numpy(labels)
                     views.digests[own] = torch.tensor([digest_of(view) for view in pixels])
 
@@ -82,7 +84,7 @@ def _as_input(
     images = upload(np.ascontiguousarray(pixels), extractor.dist_ctx.device).permute(0, 3, 1, 2) / 255
     if seeds is not None:
         augment.apply_steps(images, _jitter_steps(seeds, is_rgb=images.shape[1] == 3))
-    augment.normalize(images, extractor.preprocessing.mean, extractor.preprocessing.std)
+    images = augment.normalize(images, extractor.preprocessing.mean, extractor.preprocessing.std)
     for image, (height, width) in zip(images, extents, strict=True):
         image[:, height:] = 0
         image[:, :, width:] = 0

@@ -77,7 +77,7 @@ class FrozenTeacher:
             # These are this model's statistics, in the units of the student's normalized pixels.
             mean = np.subtract(own.mean, students.mean) / students.std
             std = np.divide(own.std, students.std)
-            crops = normalize(crops.clone(), mean.tolist(), std.tolist())
+            crops = normalize(crops, mean.tolist(), std.tolist())
         side = self.side_for(crops.shape[-1], config)
         if side == crops.shape[-1]:
             return crops

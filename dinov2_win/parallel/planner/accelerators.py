@@ -4,18 +4,14 @@ import importlib.util
 import logging
 import sys
 
-import numpy as np
 import torch
 
 from dinov2_win.config import Config, ResolvedConfig
 from dinov2_win.data.transforms.views import BatchSpec
-from dinov2_win.kernels import optimize_for_training
 from dinov2_win.kernels.attention import KERNELS, AttentionKernel, why_unusable
-from dinov2_win.kernels.compilation import compile_with_own_cache, describe_failure
 from dinov2_win.kernels.packing import packed_layout
-from dinov2_win.models.architecture import Architecture
-from dinov2_win.models.vit import VisionTransformer
 from dinov2_win.system import card_speed, triton_windows
+from dinov2_win.system.compilation import describe_failure, fusible
 
 log = logging.getLogger(__name__)
 
@@ -63,12 +59,10 @@ def clearly_fastest(seconds: dict[str, float]) -> str:
 
 
 def choose_compile(config: ResolvedConfig, device: torch.device, dtype: torch.dtype) -> bool:
-    """Return whether to compile the blocks."""
+    """Return whether to compile."""
     wanted = config.train.compile
     if wanted is None:
-        # Each drop rate gives a block other shapes, for which it would be compiled anew.
-        blocks_are_alike = config.student.drop_path_uniform or not config.student.drop_path_rate
-        wanted = device.type == "cuda" and config.total_steps >= _STEPS_WORTH_COMPILING and blocks_are_alike
+        wanted = device.type == "cuda" and config.total_steps >= _STEPS_WORTH_COMPILING
     if not wanted:
         return False
     obstacle = why_no_compile(device, dtype)
@@ -78,21 +72,27 @@ def choose_compile(config: ResolvedConfig, device: torch.device, dtype: torch.dt
 
 
 def why_no_compile(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Compile and run one tiny block, and return what went wrong, if anything."""
+    """Compile a small function, check its values and gradients, and return what went wrong, if anything."""
     if device.type == "cuda" and importlib.util.find_spec("triton") is None:
         advice = triton_windows.advice() if sys.platform == "win32" else "Run: pip install triton"
         return f"Triton is not installed. {advice}"
-    model = VisionTransformer(Architecture(embed_dim=64, depth=1, num_heads=1, patch_size=4, image_size=8)).to(device)
-    optimize_for_training(model, device.type)
-    images = torch.randn(4, 3, 8, 8, device=device, dtype=dtype)
-    block = model.blocks[0]
     try:
-        block.forward = compile_with_own_cache(block.forward)
-        (tokens,) = model.encode([images], drop_rates=[0.5], rng=np.random.default_rng(0))
-        tokens.sum().backward()
+        fusible(_normalized_sine).try_out([torch.randn(8, 64, device=device, dtype=dtype, requires_grad=True)])
     except Exception as error:  # compilers fail in many ways
         return describe_failure(error)
     return None
+
+
+def choose_fp16_accumulation(config: Config, device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether the blocks' products keep their sums in fp16."""
+    is_possible = device.type == "cuda" and dtype == torch.float16
+    if config.train.fp16_accumulation and not is_possible:
+        _report_going_without("train.fp16_accumulation", "it needs a card that computes in fp16", was_asked_for=True)
+    return config.train.fp16_accumulation and is_possible
+
+
+def _normalized_sine(x: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.layer_norm(x, x.shape[1:]).sin()
 
 
 def _attention_seconds(kernel: AttentionKernel, config: Config, device: torch.device, dtype: torch.dtype) -> float:

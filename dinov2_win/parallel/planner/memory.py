@@ -125,7 +125,6 @@ class MemoryModel:
         """Return the size of what the student's backbone saves for backward."""
         work = self._work
         width = self._arch.embed_dim
-        folded_weights = width * (width + self._arch.hidden_dim) if self._arch.layerscale else 0
         values = 0.0
         for index in range(work.first_backward_block, self._arch.depth):
             attention_tokens = images * work.tokens * work.keep_rates[index]
@@ -136,10 +135,9 @@ class MemoryModel:
             elif index < work.frozen_blocks:
                 # Only a weight's gradient needs its layer's input, and only the first layer may have one.
                 values += attention_tokens * self._saved_by_attention()
-                values += mlp_tokens * (width + self._ffn_width) + folded_weights
+                values += mlp_tokens * (width + self._ffn_width)
             else:
                 values += attention_tokens * self._saved_by_attention() + mlp_tokens * self._saved_by_mlp()
-                values += folded_weights
         # A trained patch embedding saves the crops again, cut into patches.
         return (self._crops(images) if work.trains_patch_embedding else 0) + self._dtype.itemsize * values
 

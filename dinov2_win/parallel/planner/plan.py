@@ -30,6 +30,7 @@ class Plan:
     images_per_forward: int | None = None  # at most; by default, one micro-batch
     attention: str = "sdpa"
     compile: bool = False
+    fp16_accumulation: bool = False
     workers: int = 0
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 from dinov2_win.config import ResolvedConfig, flatten, with_values
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import CardsLeftOut, UserError
-from dinov2_win.parallel.planner.accelerators import choose_attention, choose_compile
+from dinov2_win.parallel.planner.accelerators import choose_attention, choose_compile, choose_fp16_accumulation
 from dinov2_win.parallel.planner.card_choice import CardChoice, LeftOpen
 from dinov2_win.parallel.planner.plan import Candidate, Plan
 from dinov2_win.parallel.planner.rates import measure_machine
@@ -43,9 +43,7 @@ class Planner:
         self._rates = Rates(min(self._machine.flops(self._precision)), self._machine.link_bytes_per_second)
         self._budget = self._machine.least_free_bytes
         self._attention = choose_attention(config, dist_ctx.device, self._dtype)
-        self._can_compile = choose_compile(config, dist_ctx.device, self._dtype)
-        if self._can_compile and self._attention == "packed":  # Compiled blocks run `sdpa` in its place.
-            self._attention = "sdpa"
+        self._compiles = choose_compile(config, dist_ctx.device, self._dtype)
         # All ranks must reach the same plan, even if their kernels differ. Any other than `packed` takes more memory.
         all_are_packed = set(dist_ctx.all_gather_object(self._attention)) == {"packed"}
         self._attention_to_plan_for = "packed" if all_are_packed else "sdpa"
@@ -75,7 +73,8 @@ class Planner:
             **chosen._asdict(),
             workers=self._dist_ctx.workers(config.train.num_workers),
             attention=self._attention,
-            compile=self._compiles(chosen),
+            compile=self._compiles,
+            fp16_accumulation=choose_fp16_accumulation(config, device, self._dtype),
         )
         self._announce(plan, search, chosen)
         return plan
@@ -98,12 +97,6 @@ class Planner:
                 "It would be better to leave out %s: as it is, %s. --gpus chooses the cards.", names, choice.harm()
             )
 
-    def _compiles(self, chosen: Candidate) -> bool:
-        """Stochastic depth keeps a random number of rows in a part of a micro-batch, and each would be compiled."""
-        train = self._config.train
-        rows_vary = self._config.student.drop_path_rate > 0 and chosen.images_per_forward < train.batch_size_per_gpu
-        return self._can_compile and (bool(train.compile) or not rows_vary)
-
     def _search(self, config: ResolvedConfig) -> CandidateSearch:
         dist_ctx = self._dist_ctx
         work = Workload(config, dist_ctx.size, self._method_record)
@@ -117,7 +110,7 @@ class Planner:
         log.info(
             "Using %s, %s, %d images at a time, %d of %d blocks recomputed, %s attention, compile %s, "
             "%d loader workers for each rank.",
-            plan.precision,
+            plan.precision + (" with fp16 sums" if plan.fp16_accumulation else ""),
             plan.strategy if dist_ctx.size > 1 else "one rank",
             search.work.passes(chosen.images_per_forward)[0],
             plan.recomputed_blocks,

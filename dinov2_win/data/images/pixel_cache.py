@@ -1,0 +1,66 @@
+"""Keeping the pixels of images that are costly to decode. What comes from the cache is what decoding would give."""
+
+import hashlib
+import os
+import struct
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import PIL
+
+from dinov2_win.config.schema import Data
+from dinov2_win.data.images.image_ref import ImageRef
+from dinov2_win.system.disk_cache import DiskCache, cache_named
+
+_VERSION = 1  # It must rise whenever decoding changes.
+_SHAPE = struct.Struct("<3I")
+# Decoding is costly if it takes several times as long as reading its result from a slow disk would.
+_COSTLY_SECONDS = 4e-3
+_COSTLY_SECONDS_PER_BYTE = 5e-9
+_SETTLED_SECONDS = 2  # Some drives note a file's time so coarsely that a change within it could go unnoticed.
+
+
+def pixel_cache(settings: Data) -> DiskCache | None:
+    """Return the cache of pixels, if the `settings` allow one."""
+    return cache_named("pixels", settings.cache_gb)
+
+
+def cached_pixels(
+    cache: DiskCache | None, refs: Sequence[ImageRef], recipe: object, make: Callable[[], np.ndarray]
+) -> np.ndarray:
+    """Return the uint8 [H, W, C] that `make` makes of the files of `refs`. The `recipe`'s repr must say how."""
+    key = content_key(refs, recipe) if cache and refs[0].pixels is None else None
+    if cache is None or key is None:
+        return make()
+    if stored := cache.get(key):
+        return np.frombuffer(stored, np.uint8, offset=_SHAPE.size).reshape(_SHAPE.unpack_from(stored))
+
+    started = time.perf_counter()
+    pixels = make()
+    if time.perf_counter() - started > _COSTLY_SECONDS + _COSTLY_SECONDS_PER_BYTE * pixels.nbytes:
+        cache.put(key, _SHAPE.pack(*pixels.shape) + pixels.tobytes())
+    return pixels
+
+
+def content_key(refs: Sequence[ImageRef], recipe: object = None, read_since: float | None = None) -> str | None:
+    """Return a hash that changes with the images and the `recipe`.
+
+    There is none if a file is gone, or has changed shortly before it is read, or since then.
+    """
+    now = time.time()
+    digest = hashlib.sha256(repr((_VERSION, PIL.__version__, recipe)).encode())
+    for ref in refs:
+        digest.update(repr(tuple(ref._replace(name="", container="", pixels=None))).encode())
+        if ref.pixels is not None:
+            digest.update(repr((ref.pixels.shape, ref.pixels.dtype)).encode() + ref.pixels.tobytes())
+        elif ref.path:
+            try:
+                status = os.stat(ref.path)
+            except OSError:
+                return None
+            if (read_since or now) - _SETTLED_SECONDS < status.st_mtime < now + _SETTLED_SECONDS:
+                return None
+            # A file that was copied over another may have kept its time of modification, but not the other time.
+            digest.update(repr((status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+    return digest.hexdigest()[:32]
