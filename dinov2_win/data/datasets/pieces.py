@@ -171,8 +171,8 @@ def _warn_of_slow_files(headers: list[Header]) -> None:
     slow = [header for header in headers if not header.has_windows]
     if sum(header.nbytes for header in slow) > WHOLE_IMAGES_KEPT_BYTES:
         log.warning(
-            "%d large images must be decoded whole for each of their tiles, which is slow. Tiled TIFF files, outside "
-            "any archive, are read in part.",
+            "%d large images must be decoded whole for each tile until that is cached, which is slow. Tiled TIFF "
+            "files, outside any archive, are read in part.",
             len(slow),
         )
 
