@@ -42,7 +42,7 @@ def main() -> None:
     args = parser.parse_args()
     cardsim = importlib.import_module("cardsim")
     if args.idle_workers:
-        features.make_views = make_nothing
+        features.make_views = make_nothing  # type: ignore[assignment]
 
     resources = features.Resources(torch.float16, workers=args.workers, caches_features=True)
     extractor = features.FeatureExtractor(DistContext(torch.device("cuda", 0)), read_weights(args.weights), resources)

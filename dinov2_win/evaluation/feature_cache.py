@@ -9,6 +9,7 @@ import hashlib
 import os
 import sqlite3
 import struct
+import time
 import zlib
 from collections.abc import Iterable, Iterator
 
@@ -41,10 +42,13 @@ class FeatureCache:
         with self._tolerating_failure():
             os.utime(self._path)
             with self._connection() as connection:
+                used = []
                 for row, key in enumerate(keys):
                     found = connection.execute("SELECT content FROM features WHERE key = ?", (key,)).fetchone()
                     if found and (unpacked := _unpack(key, found[0])):
                         values[row], digests[row] = unpacked
+                        used.append((time.time(), key))
+                connection.executemany("UPDATE uses SET time = ? WHERE key = ?", used)
 
     def store(self, keys: Keys, values: np.ndarray, digests: np.ndarray) -> None:
         """Keep these rows if there is room, except those of corrupt images, and those that nothing has written."""
@@ -54,9 +58,13 @@ class FeatureCache:
             disk_cache.make_private_folder(self._folder)
             needed = 2 * values.nbytes  # with the database's own overhead
             allowed = disk_cache.allowed_bytes(self._folder, self._limit) - needed
-            if rows and disk_cache.make_room(disk_cache.entries_in([self._folder]), allowed):
+            may_grow = disk_cache.make_room(disk_cache.entries_in([self._folder]), allowed)
+            if rows and (may_grow or self._path.exists()):
                 with self._connection() as connection:
-                    connection.executemany("INSERT OR REPLACE INTO features VALUES (?, ?)", rows)
+                    kept = rows if may_grow else rows[: _drop_oldest(connection, len(rows))]
+                    connection.executemany("INSERT OR REPLACE INTO features VALUES (?, ?)", kept)
+                    uses = [(key, time.time()) for key, _ in kept]
+                    connection.executemany("INSERT OR REPLACE INTO uses VALUES (?, ?)", uses)
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
@@ -64,6 +72,7 @@ class FeatureCache:
         with contextlib.closing(sqlite3.connect(self._path, _LOCK_SECONDS)) as connection, connection:
             connection.execute("PRAGMA synchronous = OFF")  # The checksums cover a power cut.
             connection.execute("CREATE TABLE IF NOT EXISTS features (key TEXT PRIMARY KEY, content BLOB)")
+            connection.execute("CREATE TABLE IF NOT EXISTS uses (key TEXT PRIMARY KEY, time REAL)")
             yield connection
 
     @contextlib.contextmanager
@@ -75,6 +84,15 @@ class FeatureCache:
         except sqlite3.DatabaseError:  # It is damaged, and starts anew.
             with contextlib.suppress(OSError):
                 self._path.unlink()
+
+
+def _drop_oldest(connection: sqlite3.Connection, count: int) -> int:
+    """Delete up to `count` rows that this process has not used, and return how many. New rows take their space."""
+    query = "SELECT key FROM uses WHERE time < ? ORDER BY time LIMIT ?"
+    keys = connection.execute(query, (disk_cache.STARTED, count)).fetchall()
+    connection.executemany("DELETE FROM features WHERE key = ?", keys)
+    connection.executemany("DELETE FROM uses WHERE key = ?", keys)
+    return len(keys)
 
 
 def _pack(key: str | None, values: np.ndarray, digest: int) -> bytes:

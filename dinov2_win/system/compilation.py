@@ -122,9 +122,16 @@ class Fusible(Generic[P, R]):
         if outputs := [own for own in results if own.requires_grad]:
             inputs = [own for own in _tensors_in(args) if own.requires_grad]
             results += torch.autograd.grad(outputs, inputs, [own.detach().sin() / 64 for own in outputs])
+        samples = [_sample_of(own) for own in results]
         if self._overwrites_first:
-            results.append(args[0])
-        return [own.detach().flatten()[:: own.numel() // _COMPARED_VALUES | 1].clone() for own in results]
+            samples.append(_sample_of(args[0]))
+            function(args[0].zero_(), *args[1:])  # Beside the earlier values, a small change could pass unseen.
+            samples.append(_sample_of(args[0]))
+        return samples
+
+
+def _sample_of(tensor: Tensor) -> Tensor:
+    return tensor.detach().flatten()[:: tensor.numel() // _COMPARED_VALUES | 1].clone()
 
 
 def fusible(function: Callable[P, R]) -> Fusible[P, R]:

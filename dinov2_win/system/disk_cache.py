@@ -22,7 +22,7 @@ _LEFT_FREE_BYTES = 2 << 30
 _CHECKSUM_BYTES = 4
 _SECONDS_BETWEEN_TRIES = 60  # of a part that is full
 
-_STARTED = time.time()
+STARTED = time.time()
 _full_until: dict[tuple[Path, int], float] = {}
 
 
@@ -78,10 +78,11 @@ class DiskCache:
             return False
         shards = [path.parent] if is_sharded else self.folder.iterdir()
         allowed = allowed_bytes(self.folder, self.limit) // (_SHARDS if is_sharded else 1)
-        has_room = size <= allowed and make_room(entries_in(shards), allowed - size)
-        if size <= allowed and not has_room:
+        fits = size <= allowed
+        has_shrunk = make_room(entries_in(shards), allowed - size if fits else allowed)  # The drive may have filled.
+        if not has_shrunk:
             _full_until[part] = time.monotonic() + _SECONDS_BETWEEN_TRIES
-        return has_room
+        return fits and has_shrunk
 
 
 def cache_named(name: str, gigabytes: float) -> DiskCache | None:
@@ -118,7 +119,7 @@ def make_room(entries: Iterable[Entry], allowed: int) -> bool:
     oldest_first = sorted(entries)
     total = sum(entry.size for entry in oldest_first)
     for entry in oldest_first:
-        if total <= allowed or entry.used >= _STARTED:
+        if total <= allowed or entry.used >= STARTED:
             break
         with contextlib.suppress(OSError):
             os.remove(entry.path)

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from dinov2_win.data.images import decoding, pixel_cache
 from dinov2_win.data.images.decoding import Decoding
-from dinov2_win.data.images.image_ref import ImageRef
+from dinov2_win.data.images.image_ref import ImageRef, Recent
 from dinov2_win.data.loading.loader import Loader
 from dinov2_win.data.manifest.reading import open_dataset
 from dinov2_win.data.transforms.boxes import random_box
@@ -186,3 +186,30 @@ def test_a_write_that_fails_leaves_nothing(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (cache.folder / "00").is_dir()
     assert not list(cache.folder.glob("*/*"))
+
+
+def test_a_drive_that_has_filled_gets_its_space_back(tmp_path, monkeypatch):
+    cache = DiskCache(tmp_path / "cache", limit=10**6)
+    cache.put(key(0), bytes(1000))
+    os.utime(next(cache.folder.glob("*/*")), (1e9, 1e9))
+    monkeypatch.setattr(disk_cache, "_LEFT_FREE_BYTES", shutil.disk_usage(tmp_path).free + 10**9)
+    cache.put(key(1), bytes(1000))
+    assert not list(cache.folder.glob("*/*"))
+
+
+def test_every_piece_of_a_costly_file_is_kept(tmp_path, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(pixel_cache, "_SETTLED_SECONDS", 0)
+    ref = ImageRef("a", str(write_large(tmp_path / "data") / "0.bmp"))
+    cache = DiskCache(tmp_path / "cache", limit=10**6)
+    whole_images = Recent(1)
+
+    def decode_whole():
+        clock[0] += 1
+        return np.zeros((8, 8, 3), np.uint8)
+
+    for tile in range(4):
+        pixel_cache.cached_pixels(cache, [ref], tile, lambda: whole_images.get("whole", decode_whole))
+    assert clock == [1]
+    assert len(list(cache.folder.glob("*/*"))) == 4

@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -12,10 +13,11 @@ from dinov2_win.config.schema import Data
 from dinov2_win.data.images import pixel_cache
 from dinov2_win.data.manifest.reading import open_dataset
 from dinov2_win.distributed.context import DistContext
+from dinov2_win.evaluation.feature_cache import FeatureCache
 from dinov2_win.evaluation.features import FeatureExtractor, Resources
 from dinov2_win.evaluation.frozen_model import FeatureKind
 from dinov2_win.storage.reading import read_weights
-from dinov2_win.system import files
+from dinov2_win.system import disk_cache, files
 
 
 @pytest.fixture
@@ -88,3 +90,18 @@ def test_ranks_share_what_is_known_and_divide_the_rest(finished_run, folder):
     (first, first_count), (second, second_count) = on_ranks(extract, 2, backbone, folder)
     torch.testing.assert_close((first, second), (expected, expected))
     assert (first_count, second_count) == (5, 3)
+
+
+def test_a_full_cache_trades_the_rows_of_earlier_commands_for_new_ones(finished_run, monkeypatch):
+    backbone = read_weights(str(finished_run))
+    values, digests = np.ones((4, 8), np.float32), np.ones(4, np.int64)
+    FeatureCache(backbone, None, Data()).store("abcd", values, digests)
+    monkeypatch.setattr(disk_cache, "STARTED", time.time() + 0.05)
+    time.sleep(0.1)
+
+    full = FeatureCache(backbone, None, Data(cache_gb=1e-6))
+    full.fill("a", values[:1], digests[:1])
+    full.store("efgh", values, digests)
+    found = np.zeros(8, np.int64)
+    full.fill("abcdefgh", np.zeros((8, 8), np.float32), found)
+    assert found.tolist() == [1, 0, 0, 0, 1, 1, 1, 0]

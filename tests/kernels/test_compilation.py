@@ -119,7 +119,7 @@ def test_a_trial_overwrites_nothing_and_is_repeated_after_an_overflow(graphs):
         for values in (torch.full((4,), torch.inf), x, x):
             add_one(values)
     assert x.tolist() == [2] * 4
-    assert len(calls) == 2
+    assert len(calls) == 2 * 2  # Each trial calls it on the values, and on zeros.
 
 
 @pytest.mark.parametrize(
@@ -152,3 +152,13 @@ def test_each_rank_compiles_into_its_own_cache(compile_caches, tmp_path):
     for rank in (0, 1, 1):
         separate_compile_caches(rank)
         assert compile_caches() == [tmp_path / "inductor" / f"rank{rank}", tmp_path / "triton" / f"rank{rank}"]
+
+
+def test_a_kernel_that_loses_a_small_sum_fails_its_trial():
+    def accumulate(total, change):
+        total += change
+
+    fusible_function = fusible_in_place(accumulate)
+    fusible_function._compiled = lambda total, change: None
+    with pytest.raises(compilation.WrongResults):
+        fusible_function.try_out([torch.ones(4, 4), torch.full((4, 4), 1e-5)])

@@ -6,6 +6,7 @@ import io
 import lzma
 import os
 import struct
+import time
 import zipfile
 import zlib
 from collections import OrderedDict
@@ -32,20 +33,28 @@ class Recent(Generic[T]):
     A file's frames and tiles are asked for one by one.
     """
 
+    seconds_saved = 0.0  # by all instances, each time that a value did not have to be made again
+
     def __init__(self, limit: int, size_of: Callable[[T], int] = lambda _: 1) -> None:
         self._limit = limit
         self._size_of = size_of
         self._values: OrderedDict[Hashable, T] = OrderedDict()
+        self._seconds: dict[Hashable, float] = {}
         self._size = 0
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         """Return the value of `key`, which is made if it has not been kept."""
-        if key not in self._values:
+        if key in self._values:
+            Recent.seconds_saved += self._seconds[key]
+        else:
+            started = time.perf_counter()
             self._values[key] = make()
+            self._seconds[key] = time.perf_counter() - started
             self._size += self._size_of(self._values[key])
         self._values.move_to_end(key)
         while self._size > self._limit and len(self._values) > 1:
-            _, oldest = self._values.popitem(last=False)
+            oldest_key, oldest = self._values.popitem(last=False)
+            del self._seconds[oldest_key]
             self._size -= self._size_of(oldest)
         return self._values[key]
 
@@ -131,9 +140,14 @@ def open_image_bytes(ref: ImageRef) -> Iterator[BinaryIO]:
 def file_key(ref: ImageRef) -> Hashable:
     """Return what tells an image's file, as it is now, from all others."""
     try:
-        return ref.path, ref.offset, ref.size, os.stat(ref.path).st_mtime_ns
+        return ref.path, ref.offset, ref.size, stamp_of(os.stat(ref.path))
     except OSError:  # Opening it then says why.
         return None
+
+
+def stamp_of(status: os.stat_result) -> tuple[int, int, int]:
+    """Return what changes with a file. One that was copied over another may have kept its time of modification."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _read_member(file: BinaryIO, ref: ImageRef) -> bytes:

@@ -10,7 +10,7 @@ import numpy as np
 import PIL
 
 from dinov2_win.config.schema import Data
-from dinov2_win.data.images.image_ref import ImageRef
+from dinov2_win.data.images.image_ref import ImageRef, Recent, stamp_of
 from dinov2_win.system.disk_cache import DiskCache, cache_named
 
 _VERSION = 1  # It must rise whenever decoding changes.
@@ -36,11 +36,16 @@ def cached_pixels(
     if stored := cache.get(key):
         return np.frombuffer(stored, np.uint8, offset=_SHAPE.size).reshape(_SHAPE.unpack_from(stored))
 
-    started = time.perf_counter()
+    started = _seconds_of_work()
     pixels = make()
-    if time.perf_counter() - started > _COSTLY_SECONDS + _COSTLY_SECONDS_PER_BYTE * pixels.nbytes:
+    if _seconds_of_work() - started > _COSTLY_SECONDS + _COSTLY_SECONDS_PER_BYTE * pixels.nbytes:
         cache.put(key, _SHAPE.pack(*pixels.shape) + pixels.tobytes())
     return pixels
+
+
+def _seconds_of_work() -> float:
+    """Return a clock that also counts what was spared: each tile of a PNG would, alone, cost the whole decoding."""
+    return time.perf_counter() + Recent.seconds_saved
 
 
 def content_key(refs: Sequence[ImageRef], recipe: object = None, read_since: float | None = None) -> str | None:
@@ -61,6 +66,5 @@ def content_key(refs: Sequence[ImageRef], recipe: object = None, read_since: flo
                 return None
             if (read_since or now) - _SETTLED_SECONDS < status.st_mtime < now + _SETTLED_SECONDS:
                 return None
-            # A file that was copied over another may have kept its time of modification, but not the other time.
-            digest.update(repr((status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+            digest.update(repr(stamp_of(status)).encode())
     return digest.hexdigest()[:32]

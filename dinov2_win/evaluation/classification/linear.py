@@ -107,6 +107,7 @@ class GridTraining:
             "data": train.images.fingerprint.listing,
             "content": str(train.images.fingerprint),
             "preprocessing": [preprocessing.image_size, preprocessing.crop_fraction],
+            "reduction": extractor.limits.reduce_to,
             "normalization": [list(preprocessing.mean), list(preprocessing.std), list(preprocessing.value_range or ())],
         }
 
