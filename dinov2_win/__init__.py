@@ -1,6 +1,6 @@
 """DINOv2 training for Windows, Linux, one GPU or many.
 
-The Python API is `dinov2_win.api`, and the two functions here, which import torch only when they are called.
+The Python API is `dinov2_win.api`, and the functions here, which import torch only when they are called.
 """
 
 from __future__ import annotations
@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import torch
 
+    from dinov2_win.inference.loaded_model import Model
     from dinov2_win.models.vit import VisionTransformer
 
 __version__ = "0.1.0"
-__all__ = ["init_distributed", "load_backbone"]
+__all__ = ["init_distributed", "load_backbone", "load_model"]
 
 
 def init_distributed(
@@ -47,3 +48,13 @@ def load_backbone(weights: str | os.PathLike[str]) -> VisionTransformer:
     model = backbone.build()
     model.preprocess = Preprocessor(backbone.preprocessing)
     return model
+
+
+def load_model(model: str | os.PathLike[str], device: str | torch.device | None = None) -> Model:
+    """Load the model that `fit` or `evaluate` has left in a folder, on a GPU if there is one.
+
+    `model.predict(images)` takes files, Pillow images or arrays, and returns a list of `Prediction`s.
+    """
+    from dinov2_win.inference.loaded_model import Model
+
+    return Model(model, device)

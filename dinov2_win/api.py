@@ -26,6 +26,7 @@ from dinov2_win.commands import request_class
 from dinov2_win.commands.spelling import from_keywords
 from dinov2_win.data.manifest.csv_file import from_cell
 from dinov2_win.errors import RunError, UserError
+from dinov2_win.inference.records import Prediction
 from dinov2_win.system import events, files, logs
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "embed",
     "evaluate",
     "export",
+    "fit",
     "predict",
     "train",
 ]
@@ -71,18 +73,6 @@ class Embeddings:
     patches: np.ndarray | None  # [images, rows, columns, D], if they were asked for
     positions: dict[str, np.ndarray]  # `x` and `y` for tiles, and `frame` for frames
     left_out: dict[str, str]  # why each file that has no row has none
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """What a model says of one image: its label and the probability of that, or else the file with its mask."""
-
-    file: str
-    label: str | None = None
-    probability: float | None = None
-    mask: Path | None = None
-    position: dict[str, int] | None = None  # of a tile or a frame
-    left_out: str | None = None  # why it has none of these
 
 
 def train(
@@ -135,6 +125,25 @@ def evaluate(
     return json.loads((output / "results.json").read_bytes()) | {"output_dir": str(output)}
 
 
+def fit(
+    data: Sources,
+    *,
+    output_dir: PathLike,
+    weights: PathLike | None = None,
+    task: Literal["classify", "multilabel", "regress", "segment", "anomaly"] | None = None,
+    train_backbone: bool = False,
+    overrides: Overrides = None,
+    **flags: object,
+) -> dict[str, Any]:
+    """Make a model. Return the content of results.json, with its folder as "output_dir". A paused one has only that."""
+    named = {"data": data, "weights": weights, "task": task, "train_backbone": train_backbone}
+    output = _run("fit", overrides, output_dir=output_dir, **named, **flags)
+    assert output is not None, "A model always has a folder."
+    results = output / "results.json"
+    is_paused = "stop_at" in flags and not results.exists()
+    return ({} if is_paused else json.loads(results.read_bytes())) | {"output_dir": str(output)}
+
+
 def embed(
     weights: PathLike,
     data: Images,
@@ -159,7 +168,7 @@ def embed(
 def predict(
     model: PathLike, data: Images, *, output: PathLike | None = None, overrides: Overrides = None, **flags: object
 ) -> list[Prediction]:
-    """Apply the model in an evaluation's folder. `output` is a CSV file to keep, or the folder that masks need."""
+    """Apply the model of `fit` or `evaluate`. `output` is a CSV file to keep, or the folder that masks need."""
     with files.scratch_folder() as scratch:
         target = Path(output or Path(scratch, "predictions.csv"))
         table = _run("predict", overrides, model=model, data=_as_files(data, scratch), output=target, **flags)
@@ -169,16 +178,17 @@ def predict(
 
 
 def export(
-    weights: PathLike,
-    format: Literal["hub", "timm", "hf", "onnx"],
-    output_dir: PathLike,
+    weights: PathLike | None = None,
+    format: Literal["hub", "timm", "hf", "onnx"] = "onnx",
+    output_dir: PathLike | None = None,
     *,
+    model: PathLike | None = None,
     overrides: Overrides = None,
     **flags: object,
 ) -> Path:
-    """Write a backbone for another library, and return its folder."""
-    _run("export", overrides, weights=weights, format=format, output_dir=output_dir, **flags)
-    return Path(output_dir)
+    """Write a backbone for another library, or a whole `model` as ONNX. Return its folder."""
+    _run("export", overrides, weights=weights, model=model, format=format, output_dir=output_dir, **flags)
+    return Path(output_dir or "")
 
 
 def _run(command: str, overrides: Overrides, **keywords: object) -> Path | None:
@@ -242,4 +252,4 @@ def _prediction(row: dict[str, str], output: Path) -> Prediction:
     position = {key: int(row[key]) for key in _POSITION_KEYS if key in row} or None
     if "mask" in row:
         return Prediction(file, mask=output / row["mask"], position=position)
-    return Prediction(file, from_cell(row["label"]), float(row["probability"]), position=position)
+    return Prediction.of(file, from_cell(row["label"]), row, position=position)

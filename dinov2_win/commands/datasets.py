@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from dinov2_win.commands.base import Configured
-from dinov2_win.config.flags import Form, flag
+from dinov2_win.config.flags import Form, dataset_flag, flag
 from dinov2_win.data.datasets.specs import locate, locate_masks
 from dinov2_win.data.listing.file_types import extension
 from dinov2_win.data.manifest.reading import read_manifest
 from dinov2_win.data.manifest.request import DataRequest
 from dinov2_win.data.manifest.tables.rows import SPREADSHEET_EXTENSIONS, TEXT_EXTENSIONS
+from dinov2_win.data.manifest.targets import TASKS
 from dinov2_win.system import logs
 
 _LARGEST_QUICK_TABLE = 1 << 20  # bytes, which take about a second to read
@@ -46,7 +47,13 @@ class ReadsData(Configured):
         setting="data.image_folder",
     )
     file_column: str | None = _column_flag("file", "a table's column of files (default: by the usual names)")
-    label_column: str | None = _column_flag("label", "its column of classes; or folders, or none")
+    label_column: str | None = flag(
+        None,
+        "its column of labels; or folders, or none. For tags in several columns, repeat it",
+        form=Form.SOURCES,
+        metavar="NAME",
+        setting="data.label_column",
+    )
     split_column: str | None = _column_flag(
         "split", "its column of train, val and test; or NAME=VALUE for val, or none"
     )
@@ -54,6 +61,24 @@ class ReadsData(Configured):
         "group", "its column of patients or scenes, which no split divides; or none"
     )
     mask_column: str | None = _column_flag("mask", "its column of masks, or none")
+
+
+def task_flag() -> Any:
+    """Return the option `--task`."""
+    about = "what is to be learned: one class, several, a number, masks, or what is not good (default: by the labels)"
+    return flag(None, about, choices=TASKS, setting="data.task")
+
+
+def good_class_flag() -> Any:
+    """Return the option `--good-class`."""
+    return flag(None, "for anomalies: the label of the good images", metavar="NAME", setting="data.good_class")
+
+
+def masks_flag() -> Any:
+    """Return the option `--masks`."""
+    return dataset_flag(
+        "", 'their masks, if those are not found: a folder, a JSON file, or a pattern such as "*_gt.png"'
+    )
 
 
 def check_data(request: DataRequest, reads_tables: bool = True) -> None:

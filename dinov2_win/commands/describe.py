@@ -4,13 +4,15 @@ import dataclasses
 import logging
 from dataclasses import dataclass
 
-from dinov2_win.commands.datasets import ReadsData
+from dinov2_win.commands.datasets import ReadsData, good_class_flag, masks_flag, task_flag
 from dinov2_win.config.flags import REQUIRED, dataset_flag, flag
 from dinov2_win.data.datasets.specs import check_output_is_not_a_source, is_bundled
 from dinov2_win.data.manifest.account import account_of, announce
 from dinov2_win.data.manifest.csv_file import MANIFEST, write_manifest
-from dinov2_win.data.manifest.reading import read_manifest
+from dinov2_win.data.manifest.manifest import Manifest
+from dinov2_win.data.manifest.reading import read_manifest, with_task
 from dinov2_win.data.manifest.request import DataRequest, Purpose
+from dinov2_win.data.manifest.targets import CLASSIFY
 from dinov2_win.errors import UserError
 from dinov2_win.system import files, outputs
 from dinov2_win.system.events import Finished
@@ -25,7 +27,9 @@ class DescribeRequest(ReadsData):
     name = "describe"
 
     data: str = dataset_flag(REQUIRED, "the images")
-    masks: str = dataset_flag("", 'their masks, if those are not found: a folder, or a pattern such as "*_gt.png"')
+    masks: str = masks_flag()
+    task: str | None = task_flag()
+    good_class: str | None = good_class_flag()
     output: str | None = flag(None, "write a row for each file; that table is valid --data", metavar="FILE.csv")
 
     def run(self) -> Finished:
@@ -39,7 +43,7 @@ class DescribeRequest(ReadsData):
 
         channels = config.student.in_chans
         request = DataRequest(self.data, config.data, Purpose.DESCRIPTION, channels, holds_out=True)
-        manifest = read_manifest(dataclasses.replace(request, masks=self.masks, output=path))
+        manifest = _read_for_any_task(dataclasses.replace(request, masks=self.masks, output=path))
         parts = {
             "Training data": (manifest.is_learned, "training"),
             "Validation data": (manifest.is_scored, manifest.scored_part),
@@ -56,3 +60,15 @@ class DescribeRequest(ReadsData):
             write_manifest(manifest, path)
         log.info("Wrote %s. Correct whatever is wrong in it, and give it as --data.", path)
         return Finished(files.plain(path))
+
+
+def _read_for_any_task(request: DataRequest) -> Manifest:
+    """Data that `fit` would ask about, or refuse for having one class, may still serve the other commands."""
+    try:
+        settled = with_task(request)
+    except UserError as error:
+        manifest = read_manifest(request)
+        log.info("For `fit`: %s", error)
+        return manifest
+    is_usual = settled.settings.task in ("", CLASSIFY) and not request.settings.task
+    return read_manifest(request if is_usual else settled)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from dinov2_win.commands.base import Configured, image_size_flag, output_dir_flag, weights_flag
 from dinov2_win.config.flags import REQUIRED, flag, whole_number
 from dinov2_win.errors import UserError
-from dinov2_win.storage.locate import locate_weights
+from dinov2_win.storage.evaluation_folder import locate_predictor
+from dinov2_win.storage.locate import EXAMPLE_FILE, locate_weights
 from dinov2_win.system import extras, files
 from dinov2_win.system.events import Finished
 
@@ -15,11 +16,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class ExportRequest(Configured):
-    """Write a backbone for the original's code (hub), timm, transformers or ONNX, with an example that loads it."""
+    """Write a whole model as ONNX, or a backbone for ONNX, timm, transformers or the original's code (hub)."""
 
     name = "export"
 
-    weights: str = weights_flag()
+    weights: str | None = weights_flag(None)
+    model: str | None = flag(
+        None, "in place of --weights: the --output-dir of `fit` or `evaluate`, with its head", metavar="DIR"
+    )
     layout: str = flag(REQUIRED, "the library that will load it", "--format", choices=("hub", "timm", "hf", "onnx"))
     output_dir: str = output_dir_flag(REQUIRED, "the folder to write to")
     image_size: int | None = image_size_flag(usual="the size that it was trained at")
@@ -33,10 +37,14 @@ class ExportRequest(Configured):
 
     def run(self) -> Finished:
         given = self.given()
+        if bool(self.weights) == bool(self.model):
+            raise UserError("Give either --model, for a whole model, or --weights, for a backbone.")
         if self.layout == "onnx":
             extras.require("ONNX", "onnx", "onnxscript", "onnxruntime")
         if self.block_chunks and self.layout != "hub":
             raise UserError("--block-chunks is for the original's code, and needs --format hub.")
+        if not self.weights:
+            return self._export_model()
         source = locate_weights(self.weights)
         folder = files.writable_folder(self.output_dir)
 
@@ -52,7 +60,22 @@ class ExportRequest(Configured):
         image_size = given.config.evaluation.image_size or usual_sizes.get(self.layout, backbone.trained_size)
         backbone = backbone.resized(image_size)
         writing.export(backbone, self.layout, folder, self.overwrite, self.block_chunks)
-        log.info("Exported for %d-pixel images. To load it, see %s.", image_size, folder / writing.EXAMPLE_FILE)
+        log.info("Exported for %d-pixel images. To load it, see %s.", image_size, folder / EXAMPLE_FILE)
         if self.layout == "hub":
             log.info("In the original's code:\n%s", writing.lines_for_the_original(backbone, self.block_chunks))
+        return Finished(files.plain(folder))
+
+    def _export_model(self) -> Finished:
+        if self.layout != "onnx":
+            raise UserError(f"Only --format onnx holds a head. For the backbone alone, give {self.model} as --weights.")
+        if self.image_size:
+            raise UserError("A model is exported at the size that it was fitted at. Leave out --image-size.")
+        source = locate_predictor(self.model or "")
+        folder = files.writable_folder(self.output_dir)
+
+        from dinov2_win.evaluation.stored_model import StoredModel
+        from dinov2_win.inference.onnx_model import export_model
+
+        export_model(StoredModel.load(source), folder, self.overwrite)
+        log.info("Exported the whole model. To use it without torch: python %s IMAGE...", folder / EXAMPLE_FILE)
         return Finished(files.plain(folder))

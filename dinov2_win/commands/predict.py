@@ -18,13 +18,13 @@ from dinov2_win.system.events import Finished
 
 @dataclass(frozen=True, kw_only=True)
 class PredictRequest(ReadsData, OnDevices):
-    """Label new images, or write their masks, with the model that `evaluate` has left in its folder."""
+    """Label new images, or write their masks, with the model that `fit` or `evaluate` has made."""
 
     name = "predict"
 
-    model: str = flag(REQUIRED, "an evaluation's --output-dir, or a predictor file from it", metavar="DIR")
+    model: str = flag(REQUIRED, "the --output-dir of `fit` or `evaluate`, or a predictor file from it", metavar="DIR")
     data: str = dataset_flag(REQUIRED, "the images, in all splits")
-    output: str = flag(REQUIRED, "the table of labels, or the folder for the masks", metavar="FILE.csv|DIR")
+    output: str = flag(REQUIRED, "the table of labels, or a folder for masks or heat maps", metavar="FILE.csv|DIR")
     batch_size: int | None = batch_size_flag()
 
     def run(self) -> Finished:

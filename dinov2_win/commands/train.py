@@ -90,7 +90,7 @@ class TrainRequest(OnMachines):
         config = request.config
         asked_folder = Path(config.train.output_dir or _default_folder(expanded.config, config))
         paused = None if self.no_resume else newest_state(files.full_path(asked_folder) / CHECKPOINTS)
-        options = self.launch_options(config, _most_ranks(config, paused, self.machines))
+        options = self.launch_options(config, most_ranks(config, paused, self.machines))
 
         if not (parse_spec(config.train.dataset_path).has_images or request.inherits_config):
             if self.data is not None or self.slurm:
@@ -110,7 +110,7 @@ class TrainRequest(OnMachines):
             return Finished(files.plain(folder))
         # Slurm repeats the command line of a job that it requeues, and --no-resume is meant to act only once.
         has_started_afresh = slurm.was_requeued() and not (folder / START_AFRESH).exists()
-        is_uninterrupted = _train(request, folder, options, resume=not self.no_resume or has_started_afresh)
+        is_uninterrupted = train_in_folder(request, folder, options, resume=not self.no_resume or has_started_afresh)
         return Finished(files.plain(folder), 0 if is_uninterrupted else INTERRUPTED)
 
     def _with_a_preset(self) -> Self:
@@ -153,7 +153,7 @@ class TrainRequest(OnMachines):
         )
 
 
-def _train(request: RunRequest, folder: Path, options: Launch, resume: bool) -> bool:
+def train_in_folder(request: RunRequest, folder: Path, options: Launch, resume: bool) -> bool:
     """Start or resume the run in `folder`, and wait for it. Return False if it was interrupted before its end."""
     config = with_values(request.config, {"train.output_dir": files.plain(folder)})
     request = dataclasses.replace(request, config=config)
@@ -229,7 +229,7 @@ def _superseded_keys(from_file: Settings, from_cli: Settings) -> set[str]:
     return superseded
 
 
-def _most_ranks(config: Config, paused: dict[str, Any] | None, nodes: int) -> int | None:
+def most_ranks(config: Config, paused: dict[str, Any] | None, nodes: int) -> int | None:
     """Return how many ranks on each machine a step has work for. Without a fixed global batch there is no limit."""
     if paused:  # A run keeps the batch that it began with.
         global_batch = paused["settings"]["settled"]["train.global_batch_size"]

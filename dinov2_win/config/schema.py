@@ -381,6 +381,13 @@ class Data:
     image_folder: str = setting("", "Where a table's files are, as with `--image-folder`.", on_resume=OnResume.LOCAL)
     file_column: str = setting("", "A table's column of files, as with `--file-column`.", on_resume=OnResume.FREE)
     label_column: str = setting("", "Its column of classes, `folders`, or `none`.", on_resume=OnResume.FREE)
+    task: str = setting(
+        "",
+        "What the labels are, as with `--task`. Empty means `auto` for `fit` and `describe`, and else classes.",
+        choices=("", "auto", "classify", "multilabel", "regress", "segment", "anomaly"),
+        on_resume=OnResume.FREE,
+    )
+    good_class: str = setting("", "The label of the good images, as with `--good-class`.", on_resume=OnResume.FREE)
     split_column: str = setting("", "Its column of splits, or `none` to ignore any splits.", on_resume=OnResume.FREE)
     group_column: str = setting(
         "", "Its column of patients or scenes, or `none` to join only identical files.", on_resume=OnResume.FREE
@@ -526,7 +533,9 @@ class Train:
         "scores, and `sinkhorn_knopp` spreads each batch evenly over the prototypes.",
         choices=("centering", "sinkhorn_knopp"),
     )
-    method: str = setting("auto", "What is learned: `dinov2`, or `distillation`, which `auto` is with `--teacher`.")
+    method: str = setting(
+        "auto", "What is learned: `dinov2`, `supervised`, or `distillation`, which `auto` is with `--teacher`."
+    )
     precision: str = setting(
         "auto",
         "The number format of the computation. The 16-bit ones are faster on a GPU and need less memory, and `fp16` "
@@ -631,6 +640,12 @@ class Evaluation:
         "The share of an image's short side that the central crop covers. `auto` is 0.875, or 1 for a model trained "
         "below 224 pixels.",
         bounds=NONZERO_FRACTION,
+        on_resume=OnResume.FREE,
+    )
+    squeeze: bool | None = setting(
+        None,
+        "Whether a whole image is squeezed into the square, in place of its central crop. `auto` follows the weights, "
+        "but `fit` squeezes unless `crop_fraction` is given.",
         on_resume=OnResume.FREE,
     )
     eval_period_iterations: int = setting(

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from dinov2_win.config.schema import Data
 from dinov2_win.data.datasets.dataset import Dataset
+from dinov2_win.data.images.image_ref import Recent
 from dinov2_win.data.images.pixel_cache import content_key
 from dinov2_win.data.loading.availability import map_patiently
 from dinov2_win.data.loading.corrupt_images import CorruptImageReport, Skipped, too_many
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 _BATCHES_BETWEEN_SYNCS = 16  # A rank that finished far ahead of the others would take them for hung.
 _BATCHES_AHEAD = 3  # that are queued on a card while the host deals with an earlier one
 _CACHED_FROM_IMAGES = 16  # Fewer are computed about as quickly as the weights are hashed.
+_RECENT_BYTES = 512 << 20
 _LOOKED_UP_BYTES = 128 << 20  # of features at a time
 
 
@@ -95,6 +97,9 @@ class FeatureExtractor:
         self.corrupt_images: dict[str, CorruptImageReport] = {}  # by the dataset's description
         self.strict = True  # whether to refuse features that are not finite
         self.model = FrozenModel(backbone, dist_ctx.device, self.resources.dtype)
+        self.recent_tokens: Recent[Tensor] = Recent(
+            _RECENT_BYTES, lambda tokens: tokens.nbytes
+        )  # of a segmenter's windows
         self._caches: dict[FeatureKind, FeatureCache] = {}
         self._known: dict[tuple[Dataset, FeatureKind], list[tuple[np.ndarray, Features]]] = defaultdict(list)
 

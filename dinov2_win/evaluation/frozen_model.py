@@ -28,6 +28,7 @@ class FeatureKind(enum.StrEnum):
 
     CLASS_TOKEN = "class_token"  # [D]
     PROBE = "probe"  # the class tokens of the last blocks, earliest first, and the last block's mean patch token
+    POOLED = "pooled"  # [2D]: the class token, and the mean patch token
     TOKENS = "tokens"  # [1 + patches, D]: the class token, and the patch tokens row by row
 
     def shape(self, arch: Architecture, image_size: int) -> tuple[int, ...]:
@@ -35,6 +36,7 @@ class FeatureKind(enum.StrEnum):
         return {
             FeatureKind.CLASS_TOKEN: (arch.embed_dim,),
             FeatureKind.PROBE: ((min(PROBE_BLOCKS, arch.depth) + 1) * arch.embed_dim,),
+            FeatureKind.POOLED: (2 * arch.embed_dim,),
             FeatureKind.TOKENS: (1 + (image_size // arch.patch_size) ** 2, arch.embed_dim),
         }[self]
 
@@ -47,7 +49,12 @@ class FeatureKind(enum.StrEnum):
         patches = layers[-1][:, model.first_patch :]
         if self is FeatureKind.TOKENS:
             return torch.cat([layers[-1][:, :1], patches], dim=1)
-        return torch.cat([*(tokens[:, 0] for tokens in layers), patches.mean(1)], dim=1)
+        return torch.cat([*(tokens[:, 0] for tokens in layers[:-1]), pooled(layers[-1], model.first_patch)], dim=1)
+
+
+def pooled(tokens: Tensor, first_patch: int) -> Tensor:
+    """Join the class token of each sequence [B, N, D] with its mean patch token."""
+    return torch.cat([tokens[:, 0], tokens[:, first_patch:].mean(1)], dim=1)
 
 
 class FrozenModel:

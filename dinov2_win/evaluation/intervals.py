@@ -81,26 +81,39 @@ def bootstrap_interval(
 ) -> Interval:
     """Return the percentile interval of a `statistic` of the sum of `rows` [images, ...], by drawing whole groups.
 
-    The statistic maps sums [resamples, ...] to percentages [resamples], from `lowest` to 100. The draws are seeded.
-    Resamples vary less than samples do, so the interval is widened as Student's is.
+    The statistic maps sums [resamples, ...] to percentages [resamples], from `lowest` to 100.
+    """
+    distinct, members = np.unique(groups, return_inverse=True)
+    sums = np.zeros((len(distinct), rows[0].size))
+    np.add.at(sums, members, rows.reshape(len(rows), -1))
+    return weighted_bootstrap_interval(
+        distinct, lambda drawn: statistic((drawn @ sums).reshape(-1, *rows.shape[1:])), lowest
+    )
+
+
+def weighted_bootstrap_interval(
+    groups: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray], lowest: float
+) -> Interval:
+    """Return the percentile interval of a `statistic` of how often each image is drawn, as [resamples, images].
+
+    The draws are seeded. Resamples vary less than samples do, so the interval is widened as Student's is. A resample
+    without a score, such as one without any anomaly, counts as the sample itself.
     """
     _, members = np.unique(groups, return_inverse=True)
     count = members.max() + 1
-    if count < _FEWEST_GROUPS:
+    estimate = statistic(np.ones((1, len(groups))))[0]
+    if count < _FEWEST_GROUPS or np.isnan(estimate):
         return Interval(lowest, 100.0)
-    sums = np.zeros((count, rows[0].size))
-    np.add.at(sums, members, rows.reshape(len(rows), -1))
 
     def of_draws(draws: np.ndarray, axis: int = -1) -> np.ndarray:
-        times_drawn = np.array([np.bincount(own, minlength=count) for own in np.atleast_2d(draws)])
-        return statistic((times_drawn @ sums).reshape(-1, *rows.shape[1:])).reshape(draws.shape[:-1])
+        times_drawn = np.array([np.bincount(own, minlength=count) for own in np.atleast_2d(draws)], float)
+        return np.nan_to_num(statistic(times_drawn[:, members]), nan=estimate).reshape(draws.shape[:-1])
 
     every_group = np.arange(count)
     rng = np.random.default_rng(0)
     result = scipy.stats.bootstrap(
         (every_group,), of_draws, n_resamples=_RESAMPLES, batch=100, method="percentile", rng=rng
     )
-    estimate = of_draws(every_group)
     widening = scipy.stats.t.ppf(0.975, count - 1) / _Z * math.sqrt(count / (count - 1))
     return Interval(
         *(estimate + widening * (np.array(result.confidence_interval) - estimate)).clip(lowest, 100).tolist()

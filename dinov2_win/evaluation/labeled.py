@@ -53,6 +53,13 @@ class LabeledDataset:
             log.warning("Leaving out %d images of %s that have no class.", unlabeled, dataset.description)
         return cls(dataset, classes, labels[:, None], metric)
 
+    @classmethod
+    def with_own_labels(cls, dataset: Dataset) -> "LabeledDataset":
+        """Take each distinct label of `dataset` for a class, however few there are."""
+        if not dataset.classes:
+            raise UserError(f"No image of {dataset.description} has a label.")
+        return cls.of(dataset, dataset.classes)
+
     @property
     def indices(self) -> np.ndarray:
         """The indices of the images that have a label."""
@@ -62,6 +69,11 @@ class LabeledDataset:
     def titles(self) -> list[str]:
         """What to show for each class."""
         return [self.images.class_titles.get(name, name) for name in self.classes]
+
+    def label_texts(self, indices: np.ndarray) -> list[str]:
+        """Return what to show for the first label of each of the images `indices`."""
+        titles = self.titles
+        return [titles[label] for label in self.labels[indices, 0].tolist()]
 
     def only(self, indices: np.ndarray) -> "LabeledDataset":
         """Return this with only the images `indices` labeled."""

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
@@ -27,6 +28,9 @@ class Outcome(ABC):
 
     key: ClassVar[str]  # of the score in results.json
     word: ClassVar[str]  # for it in a sentence
+    unit: ClassVar[float] = 1.0  # of a percent, in results.json
+    measure: ClassVar[str] = "accuracy"  # of a single class
+    counted: ClassVar[str] = "images"  # by the confusion matrix
 
     classes: list[str]
     indices: np.ndarray  # [images]: each one's index in the dataset
@@ -57,6 +61,21 @@ class Outcome(ABC):
     def restricted_to(self, rows: np.ndarray) -> Self:
         """Return the outcome of some of the images."""
 
+    @abstractmethod
+    def errors(self) -> np.ndarray:
+        """Return how wrong the model is on each image, which is 0 where it is right."""
+
+    @property
+    def has_score(self) -> bool:
+        """Whether these images allow one. Some scores need images of two kinds."""
+        return not math.isnan(self.score)
+
+    def summary(self) -> dict[str, Any]:
+        """Return the score and its interval, as results.json has them."""
+        if not self.has_score:
+            return {self.key: None, "interval": None}
+        return {self.key: self.unit * self.score, "interval": [self.unit * own for own in self.interval()]}
+
     def balanced(self) -> "Outcome | None":
         """Return this with every class counting alike, if that is another score."""
         return None
@@ -73,8 +92,7 @@ class Outcome(ABC):
     def as_results(self) -> dict[str, Any]:
         """Return the entries of results.json."""
         return {
-            self.key: self.score,
-            "interval": list(self.interval()),
+            **self.summary(),
             "images": len(self.indices),
             "groups": self.group_count,
             "per_class": {self.classes[label]: own.score for label, own in self.per_class().items()},
@@ -135,6 +153,10 @@ class Classification(Outcome):
             labels=self.labels[rows],
             ranking=self.ranking[rows],
         )
+
+    def errors(self) -> np.ndarray:
+        is_right = (self.ranking[:, :, None] == self.labels[:, None, :]).any(2)  # [images, guesses]
+        return np.where(is_right.any(1), is_right.argmax(1), is_right.shape[1]).astype(float)
 
     def side_score(self) -> str:
         if not self.has_top5:
@@ -200,6 +222,8 @@ class Segmentation(Outcome):
 
     key: ClassVar[str] = "miou"
     word: ClassVar[str] = "mIoU"
+    measure: ClassVar[str] = "IoU"
+    counted: ClassVar[str] = "pixels"
 
     counts: np.ndarray  # [images, 3, classes]: the pixels that are rightly taken for, are taken for, and are each class
     pixels: np.ndarray  # [true class, predicted class], over all images
@@ -227,6 +251,9 @@ class Segmentation(Outcome):
 
     def restricted_to(self, rows: np.ndarray) -> Self:
         return replace(self, indices=self.indices[rows], groups=self.groups[rows], counts=self.counts[rows])
+
+    def errors(self) -> np.ndarray:
+        return np.where(self.counts[:, 2].any(1), 100 - _mean_iou(self.counts), 0)
 
     def as_results(self) -> dict[str, Any]:
         return super().as_results() | {"pixel_accuracy": float(100 * self.pixels.trace() / max(self.pixels.sum(), 1))}
@@ -262,6 +289,11 @@ class Gain(NamedTuple):
     def is_within_noise(self) -> bool:
         """Return whether there may be no true difference."""
         return self.interval.low <= 0 <= self.interval.high
+
+    def as_results(self, outcome: Outcome) -> dict[str, Any]:
+        """Return the entries of results.json, for a gain in the score of `outcome`."""
+        interval = [outcome.unit * own for own in self.interval]
+        return {outcome.key: outcome.unit * self.points, "interval": interval, "within_noise": self.is_within_noise}
 
     def __str__(self) -> str:
         figures = f"{self.points:+.2f} points (95% interval {self.interval.low:+.1f} to {self.interval.high:+.1f})"

@@ -5,6 +5,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Collection
+from typing import TypeVar
 
 import torch
 
@@ -25,6 +26,8 @@ from dinov2_win.system import explanations, hardware
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 def load_for_eval(weights: str, given: Given) -> BackboneWeights:
     """Read `weights`, `with_image_settings`."""
@@ -43,18 +46,22 @@ def with_image_settings(backbone: BackboneWeights, config: Config) -> BackboneWe
 
     check_channel_settings(config, backbone.arch.in_chans)
     check_normalization_scale(config)
-    return dataclasses.replace(backbone, preprocessing=backbone.preprocessing.with_settings(config.data))
+    preprocessing = backbone.preprocessing.with_settings(config.data)
+    squeezes = config.evaluation.squeeze
+    if squeezes is None:
+        squeezes = preprocessing.squeezes and not config.evaluation.crop_fraction
+    return dataclasses.replace(backbone, preprocessing=dataclasses.replace(preprocessing, squeezes=squeezes))
 
 
-def within_free_memory(entry: Callable[..., None]) -> Callable[..., None]:
+def within_free_memory(entry: Callable[..., T]) -> Callable[..., T]:
     """Hold a rank's work to the video memory that is free, as training does, and explain it if that is too little."""
 
     @functools.wraps(entry)
-    def limited(dist_ctx: DistContext, *arguments: object) -> None:
+    def limited(dist_ctx: DistContext, *arguments: object) -> T:
         budget = hardware.free_memory(dist_ctx.device, dist_ctx.device_ranks, dist_ctx.local_size)
         hardware.cap_allocator(dist_ctx.device, budget)
         try:
-            entry(dist_ctx, *arguments)
+            return entry(dist_ctx, *arguments)
         except (torch.OutOfMemoryError, RunError) as error:  # `failing_together` passes on only an error's text.
             if not explanations.is_out_of_memory(str(error)):
                 raise
@@ -132,4 +139,5 @@ def at_size_of(backbone: BackboneWeights, baseline: BackboneWeights) -> Backbone
             f"Both models must see one size, and {size} pixels are no whole number of the baseline's patches. Pass "
             f"--image-size {max(round(size / common), 1) * common}."
         )
-    return baseline.with_eval_size(size, backbone.preprocessing.crop_fraction)
+    view = dataclasses.replace(baseline.preprocessing, squeezes=backbone.preprocessing.squeezes)
+    return dataclasses.replace(baseline, preprocessing=view).with_eval_size(size, backbone.preprocessing.crop_fraction)

@@ -1,23 +1,27 @@
 """A task is images to learn from and images to be scored on. A probe fits a head to it, and the task scores that."""
 
+import functools
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
+from torch import Tensor
 
 from dinov2_win.config.schema import Data
 from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.datasets.masked import MaskedDataset
 from dinov2_win.data.images.label_masks import Legend
-from dinov2_win.data.images.legends import read_legend
 from dinov2_win.data.manifest.layout import Split
 from dinov2_win.data.manifest.manifest import Manifest, Role
 from dinov2_win.data.manifest.masked_images import MaskedImages
+from dinov2_win.data.manifest.targets import CLASSIFY, SEGMENT
 from dinov2_win.errors import UserError
-from dinov2_win.evaluation.classification.predictors import Predictor, Ranking, rank_in_turns
+from dinov2_win.evaluation.answers import Answers
+from dinov2_win.evaluation.classification.predictors import Predictor, rank_in_turns
 from dinov2_win.evaluation.features import FeatureExtractor
 from dinov2_win.evaluation.frozen_model import FeatureKind
 from dinov2_win.evaluation.labeled import LabeledDataset, LabeledFeatures, label_scored_data
@@ -39,7 +43,9 @@ class Scored:
     """How a head has done on some images, and what it has said of them."""
 
     outcome: Outcome
-    ranking: Ranking | None = None  # of a classifier
+    answers: Answers | None = None  # of a head for whole images
+    truth: Sequence[str] = ()  # the labels that it should have given
+    patch_scores: Tensor | None = None  # an anomaly detector's
     masks: dict[int, bytes] = field(default_factory=dict)  # a segmenter's, as PNG files, by index; on the main rank
 
 
@@ -74,10 +80,26 @@ class Task(ABC, Generic[PartT]):
 
     def run(self, probe: Probe, extractor: FeatureExtractor, folder: Path, keeps_masks: bool = False) -> Findings:
         """Fit the probe's head on a backbone's features, and score it."""
-        fitted = probe.fit(self, extractor, folder)
+        return self.assess(probe.fit(self, extractor, folder), extractor, keeps_masks)
+
+    def assess(self, fitted: Fitted, extractor: FeatureExtractor, keeps_masks: bool = False) -> Findings:
+        """Score a head on all images that are held out."""
         val = self.score(fitted.head, extractor, self.val, keeps_masks)
         tests = {name: self.score(fitted.head, extractor, part).outcome for name, part in self.tests.items()}
         return Findings(extractor, fitted, val, tests)
+
+    def learning_curve(self, findings: Findings) -> list[tuple[int, Outcome]]:
+        """Return the outcome for each number of training images that the probe has tried, the fewest first."""
+        if not findings.outcome.has_score:
+            return []
+        curve: list[tuple[int, Outcome]] = [
+            (count, self.score(head, findings.extractor, self.val).outcome) for count, head in findings.fitted.smaller
+        ]
+        return [*curve, (len(self.train.indices), findings.outcome)]
+
+    def finished_head(self, head: Any, scored: Scored) -> Any:
+        """Return the head to be stored, which may know how well it has done."""
+        return head
 
     @abstractmethod
     def score(self, head: Any, extractor: FeatureExtractor, part: PartT, keeps_masks: bool = False) -> Scored:
@@ -101,18 +123,7 @@ class ClassificationTask(Task[LabeledDataset]):
     @classmethod
     def open(cls, manifest: Manifest, sets: ScoredSets, settings: Data, channels: int) -> "ClassificationTask":
         """Return the task that a manifest holds."""
-
-        def images(which: np.ndarray, part: str) -> Dataset:
-            if not which.any():
-                raise UserError(f"No {part} image of {manifest.files.description} is left. `describe` shows why.")
-            dataset = manifest.images(np.flatnonzero(which), settings, channels, part, is_scored=True)
-            if dataset.blank_tiles:
-                log.warning(
-                    "Leaving out %d blank or no-data tiles of %s. data.min_tile_contrast=0 keeps the blank ones.",
-                    dataset.blank_tiles,
-                    dataset.description,
-                )
-            return dataset
+        images = functools.partial(_images_of, manifest, settings, channels)
 
         def labeled(data: ScoredData, which: np.ndarray, part: str) -> LabeledDataset:
             return label_scored_data(images(which, part), data, train.classes, sets.real_labels)
@@ -132,10 +143,12 @@ class ClassificationTask(Task[LabeledDataset]):
         (ranking,) = rank_in_turns(
             dist_ctx, own.features, lambda features: [head.rank(features, dist_ctx.device, part.class_subset)]
         )
-        return Scored(own.outcome(ranking.classes), ranking)
+        return Scored(
+            own.outcome(ranking.classes), ranking.as_answers(part.titles), part.label_texts(own.features.indices)
+        )
 
     def for_predicting(self) -> dict[str, Any]:
-        return {"classes": self.train.titles}
+        return {"classes": self.train.titles, "task": CLASSIFY}
 
     def neighbors(self, findings: Findings) -> tuple[LabeledFeatures, LabeledFeatures]:
         extractor = findings.extractor
@@ -165,8 +178,7 @@ class SegmentationTask(Task[MaskedDataset]):
                 "All training masks are empty, so no defect can be learned. To learn from some of the other images, "
                 "pass --split-column none."
             )
-        masks = (mask for part in (train, val, *tests.values()) for mask in part.whole_masks())
-        return cls(train, val, read_legend(masks, settings), tests=tests)
+        return cls(train, val, masked.legend([train, val, *tests.values()]), tests=tests)
 
     def score(
         self, head: Segmenter, extractor: FeatureExtractor, part: MaskedDataset, keeps_masks: bool = False
@@ -175,7 +187,30 @@ class SegmentationTask(Task[MaskedDataset]):
         return Scored(outcome, masks=masks)
 
     def for_predicting(self) -> dict[str, Any]:
-        return {"classes": self.legend.names, "legend": self.legend}
+        return {"classes": self.legend.names, "legend": self.legend, "task": SEGMENT}
+
+
+def open_parts(
+    manifest: Manifest, sets: ScoredSets, settings: Data, channels: int, label: Callable[[Dataset], LabeledDataset]
+) -> tuple[LabeledDataset, LabeledDataset, dict[str, LabeledDataset]]:
+    """Return the training images, the validation images and any test sets, each as `label` labels it."""
+    images = functools.partial(_images_of, manifest, settings, channels)
+    train = label(images(manifest.is_learned, "training"))
+    val = label(images(manifest.is_scored, manifest.scored_part))
+    return train, val, {data.spec: label(images(which, "test")) for data, which in _test_sets(manifest, sets)}
+
+
+def _images_of(manifest: Manifest, settings: Data, channels: int, which: np.ndarray, part: str) -> Dataset:
+    if not which.any():
+        raise UserError(f"No {part} image of {manifest.files.description} is left. `describe` shows why.")
+    dataset = manifest.images(np.flatnonzero(which), settings, channels, part, is_scored=True)
+    if dataset.blank_tiles:
+        log.warning(
+            "Leaving out %d blank or no-data tiles of %s. data.min_tile_contrast=0 keeps the blank ones.",
+            dataset.blank_tiles,
+            dataset.description,
+        )
+    return dataset
 
 
 def _test_sets(manifest: Manifest, sets: ScoredSets) -> list[tuple[ScoredData, np.ndarray]]:

@@ -10,8 +10,7 @@ import numpy as np
 
 from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.manifest.csv_file import as_cell, path_as_cell
-from dinov2_win.evaluation.classification.predictors import Ranking
-from dinov2_win.evaluation.scores import NO_PREDICTION
+from dinov2_win.evaluation.answers import Answers
 from dinov2_win.system import files, waiting
 
 
@@ -54,20 +53,16 @@ def write_predictions(
     path: Path,
     dataset: Dataset,
     indices: np.ndarray,
-    ranking: Ranking,
-    classes: Sequence[str],
-    true_labels: np.ndarray | None = None,
+    answers: Answers,
+    truth: Sequence[str] = (),
     left_out: Sequence[tuple[str, str]] = (),
 ) -> None:
-    """Write each image's likeliest class and its probability, and where it is known, its true class."""
-    names = {label: as_cell(name) for label, name in enumerate(classes)}
-    names[NO_PREDICTION] = ""
-    labels = ranking.classes[:, 0].tolist()
-    probabilities = ranking.probabilities.tolist()
+    """Write each image's label with its figures, and where it is known, its true label."""
+    columns = [column.tolist() for column in answers.columns.values()]
 
     def cells_of(row: int) -> list[str]:
-        truth = [] if true_labels is None else [names[true_labels[row]]]
-        return [names[labels[row]], f"{probabilities[row]:.6f}", *truth]
+        figures = [f"{column[row]:.6f}" for column in columns]
+        return [as_cell(answers.labels[row]), *figures, *map(as_cell, truth[row : row + 1])]
 
-    header = ["label", "probability"] if true_labels is None else ["label", "probability", "true_label"]
+    header = ["label", *answers.columns, *(["true_label"] if truth else [])]
     write_csv(path, dataset, indices, header, cells_of, left_out)

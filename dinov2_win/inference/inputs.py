@@ -1,5 +1,6 @@
 """The images of a command that takes them all, such as `embed`, and the account of those that it leaves out."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,9 +17,10 @@ from dinov2_win.data.manifest.request import DataRequest
 class Inputs:
     """Opens every image of `data`, and says what it has found. The command writes to `output`."""
 
-    def __init__(self, data: str, settings: Data, channels: int, output: Path) -> None:
+    def __init__(self, data: str, settings: Data, channels: int, output: Path, cuts_tiles: bool = True) -> None:
         self._manifest = read_manifest(DataRequest(data, settings, channels=channels, output=output, plain_names=True))
         self._rows = np.flatnonzero(self._manifest.is_used)
+        settings = settings if cuts_tiles else dataclasses.replace(settings, tile_size=0)
         self.images = self._manifest.images(self._rows, settings, channels)
         self.account = account_of(self._manifest, {"Images": self.images}, channels)
         announce(self.account)

@@ -9,6 +9,7 @@ from dinov2_win.system.outputs import Kind
 PREDICTIONS_FILE = "predictions.csv"  # in a folder of predictions
 
 _FIRST_COLUMNS = rb"\xef\xbb\xbffile,(frame,)?(x,y,)?"
+_ANSWERS = rb'(label,(probability(,"?p\(.*\)"?)?|typical_error|anomaly_score)|mask)(,left_out)?'
 _LONGEST_HEADER = 1 << 20
 _ALWAYS_EMBEDDED = {"features.npy", "files.npy", "version.npy"}
 _SOMETIMES_EMBEDDED = {"patches.npy", "frame.npy", "x.npy", "y.npy", "account.npy", "left_out.npy"}
@@ -30,5 +31,5 @@ def _holds_features(path: Path) -> bool:
 
 
 FEATURES = Kind("a file of features", _holds_features)
-PREDICTIONS = Kind("a table of predictions", lambda path: _has_columns(path, rb"(label,probability|mask)(,left_out)?"))
+PREDICTIONS = Kind("a table of predictions", lambda path: _has_columns(path, _ANSWERS))
 LEFT_OUT = Kind("a table of files that were left out", lambda path: _has_columns(path, rb"left_out"))

@@ -29,11 +29,11 @@ class Linear(nn.Linear):
 
 
 class Conv2d(nn.Conv2d):
-    """An unpadded convolution that computes in its input's dtype."""
+    """A convolution that computes in its input's dtype."""
 
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.to(x.dtype)
-        return F.conv2d(x, self.weight.to(x.dtype), bias, self.stride)
+        return F.conv2d(x, self.weight.to(x.dtype), bias, self.stride, self.padding)
 
 
 class LayerNorm(nn.LayerNorm):

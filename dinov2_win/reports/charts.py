@@ -46,7 +46,7 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class LineChart:
-    """A metric over the steps of a run. Positions are in SVG pixels, in which y grows downward."""
+    """A metric over a run's steps, or another count. Positions are in SVG pixels, in which y grows downward."""
 
     # The size of the picture, and the edges of the plot within it.
     width: ClassVar[int] = 340
@@ -62,9 +62,10 @@ class LineChart:
     x_ticks: list[Tick]
     y_ticks: list[Tick]
     latest_value: float
+    x_title: str
 
     @classmethod
-    def of(cls, title: str, series: Sequence[Sequence[float]]) -> "LineChart":
+    def of(cls, title: str, series: Sequence[Sequence[float]], x_title: str = "step") -> "LineChart":
         """Lay out (step, value) or (step, value, low, high). In a long series, neighboring entries are averaged."""
         groups = np.array_split(np.array(series), min(len(series), _MAX_POINTS))
         table = np.array([group.mean(0) for group in groups]).T
@@ -73,4 +74,4 @@ class LineChart:
         x = x_axis.place(table[0]).tolist()
         y, *edges = y_axis.place(table[1:]).tolist()
         band = [*zip(x, edges[0]), *reversed(list(zip(x, edges[1])))] if edges else []
-        return cls(title, list(zip(x, y)), band, x_axis.ticks(), y_axis.ticks(), latest_value=series[-1][1])
+        return cls(title, list(zip(x, y)), band, x_axis.ticks(), y_axis.ticks(), series[-1][1], x_title)

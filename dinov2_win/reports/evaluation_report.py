@@ -24,45 +24,50 @@ _MASK_PICTURE_SIDE = 280
 _IGNORED_GRAY = 200
 
 
-def build_page(
-    title: str,
-    verdict: list[str],
-    facts: dict[str, list[str]],
-    val: Dataset,
-    findings: Findings,
-    baseline: Findings | None,
-    neighbors: Sequence[tuple[LabeledFeatures, LabeledFeatures] | None],
+def scores_page(
+    title: str, verdict: list[str], facts: dict[str, list[str]], findings: Findings, baseline: Findings | None
 ) -> Page:
-    """Return the report on `findings`, beside those on any baseline. `neighbors` has the baseline's first."""
+    """Return the report on `findings`, beside those on any baseline."""
     page = Page(title, verdict, facts, models=("Baseline", "This model"))
-    page.classes = [ClassTables.of(findings.outcome, baseline.outcome if baseline else None)]
+    if findings.outcome.per_class():
+        page.classes = [ClassTables.of(findings.outcome, baseline.outcome if baseline else None)]
+    return page
+
+
+def add_features(
+    page: Page,
+    val: Dataset,
+    compared: tuple[Findings | None, Findings],
+    neighbors: Sequence[tuple[LabeledFeatures, LabeledFeatures] | None],
+) -> None:
+    """Add pictures of the features of any baseline, and of the model."""
     pca_pictures = {}
     components = None
-    for caption, own, features in zip(page.models, (baseline, findings), neighbors, strict=True):
+    for caption, own, features in zip(page.models, compared, neighbors, strict=True):
         if own is None:
             continue
         extractor = own.extractor
-        if drawn := feature_maps.pca_picture(extractor, val, findings.outcome.indices, components):
+        if drawn := feature_maps.pca_picture(extractor, val, compared[1].outcome.indices, components):
             picture, components = drawn
             pca_pictures[caption] = as_text(picture)
         if features:
             bank, queries = map(Shown.of, features)
             page.neighbors[caption] = samples.neighbor_rows(bank, queries, extractor.decoding)
     page.pictures[feature_maps.PCA_HEADING] = pca_pictures
-    return page
 
 
-def mask_picture(val: MaskedDataset, legend: Legend, models: list[Findings]) -> Image.Image:
-    """Draw a row for each of a few images: itself, its true mask, and the mask that each of `models` predicts."""
+def mask_picture(
+    val: MaskedDataset, legend: Legend, models: list[Findings], indices: Sequence[int] = ()
+) -> Image.Image:
+    """Draw a row for each of `indices`, or of a few images: itself, its true mask, and that of each of `models`."""
     extractor = models[0].extractor
     max_pixels = extractor.limits.max_pixels
     colors = np.full((IGNORED + 1, 3), _IGNORED_GRAY, np.uint8)
     colors[: len(legend.names)] = legend.colors()
-    indices = sorted(set.intersection(*(set(own.val.masks) for own in models)))
+    scored = sorted(set.intersection(*(set(own.val.masks) for own in models)))
 
     rows = []
-    for position in samples.evenly_spaced(len(indices), _MASK_EXAMPLES):
-        index = indices[position]
+    for index in indices or [scored[position] for position in samples.evenly_spaced(len(scored), _MASK_EXAMPLES)]:
         with contextlib.suppress(UnreadableImage):
             pixels = decode(val.images.ref(index), extractor.decoding)
             truth = read_labels(val.mask(index), legend, pixels.shape[:2], max_pixels)

@@ -10,9 +10,9 @@ import torch
 
 from dinov2_win import __version__
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.evaluation.scores import Outcome, Segmentation
+from dinov2_win.evaluation.scores import Outcome
 from dinov2_win.reports.charts import LineChart
-from dinov2_win.reports.samples import NeighborRow
+from dinov2_win.reports.samples import NeighborRow, Thumbnail
 from dinov2_win.system import files, hardware
 
 _TEMPLATES = jinja2.Environment(
@@ -57,9 +57,8 @@ class ClassTables(NamedTuple):
             for label in sorted(lowest_first[:_MOST_ROWS])
         ]
         confused = sorted(lowest_first[:_MOST_CONFUSED])
-        measure, things = ("IoU", "pixels") if isinstance(outcome, Segmentation) else ("accuracy", "images")
         names = [outcome.classes[label] for label in confused]
-        return cls(measure, things, len(scores), rows, names, outcome.confusion(confused).tolist())
+        return cls(outcome.measure, outcome.counted, len(scores), rows, names, outcome.confusion(confused).tolist())
 
 
 @dataclass
@@ -71,6 +70,8 @@ class Page:
     facts: dict[str, list[str]]  # lines on the dataset and the hardware, by their headings
     models: tuple[str, str] = ("Before", "After")
     charts: list[LineChart] = field(default_factory=list)
+    curve: LineChart | None = None  # the score against the number of labels
+    galleries: dict[str, list[Thumbnail]] = field(default_factory=dict)  # by their headings
     classes: list[ClassTables] = field(default_factory=list)
     neighbors: dict[str, list[NeighborRow]] = field(default_factory=dict)
     pictures: dict[str, dict[str, str]] = field(default_factory=dict)  # by the heading of their section

@@ -19,6 +19,7 @@ from dinov2_win.storage.migrations import WEIGHTS_VERSION
 METADATA_KEY = "dinov2_win"
 RUN_ID = "run_id"  # the note that all weights of one training run share
 INHERITED = "settings"  # the note with the settings that a run passes on
+ORIGIN = "origin"  # the note with the name of the released model that they come from
 TRAINED_SIZE = "trained_size"  # the note on the side of the training crops, if the position embedding covers another
 
 Tensors = dict[str, Tensor]

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 VERSION = 2
 LATEST_FILE = "results.json"
 PREDICTORS = "predictor_*.safetensors"
+FINE_TUNING = "fine_tuning"  # the folder of the run of `fit --train-backbone`
 PROBE_STATE_FILE = "linear_classifiers.safetensors"
 
 
@@ -115,7 +116,7 @@ def locate_predictor(name: str) -> Path:
     if path.is_file():
         return path
     if not path.is_dir():
-        raise UserError(f"There is no evaluation at {name}. Give the --output-dir of `evaluate`.")
+        raise UserError(f"There is no model at {name}. Give the --output-dir of `fit` or of `evaluate`.")
     predictors = {file.name: file for file in path.glob(PREDICTORS)}
     try:
         latest = json.loads((path / LATEST_FILE).read_bytes())["predictor"]
@@ -127,7 +128,7 @@ def locate_predictor(name: str) -> Path:
         return next(iter(predictors.values()))
     if predictors:
         raise UserError(f"{name} lacks its latest model. Give one of these files: {', '.join(sorted(predictors))}.")
-    raise UserError(f"{name} holds no model to predict with. `evaluate` writes one to its --output-dir: run it first.")
+    raise UserError(f"{name} holds no model to predict with. `fit` and `evaluate` write one to their --output-dir.")
 
 
 def _is_same(first: Path, second: Path) -> bool:

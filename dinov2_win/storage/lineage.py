@@ -13,12 +13,15 @@ from dinov2_win.data.manifest.reading import read_manifest
 from dinov2_win.data.manifest.request import DataRequest
 from dinov2_win.errors import UserError
 from dinov2_win.storage import checkpoints, migrations
-from dinov2_win.storage.backbone import INHERITED, RUN_ID, BackboneWeights
-from dinov2_win.storage.locate import locate_weights
+from dinov2_win.storage.backbone import INHERITED, ORIGIN, RUN_ID, BackboneWeights
+from dinov2_win.storage.evaluation_folder import FINE_TUNING
+from dinov2_win.storage.locate import is_released, locate_weights
+from dinov2_win.storage.reading import read_weights
 from dinov2_win.system import logs
 
 log = logging.getLogger(__name__)
 
+_LONGEST_LINEAGE = 10  # runs, each from the one before
 _DEEPEST_WEIGHTS = 3  # folders below their run's, as in `eval/training_7/teacher_checkpoint.pth`
 
 
@@ -52,9 +55,28 @@ def seen_by(models: Mapping[str, BackboneWeights], warns: bool = True) -> np.nda
     return np.unique(np.concatenate(parts))
 
 
+def origin_of(name: str, backbone: BackboneWeights) -> str | None:
+    """Return the released model that the weights `name` were adapted from, if that is known."""
+    origin = backbone.notes.get(ORIGIN)
+    for _ in range(_LONGEST_LINEAGE):
+        run = None if origin else _find_run(name, backbone)
+        if not run or not run.state:
+            break
+        name = run.state["settings"]["settled"]["student.pretrained_weights"]
+        if not name or is_released(name):
+            return name or None
+        try:
+            backbone = read_weights(name)
+        except UserError:
+            break
+        origin = backbone.notes.get(ORIGIN)
+    return origin
+
+
 def _find_run(name: str, backbone: BackboneWeights) -> _Run | None:
     run_id = backbone.notes.get(RUN_ID)
-    for folder in locate_weights(name).parents[:_DEEPEST_WEIGHTS]:
+    path = locate_weights(name)
+    for folder in [*path.parents[:_DEEPEST_WEIGHTS], *([path.with_name(FINE_TUNING)] if run_id else [])]:
         state = checkpoints.newest_state(folder / "checkpoints")
         if state and "settings" in state and run_id in (None, state["settings"].get("run_id")):
             return _Run(folder, state)

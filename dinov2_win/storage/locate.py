@@ -63,6 +63,11 @@ def locate_weights(name: str) -> Path:
     )
 
 
+def is_released(name: str) -> bool:
+    """Return whether `name` is that of a released model, or of its repository."""
+    return name in RELEASED_MODELS or name in RELEASED_MODELS.values()
+
+
 def weights_files(folder: Path) -> list[Path]:
     """List the files in `folder` that could each stand for it. A run's teacher comes first."""
     # A repository that has several of these holds the same model more than once.

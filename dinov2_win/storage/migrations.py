@@ -3,7 +3,8 @@
 In version 2:
 - a checkpoint has every setting as it was resolved, its scores have groups, and its run has a `RunMemory`;
 - weights say how deep images were stretched, and which settings they pass on;
-- a linear probe has a second grid of classifiers, by which the best is chosen.
+- a linear probe has a second grid of classifiers, by which the best is chosen;
+- a model for `predict` names its task.
 
 Version 1 was written by two releases. The second added entries to it, such as `understands_layouts`.
 """
@@ -26,12 +27,14 @@ from dinov2_win.data.listing.file_types import extension
 from dinov2_win.data.manifest.layout import Split
 from dinov2_win.data.manifest.manifest import Manifest, Role
 from dinov2_win.data.manifest.memory import Choice
+from dinov2_win.data.manifest.targets import CLASSIFY, SEGMENT
 from dinov2_win.errors import check_format_version
 from dinov2_win.system.text import OEM_CODE_PAGE
 
 CHECKPOINT_VERSION = 2
 WEIGHTS_VERSION = 2
 PROBE_VERSION = 2
+MODEL_VERSION = 2
 
 Stored = dict[str, Any]
 
@@ -72,6 +75,14 @@ def upgrade_probe(source: Path, state: Stored) -> Stored:
     """Return the state of a linear probe in today's format. What its identity lacks counts as equal."""
     check_format_version(source, state["version"], PROBE_VERSION)
     return state if state["version"] == PROBE_VERSION else state | {"has_rehearsal": False}
+
+
+def upgrade_model(source: Path, metadata: Stored) -> Stored:
+    """Return the description of a model for `predict` in today's format."""
+    check_format_version(source, metadata["version"], MODEL_VERSION)
+    if metadata["version"] == MODEL_VERSION:
+        return metadata
+    return metadata | {"task": SEGMENT if metadata["legend"] else CLASSIFY}
 
 
 def upgrade_metrics_row(row: Stored) -> Stored:

@@ -18,9 +18,10 @@ from dinov2_win.distributed.context import DistContext
 from dinov2_win.evaluation import neighbors
 from dinov2_win.evaluation.classification import knn
 from dinov2_win.evaluation.classification.linear_grid import Classifiers
-from dinov2_win.evaluation.classification.logreg import LogisticRegression
 from dinov2_win.evaluation.classification.predictors import KnnPredictor
 from dinov2_win.evaluation.features import Features
+from dinov2_win.evaluation.fitting.linear import LinearModel
+from dinov2_win.evaluation.fitting.objectives import OneClass
 from dinov2_win.evaluation.labeled import LabeledDataset, LabeledFeatures
 from dinov2_win.evaluation.probes.linear import LinearProbe
 
@@ -62,13 +63,11 @@ def test_logistic_regression_agrees_with_scikit_learn(C):
     features, labels = overlapping_clusters(300, seed=0)
     features = features.double()
 
-    model = LogisticRegression(features, labels, num_classes=6)
-    model.fit(C)
+    weight, bias = LinearModel(features, labels, OneClass("abcdef")).fit(C)
 
     reference = linear_model.LogisticRegression(C=C, tol=1e-10, max_iter=5000).fit(features, labels)
-    predictor = model.predictor()
     np.testing.assert_allclose(
-        F.linear(features, predictor.weight, predictor.bias).softmax(1), reference.predict_proba(features), atol=1e-4
+        F.linear(features, weight, bias).softmax(1), reference.predict_proba(features), atol=1e-4
     )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, command_line, run
 
-from dinov2_win.commands.train import _most_ranks
+from dinov2_win.commands.train import most_ranks
 from dinov2_win.config import build_config, find_config, parse_overrides, read_settings, resolve
 from dinov2_win.diagnostics.cards import forecast_gains
 from dinov2_win.errors import CardsLeftOut, RunError, UserError
@@ -131,4 +131,4 @@ def test_a_run_leaves_out_a_card_that_is_nearly_full_and_one_that_torch_lacks():
 def test_a_paused_run_has_work_for_as_many_cards_as_its_own_batch_gives():
     config = build_config(read_settings(find_config("finetune")), parse_overrides(["train.batch_size_per_gpu=128"]))
     paused = {"settings": {"settled": {"train.global_batch_size": 256}}}
-    assert (_most_ranks(config, None, nodes=1), _most_ranks(config, paused, nodes=1)) == (1, 2)
+    assert (most_ranks(config, None, nodes=1), most_ranks(config, paused, nodes=1)) == (1, 2)

@@ -25,7 +25,7 @@ from run_files import SAME_BATCH, contents, names_in
 
 from dinov2_win.data.manifest.reading import open_dataset
 from dinov2_win.errors import RunError
-from dinov2_win.evaluation import features
+from dinov2_win.evaluation.frozen_model import FeatureKind, FrozenModel
 from dinov2_win.storage.reading import read_weights
 from dinov2_win.system import drives
 from dinov2_win.training import trainer
@@ -102,7 +102,7 @@ def test_a_failed_evaluation_does_not_end_a_run(photos, other_photos, finished_r
 
 
 def test_a_measurement_that_runs_out_of_host_memory_does_not_end_a_run(photos, other_photos, after_step, monkeypatch):
-    after_step(8, lambda: monkeypatch.setattr(features, "_features_of", lambda *_: torch.empty(1 << 50)))
+    after_step(8, lambda: monkeypatch.setattr(FeatureKind, "of", lambda *_: torch.empty(1 << 50)))
     assert "Could not measure the teacher at step 8" in train_here(photos, "run", "--val-data", other_photos)
     assert names_in("run/checkpoints") == ["step_0000008"]
 
@@ -119,7 +119,7 @@ def test_measurements_recover_when_missing_images_return(photos, after_step):
 def fail_on_the_last_rank(dist_ctx, request):
     """Train. On the last rank, the measurement of step 2 overflows the card, and the workers die after step 4."""
     update = TrainStep.update
-    extractor_encode = features.FeatureExtractor.encode
+    start_encoding = FrozenModel.start
     steps_done = 0
 
     def update_then_kill(train_step, *arguments):
@@ -133,11 +133,11 @@ def fail_on_the_last_rank(dist_ctx, request):
     def encode_or_overflow(*arguments):
         if steps_done == 2:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return extractor_encode(*arguments)
+        return start_encoding(*arguments)
 
     if dist_ctx.rank == dist_ctx.size - 1:
         TrainStep.update = update_then_kill
-        features.FeatureExtractor.encode = encode_or_overflow
+        FrozenModel.start = encode_or_overflow
     trainer.train(dist_ctx, request)
 
 

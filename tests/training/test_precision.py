@@ -5,7 +5,8 @@ import torch
 from helpers import metrics, train_here
 from updates import assert_follows, saved_state
 
-from dinov2_win.kernels.layer_scale import scaled_linear
+from dinov2_win.kernels.layer_scale import Folding, scaled_linear
+from dinov2_win.kernels.packing import UNSCALED
 from dinov2_win.methods.dinov2 import DINOv2
 from dinov2_win.system import card_speed, hardware
 from dinov2_win.training.start.resume import precision_to_keep
@@ -75,7 +76,7 @@ def test_layerscale_folded_in_fp16_keeps_values_and_gradients(size):
 
     x, weight, bias, gamma = exact
     expected = gamma * (x @ weight.T + bias)
-    actual = scaled_linear(*half)
+    actual = scaled_linear(*half, UNSCALED, Folding())
     for output in (expected, actual):
         output.backward(upstream.to(output.dtype))
 

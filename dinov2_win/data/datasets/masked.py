@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dinov2_win.data.datasets.dataset import Dataset
+import numpy as np
+
+from dinov2_win.data.datasets.dataset import Dataset, Selection
 from dinov2_win.data.images.image_ref import ImageRef
+from dinov2_win.data.images.label_masks import Legend
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,11 @@ class MaskedDataset:
 
     images: Dataset
     masks: dict[str, ImageRef]  # by the name of the image's file
+
+    @property
+    def indices(self) -> np.ndarray:
+        """The indices of the images that have a mask, which are all."""
+        return np.arange(len(self.images))
 
     def mask(self, index: int) -> ImageRef:
         """Return an image's mask. That of a tile or a frame is the same part of the whole mask."""
@@ -23,3 +31,12 @@ class MaskedDataset:
         """Yield the mask of each file, or of each of its frames."""
         frames = ((self.images.file_name(index), self.images.ref(index).frame) for index in range(len(self.images)))
         return (self.masks[name]._replace(frame=frame) for name, frame in dict.fromkeys(frames))
+
+
+class ImagesWithMasks(Selection):
+    """The same as one dataset, from which a loader can make batches."""
+
+    def __init__(self, masked: MaskedDataset, legend: Legend) -> None:
+        super().__init__(masked.images, masked.indices)
+        self.mask = masked.mask
+        self.legend = legend

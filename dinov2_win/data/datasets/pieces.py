@@ -147,10 +147,16 @@ def _scan(
     def scan() -> tuple[list[int], list[float]]:
         return scan_tiles(ref, header, settings, channels, ticker)
 
-    if header.width * header.height < _CACHED_FROM_PIXELS:
+    if header.width * header.height < _CACHED_FROM_PIXELS or not ref.path:
         return scan()
     details = (ref.offset, ref.frame, settings.tile_size, settings.min_tile_contrast, channels)
     return cached_scan("tiles", ref.path, details, scan)
+
+
+def value_range_of(ref: ImageRef, header: Header, settings: Data, channels: int) -> list[float]:
+    """Return black and white in a large image, as its tiles would have them."""
+    settings = dataclasses.replace(settings, tile_size=settings.tile_size or _BLOCK_HEIGHT)
+    return _scan(ref, header, settings, channels, Ticker(f"Measuring {ref.name}", "tiles"))[1]
 
 
 def _tile_count(header: Header, size: int) -> int:

@@ -48,7 +48,7 @@ def decode(ref: ImageRef, decoding: Decoding, detail: Detail = full_detail) -> n
         factor = max(int(1 / (_SHRINKING_MARGIN * fractions[0])), 1)
 
     rows = max(_BAND_VALUES // (width * bands * factor), 1) * factor
-    parts = [_shrunk(_to_pixels(raw, slice(top, top + rows), limits), factor) for top in range(0, height, rows)]
+    parts = [shrunk(_to_pixels(raw, slice(top, top + rows), limits), factor) for top in range(0, height, rows)]
     del raw
     pixels = parts[0] if len(parts) == 1 else np.concatenate(parts)
 
@@ -58,6 +58,13 @@ def decode(ref: ImageRef, decoding: Decoding, detail: Detail = full_detail) -> n
         gray = Image.fromarray(pixels).convert("L")
         return np.asarray(gray)[..., None]
     return pixels.repeat(3, axis=2)
+
+
+def gaps_in(ref: ImageRef, channels: int, max_pixels: int) -> np.ndarray:
+    """Return where an image has no data in any band, or is transparent, as [H, W]."""
+    raw = _read_for(ref, Decoding(channels, max_pixels=max_pixels), full_detail)
+    is_gap = np.isnan(raw.with_nan(raw.values[..., :-1] if raw.has_alpha else raw.values)).all(2)
+    return is_gap | (raw.values[..., -1] == 0) if raw.has_alpha else is_gap
 
 
 def sample_values(ref: ImageRef, decoding: Decoding, side: int) -> RawImage:
@@ -130,7 +137,8 @@ def _to_pixels(raw: RawImage, rows: slice, limits: np.ndarray | None) -> np.ndar
     return (pixels * alpha + 255 * (1 - alpha)).round().astype(np.uint8)
 
 
-def _shrunk(pixels: np.ndarray, factor: int) -> np.ndarray:
+def shrunk(pixels: np.ndarray, factor: int) -> np.ndarray:
+    """Return the mean of each square of `factor` x `factor` pixels."""
     if factor == 1:
         return pixels
     return np.dstack([np.asarray(Image.fromarray(plane).reduce(factor)) for plane in np.moveaxis(pixels, 2, 0)])

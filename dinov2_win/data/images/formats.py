@@ -10,7 +10,7 @@ import logging
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image
@@ -74,7 +74,8 @@ def read_image(ref: ImageRef, channels: int, max_pixels: int, detail: Detail = f
 def read_header(ref: ImageRef, channels: int) -> Header:
     """Return the size and the depth of a whole image, or raise `UnreadableImage`."""
     if ref.pixels is not None:
-        return Header(ref.pixels.shape[1], ref.pixels.shape[0], bands=1, bits=8)
+        height, width, bands = np.atleast_3d(ref.pixels).shape
+        return Header(width, height, bands, bits=8 * ref.pixels.itemsize)
     with opened(ref) as file:
         start = _peek(file)
         if dicom.is_dicom(file):
@@ -101,6 +102,14 @@ def read_scan_facts(ref: ImageRef, channels: int) -> ScanFacts:
         if not _peek(file).startswith(tiff.MAGIC) or tiff.has_one_page(file):
             return ScanFacts()
     return ScanFacts(read_header(ref, channels).frames)
+
+
+def geo_tags_of(ref: ImageRef) -> list[Any]:
+    """Return the tags that place a GeoTIFF on the map, as tifffile writes them. Other images have none."""
+    if ref.pixels is not None:
+        return []
+    with opened(ref) as file:
+        return tiff.geo_tags(file) if _peek(file).startswith(tiff.MAGIC) and not dicom.is_dicom(file) else []
 
 
 @contextlib.contextmanager
@@ -140,6 +149,8 @@ def _decoders_without_guards() -> Iterator[None]:
 def _read_window(ref: ImageRef, channels: int, max_pixels: int) -> RawImage:
     window = ref.window
     assert window is not None, "The source is a tile."
+    if ref.pixels is not None:
+        return RawImage(np.atleast_3d(ref.pixels)[window.top : window.bottom, window.left : window.right])
     if ref.size is None:
         with opened(ref) as file:
             if _peek(file).startswith(tiff.MAGIC) and not dicom.is_dicom(file):

@@ -15,6 +15,7 @@ from typing import BinaryIO, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from dinov2_win.data.images.drawings import Drawing
 from dinov2_win.data.loading.availability import check_file_reachable
 from dinov2_win.system import files
 
@@ -101,6 +102,7 @@ class ImageRef(NamedTuple):
     turn: int = 1  # The EXIF orientation of a mask's photo, if the mask needs it too.
     window: Window | None = None  # for a tile
     value_range: Sequence[float] | None = None  # Black and white in the whole image that a tile is from.
+    drawing: Drawing | None = None  # of a mask whose file holds shapes
 
 
 class UnreadableImage(Exception):

@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, PngImagePlugin
+from PIL.ExifTags import Base
 
 from dinov2_win.data.images.formats import opened, pillow_formats, read_image
-from dinov2_win.data.images.image_ref import ImageRef, UnreadableImage
+from dinov2_win.data.images.image_ref import ImageRef, UnreadableImage, Window
 from dinov2_win.data.images.raw_image import ORIENTATION_TAG, UPRIGHT, check_size, upright
 
 IGNORED = 255  # the label of the pixels that count in no loss and no score
@@ -26,7 +27,7 @@ NO_DATA = -1  # the code of a gap
 COLOR = 1 << 24
 EMPTY = ImageRef("an empty mask")  # of an image that is all background
 
-_SOFTWARE = "dinov2_win"
+SOFTWARE = "dinov2_win"
 
 
 class CodedMask(NamedTuple):
@@ -38,22 +39,25 @@ class CodedMask(NamedTuple):
 
 @dataclass(frozen=True)
 class Legend:
-    """What stands for each class in a dataset's masks. Stored models have the first two fields."""
+    """What stands for each class in a dataset's masks. Stored models have all fields but the aliases."""
 
     codes: list[int]
     palette_indices: list[int] | None = None  # if all masks have the same palette
     aliases: dict[int, int] = field(default_factory=dict, repr=False)  # the code that each further one counts as
+    titles: list[str] | None = field(default=None, repr=False)  # if annotations have named the classes
 
     @property
     def names(self) -> list[str]:
-        """Return a name for each class: its index, or else its color."""
-        if self.palette_indices or not self._has_colors:
+        """Return a name for each class: its title, its index, or else its color."""
+        if self.titles:
+            return self.titles
+        if self.palette_indices or not self.has_colors:
             return [str(index) for index in self.palette_indices or self.codes]
         return ["#{:02x}{:02x}{:02x}".format(*color) for color in self._own_colors()]
 
     def colors(self) -> np.ndarray:
         """Return a color [classes, 3] to show each class in. Indices get black, and then hues far apart."""
-        if self._has_colors:
+        if self.has_colors:
             return self._own_colors()
         hues = [colorsys.hsv_to_rgb(number * 0.618 % 1, 0.8, 255 * (number > 0)) for number in range(len(self.codes))]
         return np.array(hues, np.uint8)
@@ -73,15 +77,15 @@ class Legend:
             palette[self.palette_indices] = self._own_colors()
             image = Image.fromarray(np.array(self.palette_indices, np.uint8)[labels])
             image.putpalette(palette.tobytes())
-        elif self._has_colors:
+        elif self.has_colors:
             image = Image.fromarray(self._own_colors()[labels])
         else:
             image = Image.fromarray(np.array(self.codes, np.uint8 if max(self.codes) < 256 else np.uint16)[labels])
-        notes = PngImagePlugin.PngInfo()
-        notes.add_text("Software", _SOFTWARE)
-        content = io.BytesIO()
-        image.save(content, "PNG", pnginfo=notes)
-        return content.getvalue()
+        return marked_png(image)
+
+    def stored_values(self) -> list[int]:
+        """Return the number by which a file with one band stores each class."""
+        return self.palette_indices or (list(range(len(self.codes))) if self.has_colors else self.codes)
 
     def decode(self, content: bytes) -> np.ndarray:
         """Undo `encode`."""
@@ -90,22 +94,37 @@ class Legend:
         return self.labels_of(_codes_of(np.asarray(image.convert("RGB"))) if is_color else np.asarray(image))
 
     @property
-    def _has_colors(self) -> bool:
+    def has_colors(self) -> bool:
+        """Whether the classes go by colors, and not by numbers."""
         return max(self.codes) >= COLOR
 
     def _own_colors(self) -> np.ndarray:
         return colors_of(self.codes).astype(np.uint8)
 
 
+def marked_png(picture: Image.Image | np.ndarray) -> bytes:
+    """Return a PNG file that says that it is ours."""
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text("Software", SOFTWARE)
+    content = io.BytesIO()
+    (Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture).save(content, "PNG", pnginfo=notes)
+    return content.getvalue()
+
+
 def is_predicted_mask(path: Path) -> bool:
-    """Return whether `Legend.encode` made a file."""
-    with contextlib.suppress(OSError, Image.DecompressionBombError), Image.open(path, formats=["PNG"]) as image:
-        return image.info.get("Software") == _SOFTWARE
+    """Return whether a PNG or a TIFF file says that it is ours."""
+    with contextlib.suppress(UnreadableImage), opened(ImageRef(str(path), str(path))) as file:
+        image = Image.open(file, formats=["PNG", "TIFF"])
+        return (image.info.get("Software") if image.format == "PNG" else image.getexif().get(Base.Software)) == SOFTWARE
     return False
 
 
 def read_mask(ref: ImageRef, max_pixels: int) -> CodedMask:
     """Read a mask, or the part of it that a tile covers. Raise `UnreadableImage` if it cannot be read."""
+    if ref.drawing:
+        window = ref.window or Window(0, 0, ref.drawing.width, ref.drawing.height)
+        check_size(window.width, window.height, 1, max_pixels)
+        return CodedMask(ref.drawing.draw(*window), {})
     if ref.turn != UPRIGHT:
         stored = read_mask(ref._replace(turn=UPRIGHT, window=None), max_pixels)
         return stored._replace(codes=_in_window(upright(stored.codes[..., None], ref.turn)[..., 0], ref))

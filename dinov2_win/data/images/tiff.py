@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 MAGIC = (b"II*", b"MM\0*", b"II+", b"MM\0+")
 
-_GDAL_NODATA_TAG = 42113
+_GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
+GDAL_NODATA_TAG = 42113
 _MAX_SEGMENT_PIXELS = 1 << 24  # A larger strip or tile is as good as the whole image.
 _READ_AHEAD_BYTES = 16 << 20
 _TAG_BYTES = 12
@@ -52,6 +53,16 @@ def open_tiff(file: BinaryIO, key: Hashable, channels: int, frame: int = 0) -> I
     with tifffile.TiffFile(file, name="image.tif") as tiff:
         read = functools.partial(_read_layout, tiff, channels)
         yield TiffImage(tiff, _recent_layouts.get((key, channels), read) if frame else read(), frame)
+
+
+def geo_tags(file: BinaryIO) -> list[Any]:
+    """Return a file's tags on its scale, its position and its coordinate system."""
+    import tifffile
+
+    with tifffile.TiffFile(file, name="image.tif") as tiff:
+        return [
+            (tag.code, tag.dtype, tag.count, tag.value, True) for tag in tiff.pages.first.tags if tag.code in _GEO_TAGS
+        ]
 
 
 def has_one_page(file: BinaryIO) -> bool:
@@ -167,7 +178,7 @@ class TiffImage:
     def _raw(self, values: np.ndarray) -> RawImage:
         has_alpha = values.shape[2] in (2, 4) and any(self._first.extrasamples)
         # tifffile's own `nodata` is 0 both without the tag, and for a value that was rounded out of range.
-        text = str(self._first.tags.valueof(_GDAL_NODATA_TAG, ""))
+        text = str(self._first.tags.valueof(GDAL_NODATA_TAG, ""))
         nodata = None
         with contextlib.suppress(ValueError):
             nodata = float(text.replace(",", "."))

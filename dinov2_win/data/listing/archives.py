@@ -1,5 +1,6 @@
 """Images inside tar and zip files, which are read in place."""
 
+import functools
 import logging
 import re
 from array import array
@@ -57,8 +58,14 @@ class Archives(Listing):
 
     def ref_of_other(self, name: str) -> ImageRef:
         shard = next(shard for shard in self.shards if name.startswith(f"{shard}/"))
-        members = read_contents(self.root / shard).members
-        return self._source(shard, next(member for member in members if f"{shard}/{member.name}" == name))
+        if shard not in self._other_members:
+            members = {f"{shard}/{member.name}": member for member in read_contents(self.root / shard).members}
+            self._other_members[shard] = {own: member for own, member in members.items() if own in self.others}
+        return self._source(shard, self._other_members[shard][name])
+
+    @functools.cached_property
+    def _other_members(self) -> dict[str, dict[str, Member]]:
+        return {}
 
     def _source(self, shard: str, member: Member) -> ImageRef:
         path = str(self.root / shard)

@@ -12,6 +12,7 @@ from dinov2_win.data.images.formats import pillow_formats
 from dinov2_win.data.listing import reasons
 
 DICOM_EXTENSIONS = {"dcm", "dic", "dicom", "ima"}
+ANNOTATION_EXTENSIONS = ("json", "txt")
 ARCHIVE_EXTENSIONS = {"tar", "zip"}
 _OTHER_NAMES = {"mpo", "svs", "ndpi", "scn", "btf", "tf8", "gtif", "gtiff", "qptiff"}  # for JPEG and for TIFF
 _JUNK = {"__macosx", "$recycle.bin", "system volume information", "@eadir", "thumbs.db", "desktop.ini", "dicomdir"}

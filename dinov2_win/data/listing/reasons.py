@@ -18,6 +18,8 @@ MASK = "a mask"
 UNUSED_MASK = "a mask that is not used"
 OTHER_SPLIT = "in a split that is not used"
 SHARES_GROUP = "in a group with held-out images"
+NOT_KNOWN_AS_GOOD = "not labeled as good"
+WITHOUT_A_LABEL = "without a label"
 NOT_IN_THIS_RUN = "not among the images that this run began with"
 
 # Nobody would expect a prediction for such a file, so a table of them does not mention it.

@@ -17,7 +17,7 @@ from torch import Tensor
 from dinov2_win.data.loading.corrupt_images import Skipped
 from dinov2_win.data.transforms.views import NUM_GLOBAL_VIEWS
 from dinov2_win.models.drop_path import BranchScales
-from dinov2_win.system.transfer import upload, upload_together
+from dinov2_win.system.transfer import upload_together
 
 
 @dataclass
@@ -28,7 +28,7 @@ class MicroBatch:
     patch_masks: np.ndarray  # [2B, patches] bool: the patches of the global crops that are hidden from the student
     branch_scales: BranchScales  # The student's stochastic depth.
     corrupt_images: Skipped = field(default_factory=dict)  # The images that had to be replaced by others.
-    labels: np.ndarray | None = None  # [B], if the method has asked for them; -1 for an image without a class
+    labels: Tensor | None = None  # if the method has asked for them: [B], with -1 for none, or of masks [B, S, S]
     first_views: int = NUM_GLOBAL_VIEWS  # in the first tensor of crops
 
     def __len__(self) -> int:
@@ -106,7 +106,7 @@ def _join(parts: list[_Part]) -> Batch:
     on_host = [patch_masks, np.flatnonzero(patch_masks), shares[patch_masks].astype(np.float32)]
     masks_on_device, masked_patches, patch_shares = upload_together(on_host, crops[0].device)
     all_labels = [own.labels for own in micro_batches if own.labels is not None]
-    labels = upload(join_host_rows(all_labels), crops[0].device) if all_labels else None
+    labels = join_rows(all_labels) if all_labels else None
     masked_crops = np.flatnonzero(patch_masks.any(1))
     views = micro_batches[0].first_views
     return Batch(crops, masks_on_device, masked_patches, patch_shares, branch_scales, masked_crops, labels, views)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dinov2_win.config import ResolvedConfig
 from dinov2_win.data.datasets.dataset import Dataset
+from dinov2_win.data.datasets.masked import ImagesWithMasks
 from dinov2_win.data.loading.availability import map_patiently
 from dinov2_win.data.loading.batches import MicroBatch
 from dinov2_win.data.loading.sampler import Purpose, Sampler, random_stream
@@ -19,7 +20,7 @@ from dinov2_win.data.transforms import multi_crop
 from dinov2_win.data.transforms.augment import normalize
 from dinov2_win.data.transforms.multi_crop import CropJob
 from dinov2_win.data.transforms.preprocessing import Preprocessing
-from dinov2_win.data.transforms.views import BatchSpec, augment, draw_params
+from dinov2_win.data.transforms.views import BatchSpec, augment, draw_params, turn_like_crops
 from dinov2_win.models.drop_path import block_drop_rates, draw_branch_scales
 from dinov2_win.system.transfer import upload_beside_kernels
 
@@ -67,20 +68,25 @@ class Loader(contextlib.AbstractContextManager["Loader"]):
         asked_at = time.perf_counter()
         for job, cropped, buffer in results:
             self.waited_seconds += time.perf_counter() - asked_at
-            crops = self._augment(job, buffer)
+            crops, labels = self._augment(job, buffer)
             batch_sizes = [len(of_size) for of_size in crops]
             branch_scales = draw_branch_scales(batch_sizes, self._drop_rates, job.stream(Purpose.DEPTH))
-            labels = None
             if self._labels is not None:
-                labels = self._labels[self._indices(job.step, job.micro_batch)][cropped.taken]
+                labels = upload_beside_kernels(
+                    self._labels[self._indices(job.step, job.micro_batch)][cropped.taken], self._device
+                )
             views = len(self.spec.views[0])
             yield MicroBatch(crops, cropped.patch_masks, branch_scales, cropped.corrupt_images, labels, views)
             asked_at = time.perf_counter()
 
     def job(self, step: int, micro_batch: int) -> CropJob:
         """Return the worker's job for one micro-batch."""
-        refs = [self._dataset.ref(index) for index in self._indices(step, micro_batch)]
-        return CropJob(self._config, self.spec, step, micro_batch, refs)
+        indices = self._indices(step, micro_batch)
+        job = CropJob(self._config, self.spec, step, micro_batch, list(map(self._dataset.ref, indices)))
+        if self.spec.has_masks:
+            assert isinstance(self._dataset, ImagesWithMasks), "Only `fit` asks for masks, and it brings them."
+            job.masks, job.legend = list(map(self._dataset.mask, indices)), self._dataset.legend
+        return job
 
     def _indices(self, step: int, micro_batch: int) -> list[int]:
         """Choose the images of one micro-batch, and then their spares."""
@@ -91,14 +97,17 @@ class Loader(contextlib.AbstractContextManager["Loader"]):
         rng = random_stream(config.train.seed, Purpose.SPARES, step, micro_batch)
         return indices + rng.integers(len(self._dataset), size=_SPARE_IMAGES).tolist()
 
-    def _augment(self, job: CropJob, buffer: np.ndarray) -> list[Tensor]:
-        """Move a worker's crops to the device, and augment and normalize them there."""
+    def _augment(self, job: CropJob, buffer: np.ndarray) -> tuple[list[Tensor], Tensor | None]:
+        """Move a worker's crops to the device, and augment and normalize them there. Return them with any masks."""
         stream = functools.cache(job.stream)  # The local crops go on in each stream where the global ones stopped.
         arrays = multi_crop.crop_arrays(job, buffer)
         groups = []
+        labels = None
         for views, array in zip(self.spec.views, arrays, strict=True):
             params = draw_params(views, self._config.train.batch_size_per_gpu, stream)
             crops = upload_beside_kernels(array, self._device).flatten(0, 1)  # [views * B, size, size, C]
+            if self.spec.has_masks:
+                crops, labels = crops[..., :-1], turn_like_crops(crops[..., -1], params)
             crops = augment(crops, params)
             groups.append(normalize(crops, self._preprocessing.mean, self._preprocessing.std, self._dtype))
-        return groups
+        return groups, labels

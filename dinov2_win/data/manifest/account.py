@@ -14,6 +14,7 @@ from dinov2_win.data.images.raw_image import Header
 from dinov2_win.data.listing import reasons
 from dinov2_win.data.manifest.layout import Split
 from dinov2_win.data.manifest.manifest import NO_MASK, Manifest, Role
+from dinov2_win.data.manifest.targets import ANOMALY, MULTILABEL, REGRESS, describe_labels
 from dinov2_win.system import files, waiting
 from dinov2_win.system.text import counted
 
@@ -31,7 +32,7 @@ _SPLIT_WORDS = {Split.TRAIN: "for training", Split.VAL: "for validation", Split.
 def account_of(manifest: Manifest, images: dict[str, Dataset], channels: int) -> Account:
     """Return lines on the files and on where each column comes from, and then on each part of the `images`."""
     account = {"Files": _describe_files(manifest)}
-    account |= {heading: _describe_images(dataset, channels) for heading, dataset in images.items()}
+    account |= {heading: _describe_images(dataset, channels, manifest.task) for heading, dataset in images.items()}
     return {heading: [files.plain(line) for line in lines] for heading, lines in account.items()}
 
 
@@ -57,6 +58,9 @@ def _describe_files(manifest: Manifest) -> list[str]:
         lines.append("Labels: not settled, and not needed here. `describe` shows the choices.")
     elif "label" in manifest.origins and any(manifest.labels[is_used]):
         lines.append(f"Labels: from {origins('label')}.")
+    if manifest.task:
+        good = f", with {manifest.good_label or 'every image'} as good" if manifest.task == ANOMALY else ""
+        lines.append(f"Task: {manifest.task}{good}.")
     if has_mask.any():
         without = f" {(is_used & ~has_mask).sum():,} images have none." if (is_used & ~has_mask).any() else ""
         lines.append(f"Masks: {has_mask.sum():,}, from {origins('mask')}.{without}")
@@ -95,12 +99,15 @@ def _describe_left_out(manifest: Manifest) -> list[str]:
     ]
 
 
-def _describe_images(images: Dataset, channels: int) -> list[str]:
+def _describe_images(images: Dataset, channels: int, task: str) -> list[str]:
     lines = [f"{counted(len(images), 'image')} in {images.description}."]
     if pieces := " and ".join(word for key, word in (("frame", "frames"), ("x", "tiles")) if key in images.position(0)):
         blank = f" {images.blank_tiles:,} blank or no-data tiles are left out." if images.blank_tiles else ""
         lines.append(f"They are the {pieces} of larger files.{blank}")
-    if len(images.classes) > 1:
+    if task in (MULTILABEL, REGRESS) and images.classes:
+        counts = np.bincount(images.labels(images.classes) + 1)[1:]
+        lines.append(describe_labels(images.classes, counts.tolist(), task))
+    elif len(images.classes) > 1:
         lines.append(_classes(images))
     if headers := _sample_headers(images, channels):
         lines.append(_sizes(headers, is_sample=len(images) > _SAMPLED_HEADERS))

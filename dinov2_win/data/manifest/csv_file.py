@@ -25,7 +25,7 @@ EMPTY = "empty"  # in the column of masks
 NAMELESS_GROUPS = "the manifest"  # the origin of the groups that are called after one of their files
 
 # What a spreadsheet would run, or what would not read back as it is. A plain number is neither.
-_NEEDS_A_QUOTE = re.compile(r"(?![+-]?[\d.]+$)'*[=+\-@\s]")
+_NEEDS_A_QUOTE = re.compile(r"(?![+-]?[\d.]+(e[+-]\d+)?$)'*[=+\-@\s]")
 
 
 def _receipt(path: Path) -> Path:

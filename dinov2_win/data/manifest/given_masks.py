@@ -9,6 +9,8 @@ import numpy as np
 from dinov2_win.config.schema import Data
 from dinov2_win.data.datasets.specs import is_pattern, locate, sources_of
 from dinov2_win.data.listing import reasons
+from dinov2_win.data.listing.file_types import ANNOTATION_EXTENSIONS, extension
+from dinov2_win.data.manifest.annotations.pairing import annotations_at, with_annotations
 from dinov2_win.data.manifest.filters import matching
 from dinov2_win.data.manifest.manifest import NO_MASK, Manifest
 from dinov2_win.data.manifest.mask_names import ImageIndex, names_a_mask, names_images, place_of, stem_of
@@ -23,7 +25,8 @@ _MOST_SIBLINGS = 8
 
 def with_masks(manifest: Manifest, text: str, masks_text: str, settings: Data) -> Manifest:
     """Return the manifest of `text` with the masks of `masks_text`: sources or patterns. By default, look nearby."""
-    if not masks_text and ((manifest.masks != NO_MASK).any() or _asks_which(manifest)):
+    has_masks = (manifest.masks != NO_MASK).any() or _asks_which(manifest)
+    if has_masks and (not masks_text or _has_shapes(manifest)):
         return manifest
     given = sources_of(masks_text) if masks_text else []
     patterns = list(filter(is_pattern, given))
@@ -59,6 +62,16 @@ def with_masks(manifest: Manifest, text: str, masks_text: str, settings: Data) -
     return whole
 
 
+def with_shapes(manifest: Manifest, text: str, masks_text: str) -> Manifest:
+    """Return the manifest with the annotations of `masks_text`, or else with any among its files or beside `images`."""
+    if masks_text:
+        places = [path for source in sources_of(masks_text) if not is_pattern(source) for path in locate(source)]
+        return with_annotations(manifest, annotations_at(places))
+    folders = [own for path in locate(text) for own in [path, *path.parents][:_LEVELS_UP] if names_images(own.name)]
+    beside = [folder.parent / name for folder in folders for name in ("labels", "annotations")]
+    return with_annotations(manifest, manifest.annotations | annotations_at(filter(Path.is_dir, beside)))
+
+
 def require_masks(manifest: Manifest, masks_text: str) -> None:
     """Refuse a dataset in which no image has a mask."""
     manifest.require("mask")
@@ -66,8 +79,14 @@ def require_masks(manifest: Manifest, masks_text: str) -> None:
         raise UserError(
             f"No image of {manifest.files.description} has a mask in {masks_text or 'its own or a sibling folder'}. "
             f"That of {manifest.files.name(int(manifest.is_used.argmax()))} would have the same name, perhaps with a "
-            "suffix such as _mask, and any extension. For other names, list both in a table (--mask-column)."
+            "suffix such as _mask, and any extension. For other names, list both in a table (--mask-column). "
+            "Polygons of COCO, YOLO and LabelMe are read too, but not their boxes."
         )
+
+
+def _has_shapes(manifest: Manifest) -> bool:
+    masks = manifest.masks[manifest.masks >= 0]
+    return len(masks) > 0 and extension(manifest.files.name(int(masks[0]))) in ANNOTATION_EXTENSIONS
 
 
 def _asks_which(manifest: Manifest) -> bool:

@@ -48,6 +48,30 @@ def halve(labels: np.ndarray, groups: np.ndarray, rng: np.random.Generator) -> n
     return _keeping_every_class(is_second[members], labels, groups)
 
 
+def folds(labels: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
+    """Return each image's fold for cross-validation. A class's only group is in none, and has -1."""
+    members, _, classes = _by_group(labels, groups)
+    order = np.lexsort((np.random.default_rng(0).random(len(classes)), classes))
+    order = order[np.bincount(classes)[classes[order]] > 1]
+    fold_of_group = np.full(len(classes), -1)
+    fold_of_group[order] = np.arange(len(order)) % count
+    return fold_of_group[members]
+
+
+def nested_shares(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Return a number below 1 for each image, such that those below any share are about that share of each class.
+
+    Groups stay whole, and each class has one at 0.
+    """
+    members, _, classes = _by_group(labels, groups)
+    rng = np.random.default_rng(0)
+    shares = np.zeros(len(classes))
+    for label in np.unique(classes):
+        own = np.flatnonzero(classes == label)
+        shares[own] = rng.permutation(len(own)) / len(own)
+    return shares[members]
+
+
 def _by_group(labels: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return each member's group as a number from 0, and each group's size and class: the rarest among its members."""
     _, members, sizes = np.unique(groups, return_inverse=True, return_counts=True)

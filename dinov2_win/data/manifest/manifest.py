@@ -11,6 +11,7 @@ import numpy as np
 from dinov2_win.config.schema import Data
 from dinov2_win.data.datasets.dataset import UNLABELED, Concatenation, Dataset
 from dinov2_win.data.datasets.pieces import cut_into_pieces
+from dinov2_win.data.images.image_ref import ImageRef
 from dinov2_win.data.manifest.layout import Split
 from dinov2_win.errors import UserError
 
@@ -61,12 +62,15 @@ class Manifest:
     roles: np.ndarray  # `Role`
     sources: np.ndarray  # a number for each folder, table or set of archives
     others: list[Other] = field(default_factory=list)
+    annotations: dict[str, ImageRef] = field(default_factory=dict)  # those that may hold shapes, by their locations
     # Rows with the same text in one of these belong to one group. The key says where the texts are from.
     group_keys: dict[str, np.ndarray] = field(default_factory=dict)
     origins: dict[str, list[str]] = field(default_factory=dict)  # where each column has come from
     questions: list[Question] = field(default_factory=list)
     class_titles: dict[str, str] = field(default_factory=dict)
     scored_split: Split = Split.VAL
+    task: str = ""  # one of `targets.TASKS`, if the command has asked which
+    good_label: str = ""  # where the task is to find anomalies
     overlap: str = ""  # a warning, if a model has trained on images that it is to be scored on
 
     @classmethod
@@ -105,6 +109,7 @@ class Manifest:
             for column, origins in part.origins.items():
                 whole.note(column, *origins)
             whole.others += [other._replace(name=prefix + other.name) for other in part.others]
+            whole.annotations |= part.annotations
             whole.questions += part.questions
             whole.class_titles |= part.class_titles
             start = rows.stop

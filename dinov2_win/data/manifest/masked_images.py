@@ -4,15 +4,20 @@ import contextlib
 import dataclasses
 import logging
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
 from dinov2_win.config.schema import Data
 from dinov2_win.data.datasets.masked import MaskedDataset
+from dinov2_win.data.images.drawings import Drawing
 from dinov2_win.data.images.formats import read_header
 from dinov2_win.data.images.image_ref import UnreadableImage
-from dinov2_win.data.images.label_masks import EMPTY
+from dinov2_win.data.images.label_masks import EMPTY, Legend
+from dinov2_win.data.images.legends import read_legend
 from dinov2_win.data.images.raw_image import UPRIGHT, Header
+from dinov2_win.data.listing.file_types import ANNOTATION_EXTENSIONS, extension
+from dinov2_win.data.manifest.annotations.pairing import draw_masks
 from dinov2_win.data.manifest.manifest import NO_MASK, Manifest
 from dinov2_win.errors import UserError
 from dinov2_win.system.progress import Ticker
@@ -30,6 +35,23 @@ class MaskedImages:
         self._channels = channels
         self._has_mask = manifest.is_used & (manifest.masks != NO_MASK)
         self._turns = self._find_turns()
+        self._drawings: dict[int, Drawing] = {}
+        self._legend_of_drawings: Legend | None = None
+        rows = np.flatnonzero(self._has_mask & (manifest.masks >= 0)).tolist()
+        drawn = [row for row in rows if extension(manifest.files.name(manifest.masks[row])) in ANNOTATION_EXTENSIONS]
+        if drawn and len(drawn) < len(rows):
+            raise UserError(
+                f"{manifest.files.description} has both annotation files and pictures as masks. Use one kind."
+            )
+        if drawn:
+            self._drawings, self._legend_of_drawings = draw_masks(manifest, drawn, channels)
+
+    def legend(self, parts: Iterable[MaskedDataset]) -> Legend:
+        """Return the classes in the masks of some of its `part`s."""
+        if self._legend_of_drawings:
+            log.info("The annotations have these classes: %s.", ", ".join(self._legend_of_drawings.names[:30]))
+            return self._legend_of_drawings
+        return read_legend((mask for part in parts for mask in part.whole_masks()), self.settings)
 
     def part(self, which: np.ndarray, name: str) -> MaskedDataset:
         """Return the files for which `which` is true, which are the `name` split."""
@@ -43,7 +65,9 @@ class MaskedImages:
         masks = {}
         for row, mask in zip(rows.tolist(), manifest.masks[rows].tolist(), strict=True):
             ref = manifest.files.ref(mask) if mask >= 0 else EMPTY
-            masks[manifest.files.name(row)] = ref._replace(turn=self._turns.get(row, UPRIGHT))
+            masks[manifest.files.name(row)] = ref._replace(
+                turn=self._turns.get(row, UPRIGHT), drawing=self._drawings.get(row)
+            )
         return MaskedDataset(manifest.images(rows, self.settings, self._channels, name), masks)
 
     def _find_turns(self) -> dict[int, int]:

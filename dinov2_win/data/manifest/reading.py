@@ -14,13 +14,14 @@ from dinov2_win.data.listing import online_only, reasons
 from dinov2_win.data.listing.file_types import DICOM_EXTENSIONS, extension
 from dinov2_win.data.manifest import scan
 from dinov2_win.data.manifest.filters import matching, passes_filters
-from dinov2_win.data.manifest.given_masks import require_masks, with_masks
+from dinov2_win.data.manifest.given_masks import require_masks, with_masks, with_shapes
 from dinov2_win.data.manifest.groups import PATIENTS
 from dinov2_win.data.manifest.layout import Split
-from dinov2_win.data.manifest.manifest import FOLDERS, NONE, Manifest, Role, no_texts
+from dinov2_win.data.manifest.manifest import FOLDERS, NO_MASK, NONE, Manifest, Role, no_texts
 from dinov2_win.data.manifest.request import DataRequest, Purpose
 from dinov2_win.data.manifest.sources import list_source
 from dinov2_win.data.manifest.splitting import Splitter
+from dinov2_win.data.manifest.targets import ANOMALY, SEGMENT, check_labels, good_class, settle_task, warn_of_unscored
 from dinov2_win.errors import UserError
 from dinov2_win.system import logs
 from dinov2_win.system.progress import Ticker
@@ -60,10 +61,39 @@ def read_manifest(request: DataRequest) -> Manifest:
     choice = request.recall(manifest) if request.recall else None
     if not choice:  # A resumed run has settled all this.
         _require_answers(manifest, request)
+    if settings.task not in ("", "auto") and request.purpose in (Purpose.SCORE, Purpose.DESCRIPTION):
+        manifest.task = settings.task
+        manifest.good_label = good_class(manifest, settings) if manifest.task == ANOMALY else ""
+        check_labels(manifest)
     _count_frames(manifest, request)
     if request.purpose is not Purpose.EVERY_IMAGE:
         Splitter(manifest, request, choice).split()
+    if request.purpose is Purpose.SCORE:
+        warn_of_unscored(manifest)
     return manifest
+
+
+def with_task(request: DataRequest) -> DataRequest:
+    """Return the request for the task that the user has named, or else for any that the labels or the masks settle."""
+    task = request.settings.task
+    if task in ("", "auto"):
+        task = SEGMENT if request.masks else _task_of(request)
+    settings = dataclasses.replace(request.settings, task=task)
+    return dataclasses.replace(request, settings=settings, by_masks=task == SEGMENT)
+
+
+def _task_of(request: DataRequest) -> str:
+    settings = dataclasses.replace(request.settings, task="auto")
+    with logs.silenced():
+        manifest = _read_dataset(request.data, request, settings, "", needs_masks=False)
+        if not any(manifest.labels) and (manifest.masks == NO_MASK).all():
+            manifest = with_masks(manifest, request.data, "", settings)  # They may lie beside the folder.
+    manifest.require("mask")
+    if settings.label_column not in ("", NONE):  # The user has said what is to be learned.
+        manifest.masks[:] = NO_MASK
+    if (manifest.masks == NO_MASK).all():
+        manifest.require("label")
+    return settle_task(manifest)
 
 
 def open_dataset(text: str, settings: Data | None = None, channels: int = 3) -> Dataset:
@@ -76,7 +106,7 @@ def open_dataset(text: str, settings: Data | None = None, channels: int = 3) -> 
 def _read_dataset(text: str, request: DataRequest, settings: Data, masks_text: str, needs_masks: bool) -> Manifest:
     """Return the manifest of what one flag names. Of several sources, each is named as if it were a folder."""
     if needs_masks:
-        settings = dataclasses.replace(settings, skip_masks=True)
+        settings = dataclasses.replace(settings, skip_masks=True, task=SEGMENT)
     parts: dict[str, Manifest] = {}
     has_online_only_files = False
     for source in dict.fromkeys(sources_of(text)):
@@ -103,6 +133,8 @@ def _read_dataset(text: str, request: DataRequest, settings: Data, masks_text: s
         manifest.leave_out(rows[~passes], reasons.FILTERED)
     if has_online_only_files:  # Only those that the filters have kept matter.
         online_only.report(_online_only_paths(manifest), manifest.files.description)
+    if settings.task in ("auto", SEGMENT):
+        manifest = with_shapes(manifest, text, masks_text)
     if needs_masks or masks_text:
         manifest = with_masks(manifest, text, masks_text, settings)
         require_masks(manifest, masks_text)

@@ -21,6 +21,7 @@ from dinov2_win.data.listing.archives import Archives
 from dinov2_win.data.listing.file_types import ARCHIVE_EXTENSIONS, extension, folder_of, kind_of
 from dinov2_win.data.listing.folders import ImageFolder
 from dinov2_win.data.listing.single_files import FashionMnist, SingleImage
+from dinov2_win.data.manifest.annotations.pairing import annotations_in
 from dinov2_win.data.manifest.layout import Place, places_in_archives, read_layout
 from dinov2_win.data.manifest.manifest import NONE, Manifest, Other
 from dinov2_win.data.manifest.masks import find_masks
@@ -28,6 +29,7 @@ from dinov2_win.data.manifest.scan import stamp_of
 from dinov2_win.data.manifest.tables.beside import read_tables_beside
 from dinov2_win.data.manifest.tables.listed import manifest_of_table
 from dinov2_win.data.manifest.tables.rows import SPREADSHEET_EXTENSIONS, TEXT_EXTENSIONS
+from dinov2_win.data.manifest.targets import SEGMENT
 from dinov2_win.errors import UserError
 from dinov2_win.system.text import read_text
 
@@ -90,6 +92,7 @@ def _of_folder(folder: ImageFolder, spec: Spec, settings: Data, output: Path | N
     layout = read_layout(counted, finds_splits=spec.kind == "folder")
     _place(loose, [layout.get(own, Place()) for own in folders])
     read_tables_beside(loose, folder, settings)
+    loose.annotations = annotations_in(folder) if settings.task in ("auto", SEGMENT) else {}
 
     shards = _readable_shards(folder, loose)
     if not shards:
@@ -138,6 +141,7 @@ def _of_archives(root: Path, shards: list[str], spec: Spec, settings: Data) -> M
         find_masks(manifest)
     _place(manifest, places_in_archives(archives, manifest.is_used, spec.kind == "ImageNet22k", spec.kind == "folder"))
     read_tables_beside(manifest, archives, settings)
+    manifest.annotations = annotations_in(archives) if settings.task in ("auto", SEGMENT) else {}
     return manifest
 
 
@@ -179,7 +183,7 @@ def _leave_out_own_outputs(manifest: Manifest, folder: ImageFolder, names: list[
 
 
 def _is_our_picture(path: Path) -> bool:
-    return path.name == _OWN_PICTURE or (path.suffix == ".png" and is_predicted_mask(path))
+    return path.name == _OWN_PICTURE or (path.suffix in (".png", ".tif") and is_predicted_mask(path))
 
 
 def _read_class_titles(folder: Path) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Settling who learns and who is scored: as the data's owner has, or else by holding out whole groups."""
 
+import dataclasses
 import logging
 
 import numpy as np
@@ -11,10 +12,14 @@ from dinov2_win.data.manifest.layout import Split
 from dinov2_win.data.manifest.manifest import NO_MASK, NONE, Manifest, Role, numbered
 from dinov2_win.data.manifest.memory import Choice, were_seen
 from dinov2_win.data.manifest.request import DataRequest, Purpose
+from dinov2_win.data.manifest.targets import ANOMALY, CLASSIFY, SEGMENT, strata
 from dinov2_win.errors import UserError
 from dinov2_win.system.text import counted
 
 log = logging.getLogger(__name__)
+
+_SELECTION_SHARE = 0.08
+_MOST_SELECTED = 500
 
 
 class Splitter:
@@ -28,8 +33,11 @@ class Splitter:
         self._is_fixed = np.zeros(len(manifest.files), bool)  # by a resumed run's choice
         self._by_masks = request.by_masks
         if request.purpose is Purpose.DESCRIPTION:
-            self._by_masks = bool((manifest.masks != NO_MASK).any())
+            self._by_masks = manifest.task in ("", SEGMENT) and bool((manifest.masks != NO_MASK).any())
         self._has_target = manifest.masks != NO_MASK if self._by_masks else manifest.labels != ""
+        if manifest.task == ANOMALY and not manifest.good_label:  # All images are good.
+            self._has_target[:] = True
+        self._has_classes = not self._by_masks and manifest.task in ("", CLASSIFY)
 
     def split(self) -> None:
         """Change the manifest."""
@@ -50,6 +58,8 @@ class Splitter:
             self._score_on_val_data(is_seen)
         else:
             manifest.scored_split = self._scorable_split(self._is_data) or Split.VAL
+        if manifest.task == ANOMALY:
+            self._keep_anomalies_from_training(has_made_the_split=must_hold_out)
         self._separate()
         self._count_overlap(is_seen)
 
@@ -109,12 +119,11 @@ class Splitter:
         is_own = manifest.is_in(Split.TRAIN, role)
         was_held_out = manifest.is_in(Split.VAL, role) & self._is_fixed
         manifest.leave_out(manifest.is_in(Split.VAL, role) & ~self._is_fixed, reasons.OTHER_SPLIT)
-        rows = np.flatnonzero(is_own & self._has_target & ~manifest.in_group_with(self._is_fixed))
-        classes, labels = numbered(manifest.labels[rows])
-        if self._by_masks:
-            labels = np.zeros(len(rows), int)
+        is_candidate = is_own & self._has_target & ~manifest.in_group_with(self._is_fixed)
+        rows = np.flatnonzero(is_candidate & ~self._is_anomaly())
+        classes, labels = numbered(strata(manifest.labels[rows], SEGMENT if self._by_masks else manifest.task))
         is_held_out = was_held_out
-        if len(rows) and (self._by_masks or len(classes) > 1):
+        if len(rows) and (len(classes) > 1 or not self._has_classes):
             names = map(manifest.files.name, rows.tolist())
             is_held_out[rows] = hold_out(names, labels, manifest.groups[rows], fraction, is_seen[rows])
 
@@ -122,7 +131,9 @@ class Splitter:
             manifest.splits[is_own & manifest.in_group_with(is_held_out) & ~self._is_fixed] = Split.VAL
             among = ", among the images that the model has not trained on" if is_seen[rows].any() else ""
             kept_to = among if not is_seen[is_held_out].any() else ""
-            manifest.note("split", f"holding out {fraction:.0%}{'' if self._by_masks else ' of each class'}{kept_to}")
+            manifest.note(
+                "split", f"holding out {fraction:.0%}{' of each class' if self._has_classes else ''}{kept_to}"
+            )
         elif self._request.purpose is Purpose.DESCRIPTION:
             log.info("It can be trained on, but not scored on: %s", self._cannot_split(rows, classes))
         elif not self._choice:
@@ -131,7 +142,7 @@ class Splitter:
     def _cannot_split(self, rows: np.ndarray, classes: list[str]) -> UserError:
         manifest = self._manifest
         description = manifest.files.description
-        if not self._by_masks and len(classes) < 2:
+        if self._has_classes and len(classes) < 2:
             return too_few_classes(description, len(classes))
         if len(np.unique(manifest.groups[rows])) == len(rows):
             return UserError(f"{description} is too small to split: it needs two images in a class.")
@@ -148,6 +159,18 @@ class Splitter:
         if self._request.purpose is Purpose.RUN and self._by_masks and lacks_voters:
             manifest.splits[manifest.is_in(Split.VAL, Role.VAL)] = Split.TRAIN
             self._hold_out(Role.VAL, 0.5, is_seen)
+
+    def _is_anomaly(self) -> np.ndarray:
+        manifest = self._manifest
+        return self._has_target & (manifest.labels != manifest.good_label) & (manifest.task == ANOMALY)
+
+    def _keep_anomalies_from_training(self, has_made_the_split: bool) -> None:
+        """Only good images are learned from. Where the split is ours, the others can all be scored."""
+        manifest = self._manifest
+        is_good = self._has_target & ~self._is_anomaly()
+        if has_made_the_split:
+            manifest.splits[manifest.is_learned & self._is_anomaly()] = Split.VAL
+        manifest.leave_out(manifest.is_learned & ~is_good, reasons.NOT_KNOWN_AS_GOOD)
 
     def _separate(self) -> None:
         """Where the user's own split divides a group, the validation side stays."""
@@ -199,3 +222,23 @@ def too_few_classes(description: str, count: int) -> UserError:
         f"{description} needs a subfolder of images for each class, or in a table a column of labels (--label-column), "
         f"and it has {counted(count, 'class', 'classes') if count else 'no classes'}."
     )
+
+
+def selection_of(manifest: Manifest) -> Manifest:
+    """Return a manifest that is scored on a few of this one's training images, and learns from the others."""
+    has_target = manifest.masks != NO_MASK if manifest.task == SEGMENT else manifest.labels != ""
+    rows = np.flatnonzero(manifest.is_learned & has_target)
+    _, labels = numbered(strata(manifest.labels[rows], manifest.task))
+    share = min(_SELECTION_SHARE, _MOST_SELECTED / len(rows))
+    is_selected = hold_out(map(manifest.files.name, rows.tolist()), labels, manifest.groups[rows], share)
+    if not is_selected.any():
+        raise UserError(
+            f"{manifest.files.description} has too few training images for --train-backbone, which sets some aside."
+        )
+    splits = np.where(manifest.splits == Split.TRAIN, Split.TRAIN, Split.TEST).astype(manifest.splits.dtype)
+    splits[rows[is_selected]] = Split.VAL
+    origins = manifest.origins | {"split": [f"setting {share:.0%} of the training images aside, to choose a model by"]}
+    selection = dataclasses.replace(manifest, splits=splits, scored_split=Split.VAL, origins=origins, overlap="")
+    selection.left_out = manifest.left_out.copy()
+    selection.leave_out(manifest.is_learned & ~has_target, reasons.WITHOUT_A_LABEL)
+    return selection

@@ -1,12 +1,14 @@
 """A worker's job for segmentation: one square view of each image, with the same view of its labels."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import astuple, dataclass
 
 import numpy as np
 from PIL import Image
 
 from dinov2_win.config.schema import Data
-from dinov2_win.data.images.decoding import decode
+from dinov2_win.data.images.decoding import Decoding, decode
 from dinov2_win.data.images.image_ref import ImageRef, UnreadableImage
 from dinov2_win.data.images.label_masks import EMPTY, IGNORED, Legend, read_mask
 from dinov2_win.data.images.pixel_cache import cached_pixels, pixel_cache
@@ -77,26 +79,47 @@ def read_labels(mask: ImageRef, legend: Legend, image_shape: tuple[int, ...], ma
         return labels
     if mask.window or abs(np.log(labels.shape[0] * width / (labels.shape[1] * height))) > _ASPECT_TOLERANCE:
         raise UnreadableImage(f"it has {width} x {height} pixels, and its mask {labels.shape[1]} x {labels.shape[0]}")
-    return _resize_labels(labels, (width, height))
+    return resize_labels(labels, (width, height))
+
+
+def reduced_with_labels(
+    image: ImageRef, mask: ImageRef, legend: Legend, decoding: Decoding, needed: Resolution, settings: Data
+) -> np.ndarray:
+    """Return [H, W, C + 1], with the labels last. A large image comes at the `needed` resolution, if that is not 0."""
+
+    def shrink(pixels: np.ndarray) -> np.ndarray:
+        return reduce(pixels, needed, full_pixels=pixels[..., 0].size) if needed.short_side else pixels
+
+    return _cached_with_labels(image, mask, legend, decoding, settings, shrink, recipe=needed)
 
 
 def _read_with_labels(job: MaskedViewJob, image: ImageRef, mask: ImageRef) -> np.ndarray:
-    """Return [H, W, C + 1], with the labels last: squeezed into the view, or as large as random views can use."""
+    """Return the same squeezed into the job's view, or as large as its random views can use."""
     side = job.preprocessing.image_size
     decoding = job.preprocessing.decoding(job.settings.max_pixels)
+    if job.seeds is None:
+        squeeze = functools.partial(resize, size=(side, side))
+        return _cached_with_labels(image, mask, job.legend, decoding, job.settings, squeeze, recipe=side)
     needed = Resolution(area=0, short_side=job.settings.reduce_to * side * _SCALES[1])
+    return reduced_with_labels(image, mask, job.legend, decoding, needed, job.settings)
 
+
+def _cached_with_labels(
+    image: ImageRef,
+    mask: ImageRef,
+    legend: Legend,
+    decoding: Decoding,
+    settings: Data,
+    shrink: Callable[[np.ndarray], np.ndarray],
+    recipe: object,
+) -> np.ndarray:
     def make() -> np.ndarray:
-        pixels = decode(image, decoding)
-        labels = read_labels(mask, job.legend, pixels.shape[:2], decoding.max_pixels)
-        if job.seeds is None:
-            pixels = resize(pixels, (side, side))
-        elif needed.short_side:
-            pixels = reduce(pixels, needed, full_pixels=labels.size)
-        return np.dstack([pixels, _resize_labels(labels, (pixels.shape[1], pixels.shape[0]))])
+        whole = decode(image, decoding)
+        labels = read_labels(mask, legend, whole.shape[:2], decoding.max_pixels)
+        pixels = shrink(whole)
+        return np.dstack([pixels, resize_labels(labels, (pixels.shape[1], pixels.shape[0]))])
 
-    recipe = (decoding, astuple(job.legend), side if job.seeds is None else needed)
-    return cached_pixels(pixel_cache(job.settings), [image, mask], recipe, make)
+    return cached_pixels(pixel_cache(settings), [image, mask], (decoding, astuple(legend), recipe), make)
 
 
 def _random_view(
@@ -110,7 +133,7 @@ def _random_view(
     for _ in range(_CROP_ATTEMPTS):
         left, top = rng.uniform(0, width - box_width), rng.uniform(0, height - box_height)
         box = Box(left, top, min(left + box_width, width), min(top + box_height, height))
-        cropped = _resize_labels(labels, size, box)
+        cropped = resize_labels(labels, size, box)
         counts = np.bincount(cropped.flatten(), minlength=IGNORED + 1)[:IGNORED]
         if counts.max() < _MOST_OF_ONE_CLASS * counts.sum():
             break
@@ -118,5 +141,6 @@ def _random_view(
     return resize(pixels, size, box)[:, columns], cropped[:, columns]
 
 
-def _resize_labels(labels: np.ndarray, size: tuple[int, int], box: Box | None = None) -> np.ndarray:
+def resize_labels(labels: np.ndarray, size: tuple[int, int], box: Box | None = None) -> np.ndarray:
+    """Resize class numbers [H, W], or their part inside `box`, to `size` (width, height)."""
     return np.asarray(Image.fromarray(labels).resize(size, Image.Resampling.NEAREST, box))

@@ -17,6 +17,7 @@ from dinov2_win.data.images.image_ref import ImageRef, UnreadableImage
 from dinov2_win.data.images.pixel_cache import cached_pixels, pixel_cache
 from dinov2_win.data.transforms.boxes import Box, random_box
 from dinov2_win.data.transforms.resizing import Resolution, cached_reduction, resize
+from dinov2_win.errors import UserError
 from dinov2_win.system.disk_cache import DiskCache
 from dinov2_win.system.files import full_path
 
@@ -47,6 +48,7 @@ class Preprocessing:
     std: Sequence[float] = IMAGENET_STD
     value_range: Sequence[float] | None = None
     stretch_each_image: bool = False  # Whether it was trained so. Otherwise a range that is lacking may be measured.
+    squeezes: bool = False  # Whether the whole image is squeezed into the square, in place of its central crop.
 
     @classmethod
     def usual(cls, trained_size: int, patch: int, channels: int) -> "Preprocessing":
@@ -70,6 +72,7 @@ class Preprocessing:
             crop_fraction=config.evaluation.crop_fraction or usual.crop_fraction,
             mean=usual.mean,
             std=usual.std,
+            squeezes=bool(config.evaluation.squeeze),
         ).with_settings(config.data)
 
     def with_settings(self, settings: Data) -> "Preprocessing":
@@ -131,7 +134,7 @@ class Preprocessor:
 
         if isinstance(images, list | tuple):
             return torch.stack([self(image) for image in images])
-        job = ViewJob([_as_source(images)], self.preprocessing, Data(cache_gb=0))
+        job = ViewJob([as_ref(images)], self.preprocessing, Data(cache_gb=0))
         buffer = np.empty(self.preprocessing.image_size**2 * len(self.preprocessing.mean), np.uint8)
         for reason in make_views(job, buffer).failures.values():
             raise ValueError(f"Cannot use {job.refs[0].name}: {reason}.")
@@ -140,7 +143,8 @@ class Preprocessor:
         return normalized.permute(2, 0, 1).contiguous()
 
 
-def _as_source(image: object) -> ImageRef:
+def as_ref(image: object, name: str = "the image") -> ImageRef:
+    """Return where a file is, or else the pixels of a Pillow image or of an array under this `name`."""
     if isinstance(image, str | os.PathLike):
         return ImageRef(os.fspath(image), str(full_path(image)))
     if isinstance(image, Image.Image):
@@ -148,7 +152,10 @@ def _as_source(image: object) -> ImageRef:
         if image.has_transparency_data:  # It shows white, as in a file.
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = image if image.mode.startswith(("I", "F")) or image.mode == "L" else image.convert("RGB")
-    return ImageRef("the image", pixels=np.asarray(image))
+    pixels = np.asarray(image)
+    if pixels.ndim not in (2, 3) or pixels.dtype.kind not in "uif" or not pixels.size:
+        raise UserError(f"Give a file, a Pillow image or an array [height, width, channels], not {image!r:.60}.")
+    return ImageRef(name, pixels=pixels)
 
 
 def make_views(job: ViewJob, buffer: np.ndarray) -> Made:
@@ -167,6 +174,14 @@ def make_views(job: ViewJob, buffer: np.ndarray) -> Made:
     return made
 
 
+def as_viewed(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """Return the square that a model sees of an image."""
+    size = preprocessing.image_size
+    if preprocessing.squeezes:
+        return resize(pixels, (size, size))
+    return _central_view(pixels, size, preprocessing.resized_size)
+
+
 def digest_of(pixels: np.ndarray) -> int:
     """Return a number above 0 by which an image knows its copies."""
     return int.from_bytes(hashlib.sha256(np.ascontiguousarray(pixels).data).digest()[:7]) + 1
@@ -181,9 +196,8 @@ def _view(job: ViewJob, ref: ImageRef, seed: int | None, cache: DiskCache | None
         return decode(ref, decoding, lambda width, height: _DECODING_MARGIN * short_side / min(width, height))
 
     if seed is None:  # This view is always the same, so it can be kept as it is.
-        return cached_pixels(
-            cache, [ref], (decoding, size, short_side), lambda: _central_view(read(), size, short_side)
-        )
+        recipe = (decoding, size, short_side, job.preprocessing.squeezes)
+        return cached_pixels(cache, [ref], recipe, lambda: as_viewed(read(), job.preprocessing))
     needed = Resolution.for_crops([(size, _RANDOM_CROP_SCALE[0])], job.settings.reduce_to)
     pixels = cached_reduction(ref, decoding, needed, cache) if needed.area else read()
     return _random_view(pixels, size, np.random.default_rng(seed))

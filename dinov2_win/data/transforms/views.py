@@ -4,6 +4,7 @@ A worker cuts each view out of the image (multi_crop.py). The augmentations then
 crops at once. Their parameters are drawn on the host, so choosing which crops to change never waits for the device.
 """
 
+import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,10 +17,19 @@ from dinov2_win.config import Config
 from dinov2_win.data.loading.sampler import Purpose
 from dinov2_win.data.transforms import augment as ops
 from dinov2_win.data.transforms.augment import Step
+from dinov2_win.data.transforms.boxes import Box, random_box
 
 NUM_GLOBAL_VIEWS = 2
 
 Interval = tuple[float, float]
+
+
+class Frame(enum.Enum):
+    """What a crop's share of the area, and its shape, are measured against."""
+
+    IMAGE = enum.auto()
+    SQUEEZED = enum.auto()  # the image, as if it were a square
+    SHORT_SIDE = enum.auto()  # a square as large as its short side, anywhere in it
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,18 @@ class View:
     p_blur: float
     blur_sigma: Interval = (0.1, 2.0)  # In pixels.
     p_solarize: float = 0.0
+    frame: Frame = Frame.IMAGE
+
+    def random_box(self, rng: np.random.Generator, width: int, height: int) -> Box:
+        """Draw where the crop falls in an image."""
+        if self.frame is Frame.IMAGE:
+            return random_box(rng, width, height, self.scale)
+        side = min(width, height)
+        box = random_box(rng, side, side, self.scale)
+        if self.frame is Frame.SQUEEZED:
+            return box.scaled(width / side, height / side)
+        left, top = rng.integers([width - side + 1, height - side + 1]).tolist()
+        return Box(box.left + left, box.top + top, box.right + left, box.bottom + top)
 
 
 def dinov2_views(config: Config) -> list[View]:
@@ -84,6 +106,7 @@ class BatchSpec(NamedTuple):
     views: list[list[View]]  # in groups of one size, each of which makes a tensor of crops
     masks_patches: bool = False  # of the first group, as the `ibot` settings say
     has_labels: bool = False
+    has_masks: bool = False  # for a single view, whose `labels` are then the classes of its pixels
 
     @classmethod
     def of_dinov2(cls, config: Config) -> "BatchSpec":
@@ -156,10 +179,7 @@ def augment(crops: Tensor, params: AugmentParams) -> Tensor:
     is_rgb = x.shape[1] == 3
     is_gray = x.shape[1] == 1
     steps = [
-        Step(params.horizontal_flip, ops.horizontal_flip),
-        Step(params.vertical_flip, ops.vertical_flip),
-        Step(params.quarter_turns % 2 == 1, ops.quarter_turn),
-        Step(params.quarter_turns >= 2, ops.half_turn),
+        *_turning_steps(params),
         Step(params.stain & is_rgb, ops.stain_jitter, [params.stain_scales, params.stain_shifts]),
         *ops.color_jitter_steps(params.jitter, params.jitter_order, params.jitter_strengths, is_rgb),
         Step(params.grayscale & is_rgb, ops.grayscale),
@@ -168,3 +188,19 @@ def augment(crops: Tensor, params: AugmentParams) -> Tensor:
     ]
     ops.apply_steps(x, steps)
     return x
+
+
+def turn_like_crops(labels: Tensor, params: AugmentParams) -> Tensor:
+    """Flip and turn the `labels` [crops, H, W] as `augment` does their crops."""
+    planes = labels[:, None].contiguous()
+    ops.apply_steps(planes, _turning_steps(params))
+    return planes[:, 0]
+
+
+def _turning_steps(params: AugmentParams) -> list[Step]:
+    return [
+        Step(params.horizontal_flip, ops.horizontal_flip),
+        Step(params.vertical_flip, ops.vertical_flip),
+        Step(params.quarter_turns % 2 == 1, ops.quarter_turn),
+        Step(params.quarter_turns >= 2, ops.half_turn),
+    ]

@@ -5,8 +5,9 @@ An evaluation is scored through one, and stores it, so that `predict` says the s
 
 import logging
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from dinov2_win.distributed.agreement import failing_together
 from dinov2_win.distributed.context import DistContext
+from dinov2_win.evaluation.answers import Answers
 from dinov2_win.evaluation.features import Features
 from dinov2_win.evaluation.frozen_model import FeatureKind
 from dinov2_win.evaluation.labeled import LabeledFeatures
@@ -55,6 +57,11 @@ class Ranking(NamedTuple):
         """Put the images of all `parts` one after the other."""
         return cls(torch.cat([part.classes for part in parts]), torch.cat([part.probabilities for part in parts]))
 
+    def as_answers(self, names: Sequence[str]) -> Answers:
+        """Return the name of each image's likeliest class, and its probability."""
+        labels = [names[label] if label >= 0 else "" for label in self.classes[:, 0].tolist()]
+        return Answers(labels, {"probability": self.probabilities.numpy()})
+
 
 def rank_in_turns(
     dist_ctx: DistContext, features: Features, rank: Callable[[Features], list[Ranking]]
@@ -69,8 +76,20 @@ def rank_in_turns(
     return [Ranking.join(list(parts)) for parts in zip(*by_chunk, strict=True)]
 
 
+class Classifier(ABC):
+    """A head that gives each image one class."""
+
+    @abstractmethod
+    def rank(self, features: Features, device: torch.device, class_subset: list[int] | None = None) -> Ranking:
+        """Classify `features`. With `class_subset`, only those classes compete."""
+
+    def answers(self, features: Features, names: Sequence[str], device: torch.device) -> Answers:
+        """Name each image's class."""
+        return self.rank(features, device).as_answers(names)
+
+
 @dataclass(frozen=True)
-class LinearPredictor:
+class LinearPredictor(Classifier):
     """The linear probe's best classifier, or a logistic regression. Its fields are stored under these names."""
 
     name: ClassVar[str] = "linear"
@@ -85,6 +104,10 @@ class LinearPredictor:
         parts = features.values.split(_ROWS_AT_A_TIME)
         return Ranking.join([Ranking.of_logits(self.logits(rows), class_subset) for rows in parts])
 
+    def outputs(self, values: Tensor) -> Tensor:
+        """Return the probability of each class."""
+        return self.logits(values).float().softmax(1)
+
     def logits(self, values: Tensor) -> Tensor:
         """Map features [images, all columns] to [images, classes]."""
         seen = values[:, self.first_column : self.first_column + self.weight.shape[1]]
@@ -92,7 +115,7 @@ class LinearPredictor:
 
 
 @dataclass(frozen=True)
-class KnnPredictor:
+class KnnPredictor(Classifier):
     """A query's k nearest features in the bank each vote for their own class, with exp(cosine / temperature)."""
 
     name: ClassVar[str] = "knn"
@@ -103,10 +126,21 @@ class KnnPredictor:
     keys: Tensor  # as in `Bank`
     k: int
     temperature: float
+    class_count: int = field(init=False)
 
     def rank(self, features: Features, device: torch.device, class_subset: list[int] | None = None) -> Ranking:
         """Classify `features`."""
         return self.vote(*self.neighbors(features, self.k, device), class_subset)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "class_count", int(self.labels.max()) + 1)  # An exporter cannot look into a tensor.
+
+    def outputs(self, values: Tensor) -> Tensor:
+        """Return each class's share of the vote. Unlike `rank`, this lets an image find itself in the bank."""
+        cosines = F.normalize(values, dim=1) @ F.normalize(self.bank, dim=1).T
+        nearest, rows = cosines.topk(min(self.k, len(self.bank)))
+        is_of_class = self.labels[rows][..., None] == torch.arange(self.class_count)
+        return ((nearest / self.temperature).softmax(1)[..., None] * is_of_class).sum(1)
 
     def neighbors(self, features: Features, k: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """Return the similarities and the bank's rows [images, k] of the nearest features."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -21,6 +22,7 @@ class Fitted(NamedTuple):
     head: Head
     details: dict[str, Any]  # for results.json
     remark: str = ""  # to follow the score, such as "at k = 1"
+    smaller: Sequence[tuple[int, Head]] = ()  # heads that have learned from only so many of the images
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,7 +26,7 @@ def fit(extractor: FeatureExtractor, train: MaskedDataset, legend: Legend) -> Kn
     ticker = Ticker("Filling the bank", "images", len(indices))
     bank, shares, keys = [], [], []
     for views in encode_views(extractor, train, legend, requests, _BATCH_SIZE):
-        for tokens, labels, digest in zip(*views):
+        for tokens, labels, digest in zip(views.tokens, views.labels, views.digests, strict=True):
             counts = _pixels_by_patch(labels, extractor.grid, len(legend.names))
             kept = _choose_patches(counts > 0, quota, rng)
             bank.append(tokens[kept])

@@ -3,8 +3,11 @@
 From those scores come whole masks, each at its image's own size. The ranks take the images in turn.
 """
 
+import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
@@ -27,6 +30,7 @@ from dinov2_win.evaluation.features import FeatureExtractor
 from dinov2_win.evaluation.frozen_model import FeatureKind, as_input
 from dinov2_win.evaluation.neighbors import Bank, neighbors
 from dinov2_win.evaluation.scores import Segmentation
+from dinov2_win.models.mask_decoder import MaskDecoder
 from dinov2_win.system.progress import Ticker
 
 _STRIDE = 341 / 512  # of a window
@@ -36,17 +40,15 @@ _TEMPERATURE = 0.02
 T = TypeVar("T")
 
 _IMAGES_BETWEEN_SYNCS = 16  # on each rank
-_MOST_VALUES_AT_ONCE = 1 << 26  # of the classes' maps at a mask's size
+_MOST_VALUES_AT_ONCE = 1 << 24  # of the classes' maps at a mask's size
 
 
-@dataclass(frozen=True)
-class LinearSegmenter:
-    """A linear map from patch tokens to logits, with the probe's batch norm folded in."""
+class WindowSegmenter(ABC):
+    """A head that scores the pixels of square windows."""
 
-    name: ClassVar[str] = "linear_segmentation"
-
-    weight: Tensor  # [classes, D]
-    bias: Tensor
+    @abstractmethod
+    def logits(self, tokens: Tensor, images: Tensor) -> Tensor:
+        """Map the patch tokens [B, patches, D] of normalized `images` to [B, classes, S, S], by operators of ONNX."""
 
     def class_scores(self, extractor: FeatureExtractor, pixels: np.ndarray) -> Tensor:
         """Return logits [classes, h, w]: the mean over square windows, with the image's short side as theirs."""
@@ -54,17 +56,51 @@ class LinearSegmenter:
         scale = side / min(pixels.shape[:2])
         height, width = (min(round(length * scale), MAX_ASPECT * side) for length in pixels.shape[:2])
         resized = resize(pixels, (width, height))
-        corners = [(top, left) for top in window_starts(height, side) for left in window_starts(width, side)]
+        corners = itertools.product(window_starts(height, side), window_starts(width, side))
+        windows = [(slice(top, top + side), slice(left, left + side)) for top, left in corners]
+        logits = self.logits(*patch_tokens(extractor, np.stack([resized[window] for window in windows])))
 
-        device = extractor.dist_ctx.device
-        sums = torch.zeros(len(self.weight), height, width, device=device)
-        counts = torch.zeros(height, width, device=device)
-        for top, left in corners:
-            tokens = patch_tokens(extractor, resized[top : top + side, left : left + side])
-            logits = F.linear(tokens, self.weight.to(device), self.bias.to(device))
-            sums[:, top : top + side, left : left + side] += upsample(as_maps(logits[None]), (side, side))[0]
-            counts[top : top + side, left : left + side] += 1
+        sums = logits.new_zeros(logits.shape[1], height, width)
+        counts = logits.new_zeros(height, width)
+        for (rows, columns), own in zip(windows, logits, strict=True):
+            sums[:, rows, columns] += own
+            counts[rows, columns] += 1
         return sums / counts
+
+
+@dataclass(frozen=True)
+class LinearSegmenter(WindowSegmenter):
+    """A linear map from patch tokens to logits, with the probe's batch norm folded in."""
+
+    name: ClassVar[str] = "linear_segmentation"
+
+    weight: Tensor  # [classes, D]
+    bias: Tensor
+
+    def logits(self, tokens: Tensor, images: Tensor) -> Tensor:
+        logits = F.linear(tokens, self.weight.to(tokens.device), self.bias.to(tokens.device))
+        return upsample(as_maps(logits), images.shape[2:])
+
+
+@dataclass(frozen=True)
+class FineSegmenter(WindowSegmenter):
+    """A `MaskDecoder`, which draws edges within a patch."""
+
+    name: ClassVar[str] = "fine_segmentation"
+
+    state: dict[str, Tensor]
+
+    @functools.cached_property
+    def decoder(self) -> MaskDecoder:
+        """The module with these weights."""
+        sizes = (self.state["of_patches.weight"].shape[1], self.state["of_pixels.weight"].shape[1])
+        with torch.device("meta"):
+            decoder = MaskDecoder(*sizes, classes=len(self.state["correction.bias"]))
+        decoder.load_state_dict({name: tensor.clone() for name, tensor in self.state.items()}, assign=True)
+        return decoder.requires_grad_(False)
+
+    def logits(self, tokens: Tensor, images: Tensor) -> Tensor:
+        return (self.decoder.to(tokens.device) if tokens.is_cuda else self.decoder)(tokens, images)
 
 
 @dataclass(frozen=True)
@@ -81,14 +117,20 @@ class KnnSegmenter:
         """Return shares [classes, grid, grid], for the image squeezed into a square."""
         side = extractor.preprocessing.image_size
         square = resize(pixels, (side, side))
-        tokens = patch_tokens(extractor, square)
+        (tokens,), _ = patch_tokens(extractor, square[None])
         queries = Bank(tokens, torch.full((len(tokens),), digest_of(square)))
         similarities, rows = neighbors(Bank(self.bank, self.keys), queries, _NEIGHBORS, tokens.device)
         weights = (similarities / _TEMPERATURE).softmax(1).nan_to_num()
         return as_maps(torch.einsum("pk,pkc->pc", weights, self.shares[rows])[None])[0].to(tokens.device)
 
+    def logits(self, tokens: Tensor, images: Tensor) -> Tensor:
+        """Return the same for a batch, by operators of ONNX. This lets an image find its own patches in the bank."""
+        cosines = F.normalize(tokens, dim=2) @ F.normalize(self.bank, dim=1).T
+        nearest, rows = cosines.topk(min(_NEIGHBORS, len(self.bank)))
+        return as_maps(((nearest / _TEMPERATURE).softmax(2)[..., None] * self.shares[rows]).sum(2))
 
-Segmenter = LinearSegmenter | KnnSegmenter
+
+Segmenter = LinearSegmenter | FineSegmenter | KnnSegmenter
 
 
 def window_starts(length: int, side: int) -> list[int]:
@@ -97,12 +139,20 @@ def window_starts(length: int, side: int) -> list[int]:
     return [min(stride * number, length - side) for number in range(1 + math.ceil((length - side) / stride))]
 
 
-def patch_tokens(extractor: FeatureExtractor, pixels: np.ndarray) -> Tensor:
-    """Return the patch tokens [patches, D] of one square image."""
-    images = as_input(np.ascontiguousarray(pixels[None]), extractor.preprocessing, extractor.dist_ctx.device)
-    tokens = extractor.model.encode(images, FeatureKind.TOKENS)[0, 1:]
+def patch_tokens(extractor: FeatureExtractor, squares: np.ndarray) -> tuple[Tensor, Tensor]:
+    """Return the patch tokens [B, patches, D] of `squares` [B, S, S, C], and those as normalized images.
+
+    The latest are kept, since several heads may be scored on the same images.
+    """
+    device = extractor.dist_ctx.device
+    images = as_input(np.ascontiguousarray(squares), extractor.preprocessing, device)
+
+    def encode() -> Tensor:
+        return extractor.model.start(images, FeatureKind.TOKENS, to_host=True)()[:, 1:].clone()
+
+    tokens = extractor.recent_tokens.get(digest_of(squares), encode)
     extractor.check_finite(tokens)
-    return tokens
+    return tokens.to(device), images
 
 
 def as_maps(scores: Tensor) -> Tensor:
@@ -110,9 +160,9 @@ def as_maps(scores: Tensor) -> Tensor:
     return scores.transpose(1, 2).unflatten(2, (math.isqrt(scores.shape[1]), -1))
 
 
-def upsample(maps: Tensor, size: tuple[int, int]) -> Tensor:
+def upsample(maps: Tensor, size: Sequence[int]) -> Tensor:
     """Resize [B, classes, h, w] bilinearly."""
-    return F.interpolate(maps, size, mode="bilinear", align_corners=False)
+    return F.interpolate(maps, list(size), mode="bilinear", align_corners=False)
 
 
 def score(
@@ -143,17 +193,21 @@ def score(
 
 
 def for_each_image(
-    extractor: FeatureExtractor, images: Dataset, work: Callable[[int, np.ndarray], T]
+    extractor: FeatureExtractor,
+    images: Dataset,
+    work: Callable[[int, np.ndarray], T],
+    indices: Sequence[int] | None = None,
 ) -> Iterator[tuple[int, T]]:
     """Yield, on every rank and in order, the index of each readable image and the result of `work` on its pixels."""
     dist_ctx = extractor.dist_ctx
-    ticker = Ticker("Segmenting", "images", len(images))
+    indices = range(len(images)) if indices is None else indices
+    ticker = Ticker("Segmenting", "images", len(indices))
     chunk_size = _IMAGES_BETWEEN_SYNCS * dist_ctx.size
     own_skipped: Skipped = {}
-    for first in range(0, len(images), chunk_size):
+    for first in range(0, len(indices), chunk_size):
         own = {}
         with failing_together(dist_ctx):
-            for index in range(first + dist_ctx.rank, min(first + chunk_size, len(images)), dist_ctx.size):
+            for index in indices[first + dist_ctx.rank : first + chunk_size : dist_ctx.size]:
                 ref = images.ref(index)
                 try:
                     own[index] = work(index, decode(ref, extractor.decoding))
@@ -164,19 +218,20 @@ def for_each_image(
         yield from sorted(results.items())
 
     skipped = extractor.gather_corrupt_images(own_skipped)
-    extractor.count_corrupt_images(images, skipped, images_read=len(images))
+    extractor.count_corrupt_images(images, skipped, images_read=len(indices))
     if len(skipped) == len(images):
         raise too_many(skipped)
 
 
-def likeliest(scores: Tensor, size: tuple[int, ...]) -> np.ndarray:
-    """Resize `scores` [classes, h, w] to `size`, a few classes at a time, and return each pixel's best class."""
+def likeliest(scores: Tensor, size: tuple[int, ...], rows: slice = slice(None)) -> np.ndarray:
+    """Return each pixel's best class in `rows`, once `scores` [classes, h, w] are resized bilinearly to `size`."""
     height, width = size
-    best = torch.full(size, -torch.inf, device=scores.device)
-    classes = torch.zeros(size, dtype=torch.uint8, device=scores.device)
-    step = max(_MOST_VALUES_AT_ONCE // (height * width), 1)
-    for first in range(0, len(scores), step):
-        values, among = upsample(scores[None, first : first + step], (height, width))[0].max(0)
-        classes = torch.where(values > best, (first + among).byte(), classes)
-        best = torch.maximum(best, values)
-    return classes.cpu().numpy()
+    last = scores.shape[1] - 1
+    places = ((torch.arange(height, dtype=torch.float64)[rows] + 0.5) * (last + 1) / height - 0.5).clamp(0, last)
+    parts = []
+    for own in places.split(max(_MOST_VALUES_AT_ONCE // (len(scores) * width), 1)):
+        above = own.long().to(scores.device)
+        shares = own.frac().to(scores)[:, None]
+        band = scores[:, above].lerp(scores[:, (above + 1).clamp(max=last)], shares)
+        parts.append(upsample(band[None], (len(own), width))[0].max(0).indices.byte().cpu())
+    return torch.cat(parts).numpy()

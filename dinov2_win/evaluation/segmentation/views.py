@@ -34,10 +34,16 @@ class Views(NamedTuple):
     tokens: Tensor  # [B, patches, D]
     labels: Tensor  # [B, S, S], uint8
     digests: Tensor  # [B]
+    images: Tensor  # [B, C, S, S], normalized, if they were asked for
 
 
 def encode_views(
-    extractor: FeatureExtractor, dataset: MaskedDataset, legend: Legend, requests: Iterable[Request], batch_size: int
+    extractor: FeatureExtractor,
+    dataset: MaskedDataset,
+    legend: Legend,
+    requests: Iterable[Request],
+    batch_size: int,
+    with_images: bool = False,
 ) -> Iterator[Views]:
     """Yield the views of each request, of up to `batch_size` images. Every rank must take them all."""
     dist_ctx = extractor.dist_ctx
@@ -62,15 +68,17 @@ def encode_views(
                 job, (extents, skipped), buffer = next(results)
                 tokens = torch.zeros(count, extractor.grid**2, extractor.backbone.arch.embed_dim)
                 no_labels = torch.zeros(count, side, side, dtype=torch.uint8)
-                views = Views(tokens, no_labels, torch.zeros(count, dtype=torch.int64))
+                no_images = torch.zeros(count, len(preprocessing.mean) * with_images, side, side)
+                views = Views(tokens, no_labels, torch.zeros(count, dtype=torch.int64), no_images)
                 if job.images:
                     pixels, labels = job.arrays(buffer)
                     images = _as_input(extractor, pixels, extents, job.seeds)
                     views.tokens[own] = extractor.model.encode(images, FeatureKind.TOKENS)[:, 1:].cpu()
+                    views.images[own] = images[:, : no_images.shape[1]].cpu()
                     views.labels[own] = torch.from_numpy(labels)
                     views.digests[own] = torch.tensor([digest_of(view) for view in pixels])
 
-            for tensor in views:  # Each row is zero on all ranks but one, so a sum gathers the rows.
+            for tensor in views if with_images else views[:-1]:  # Each row is zero on all ranks but one.
                 dist_ctx.all_reduce(tensor)
             extractor.check_finite(views.tokens)
             extractor.count_corrupt_images(dataset.images, extractor.gather_corrupt_images(skipped), count)

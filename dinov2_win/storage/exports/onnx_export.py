@@ -21,7 +21,9 @@ _ONE_FILE_BYTES = 2_000_000_000  # Protobuf holds no more, so larger weights go 
 _TOLERANCE = 1e-3  # of the largest feature
 
 
-class _FeaturesAndPatches(nn.Module):
+class FeaturesAndPatches(nn.Module):
+    """A backbone, with its class token and its patch tokens as outputs."""
+
     def __init__(self, vit: VisionTransformer) -> None:
         super().__init__()
         self.vit = vit
@@ -31,10 +33,10 @@ class _FeaturesAndPatches(nn.Module):
         return tokens[:, 0], tokens[:, self.vit.first_patch :].unflatten(1, (self.vit.arch.grid, self.vit.arch.grid))
 
 
-def write_onnx(backbone: BackboneWeights, folder: Path) -> None:
-    """Write the model, and raise an error if onnxruntime then gives other features than torch."""
+def write_onnx(backbone: BackboneWeights, model: nn.Module, output_names: list[str], folder: Path) -> None:
+    """Write a `model` around the backbone, and raise an error if onnxruntime then gives other outputs than torch."""
     arch = backbone.arch
-    model = _FeaturesAndPatches(backbone.build()).eval()
+    model.eval()
     images = torch.randn(3, arch.in_chans, arch.image_size, arch.image_size, generator=torch.Generator().manual_seed(0))
     log.info("Converting the model to ONNX, which takes a minute or so.")
     with _quiet_exporter():
@@ -42,7 +44,7 @@ def write_onnx(backbone: BackboneWeights, folder: Path) -> None:
             model,
             (images[:2],),
             input_names=["images"],
-            output_names=["features", "patches"],
+            output_names=output_names,
             dynamic_shapes=[{0: torch.export.Dim("batch")}],
             verbose=False,
         )
@@ -83,8 +85,8 @@ def _check(path: Path, model: nn.Module, images: Tensor) -> None:
     del session  # Windows cannot move a file that is open.
     if not all(error <= _TOLERANCE for error in errors):
         raise RunError(
-            f"onnxruntime's features differ from torch's by {max(errors):.1e} of their size. Nothing was written."
+            f"onnxruntime's outputs differ from torch's by {max(errors):.1e} of their size. Nothing was written."
         )
     log.info(
-        "In onnxruntime, batches of 1 and 3 images give torch's features to within %.0e of their size.", max(errors)
+        "In onnxruntime, batches of 1 and 3 images give torch's outputs to within %.0e of their size.", max(errors)
     )

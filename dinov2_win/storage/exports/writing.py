@@ -1,16 +1,20 @@
 """Writing a backbone for the original's code ("hub"), for timm, for transformers ("hf"), or as ONNX."""
 
 import dataclasses
+import functools
 import json
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
 
 from dinov2_win.errors import UserError
 from dinov2_win.models.families import family_named
 from dinov2_win.storage.backbone import BackboneWeights, Tensors
 from dinov2_win.storage.exports import overwriting
-from dinov2_win.storage.exports.onnx_export import write_onnx
+from dinov2_win.storage.exports.onnx_export import FeaturesAndPatches, write_onnx
 from dinov2_win.storage.locate import (
     EXAMPLE_FILE,
     HUB_FILE,
@@ -78,6 +82,15 @@ print(features.shape)
 '''
 
 
+class OnnxContent(NamedTuple):
+    """What an ONNX export holds."""
+
+    module: nn.Module  # around the backbone
+    output_names: list[str]
+    example: str  # the text of a program that uses it
+    description: dict[str, Any]  # further entries of its settings
+
+
 def weights_file(layout: str) -> str:
     """Return the name of the file that holds the tensors of an export in `layout`."""
     return {"hub": HUB_FILE, "onnx": ONNX_FILE}.get(layout, SAFETENSORS_FILE)
@@ -88,7 +101,9 @@ def export(
 ) -> None:
     """Write `backbone` with its settings and an example that loads it."""
     if layout == "onnx":
-        _export_onnx(backbone, folder, overwrite)
+        example = _ONNX_EXAMPLE.format(arch=backbone.arch, settings_file=ONNX_SETTINGS_FILE, model_file=ONNX_FILE)
+        content = OnnxContent(FeaturesAndPatches(backbone.build()), ["features", "patches"], example, {})
+        export_onnx(backbone, folder, overwrite, content)
         return
     if layout == "hub":
         depth = backbone.arch.depth
@@ -112,17 +127,16 @@ def export(
     _publish(backbone, write_weights, texts, folder, overwrite)
 
 
-def _export_onnx(backbone: BackboneWeights, folder: Path, overwrite: bool) -> None:
-    """We cannot read an ONNX file back, so the settings beside it say which model it is."""
-    example = _ONNX_EXAMPLE.format(arch=backbone.arch, settings_file=ONNX_SETTINGS_FILE, model_file=ONNX_FILE)
-    notes = overwriting.export_notes(backbone, {EXAMPLE_FILE: example}) | {
+def export_onnx(backbone: BackboneWeights, folder: Path, overwrite: bool, content: OnnxContent) -> None:
+    """Write the `content`. We cannot read an ONNX file back, so the settings beside it say which model it is."""
+    notes = overwriting.export_notes(backbone, {EXAMPLE_FILE: content.example}) | {
         overwriting.MODEL_DIGEST: backbone.model_digest()
     }
-    texts = {
-        EXAMPLE_FILE: example,
-        ONNX_SETTINGS_FILE: json.dumps(dataclasses.replace(backbone, notes=notes).metadata(), indent=2) + "\n",
-    }
-    _publish(backbone, lambda stage: write_onnx(backbone, stage), texts, folder, overwrite)
+    settings = dataclasses.replace(backbone, notes=notes).metadata() | content.description
+    settings |= {"short_side": backbone.preprocessing.resized_size, "interpolation": "bicubic, as Pillow's"}
+    texts = {EXAMPLE_FILE: content.example, ONNX_SETTINGS_FILE: json.dumps(settings, indent=2) + "\n"}
+    write = functools.partial(write_onnx, backbone, content.module, content.output_names)
+    _publish(backbone, write, texts, folder, overwrite)
 
 
 def _publish(

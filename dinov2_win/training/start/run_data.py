@@ -15,7 +15,7 @@ import numpy as np
 from dinov2_win.config import Config
 from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.datasets.fingerprint import Fingerprint
-from dinov2_win.data.datasets.masked import MaskedDataset
+from dinov2_win.data.datasets.masked import ImagesWithMasks, MaskedDataset
 from dinov2_win.data.datasets.specs import is_bundled, is_same_dataset, locate
 from dinov2_win.data.manifest import csv_file
 from dinov2_win.data.manifest.account import Account, account_of
@@ -25,8 +25,9 @@ from dinov2_win.data.manifest.masked_images import MaskedImages
 from dinov2_win.data.manifest.memory import Choice, RunMemory, keys_of
 from dinov2_win.data.manifest.reading import read_manifest
 from dinov2_win.data.manifest.request import DataRequest, Purpose
+from dinov2_win.data.manifest.splitting import selection_of
 from dinov2_win.storage.run_folder import MANIFESTS
-from dinov2_win.system import files, outputs
+from dinov2_win.system import files, logs, outputs
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class RunRequest:
     accept_changed_data: bool = False
     inherits_config: bool = False  # from the main rank, since only its machine has the run that is being extended
     marker: Path | None = None  # the file by which the run's folder is known, on the machine that holds it
+    open_data: "Callable[[], RunData] | None" = None  # if the caller has chosen the images, in place of the config
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,19 @@ class RunData:
         if val_bank is None and data.train.blank_tiles and set(val.classes) - set(data.train.classes):
             val_bank = images(trained_rows, part="training")  # A class of blank tiles is not trained on, but votes.
         return dataclasses.replace(data, val=val, val_bank=val_bank)
+
+    @classmethod
+    def for_fine_tuning(cls, request: DataRequest) -> "RunData":
+        """Return the labeled training images of `fit`, but for the few by which it chooses a model."""
+        with logs.silenced():  # `fit` has said all of that.
+            whole = read_manifest(request)
+            manifest = selection_of(whole)
+            rows = np.flatnonzero(manifest.is_learned)
+            if not request.by_masks:
+                return cls(manifest, rows, manifest.images(rows, request.settings, request.channels, "training", True))
+            masked = MaskedImages(whole, request.settings, request.channels)
+            legend = masked.legend(masked.part(which, "own") for which in (whole.is_learned, whole.is_scored))
+            return cls(manifest, rows, ImagesWithMasks(masked.part(manifest.is_learned, "training"), legend))
 
     def account(self, channels: int) -> Account:
         """Return lines on the files, and on what each part holds."""

@@ -152,7 +152,10 @@ def _open_data_again(
         return choice
 
     config = resume.with_fixed_settings(request.config, record)
-    data = RunData.open(config, record[resume.HOLDS_OUT], request.given, memory and memory.seen, recall)
+    if request.open_data:
+        data, choice = request.open_data(), memory and memory.choice
+    else:
+        data = RunData.open(config, record[resume.HOLDS_OUT], request.given, memory and memory.seen, recall)
     return data, dist_ctx.broadcast_object(run_data.describe_changes(record, choice, data)), memory
 
 
@@ -225,7 +228,7 @@ def resolve_new_run(dist_ctx: DistContext, request: RunRequest, holds_out: bool 
     config = _as_on_the_main_rank(dist_ctx, config)
     seen = dist_ctx.broadcast_object(lineage.seen_by(models, warns=bool(config.evaluation.dataset_path)))
 
-    data = RunData.open(config, holds_out, request.given, seen)
+    data = request.open_data() if request.open_data else RunData.open(config, holds_out, request.given, seen)
     if dist_ctx.is_main:
         data_settings = measure_channel_statistics(data.train, config.student.in_chans, config.data)
         config = dataclasses.replace(config, data=data_settings)

@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 
 _MOST_TABLES_BESIDE_IMAGES = 10  # More are annotations of single images.
 _NOT_ABOUT_THE_TRUTH = re.compile(r"submission|predict", re.IGNORECASE)
-_OWN_HEADINGS = {"probability", "f0", "left_out"}  # of the tables that our commands write
+# Of the tables that our commands write.
+_OWN_HEADINGS = {"probability", "typical_error", "anomaly_score", "f0", "left_out"}
 
 
 class _Beside(NamedTuple):
@@ -133,7 +134,8 @@ def _adopt(told: Manifest, manifest: Manifest, settings: Data) -> None:
     agree = len(pairs) == len(dict(pairs)) == len({of_folder for _, of_folder in pairs})
     manifest.questions += told.questions
     if settings.label_column not in ("", FOLDERS) or not has_class_folders:
-        if has_label.any():
+        is_named = settings.label_column not in ("", FOLDERS, NONE) and "label" in told.origins  # even if it is empty
+        if has_label.any() or is_named:
             manifest.labels = told.labels
             manifest.origins["label"] = told.origins["label"]
     elif agree:  # The table may also label images that lie in no class's folder.

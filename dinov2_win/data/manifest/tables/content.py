@@ -13,6 +13,7 @@ from dinov2_win.data.manifest.tables.columns import find_file_columns, find_grou
 from dinov2_win.data.manifest.tables.file_finder import AmbiguousName, FileFinder
 from dinov2_win.data.manifest.tables.labels import cleaned, read_labels
 from dinov2_win.data.manifest.tables.table import Table
+from dinov2_win.data.manifest.targets import MULTILABEL, label_of, tags_of
 from dinov2_win.errors import UserError
 from dinov2_win.system.progress import Ticker
 
@@ -59,7 +60,7 @@ def read_content(table: Table, finder: FileFinder, settings: Data) -> TableConte
     else:
         _read_columns(content, settings)
     table.forget_cells()
-    _find_files(content, finder)
+    _find_files(content, finder, joins_labels=settings.task == MULTILABEL)
     return content
 
 
@@ -73,9 +74,9 @@ def _read_columns(content: TableContent, settings: Data) -> None:
     taken = {table.file_column, *find_file_columns(table)}
     used = {table.file_column}
 
-    def use(role: str, *columns: int) -> None:
+    def use(role: str, *columns: int, are_one_hot: bool = False) -> None:
         titles = ", ".join(map(table.title, columns))
-        content.origins[role] = f"the {'one-hot columns' if len(columns) > 1 else 'column'} {titles}"
+        content.origins[role] = f"the {'one-hot ' * are_one_hot}column{'s' * (len(columns) > 1)} {titles}"
         taken.update(columns)
         used.update(columns)
 
@@ -97,12 +98,13 @@ def _read_columns(content: TableContent, settings: Data) -> None:
     with content.asking_about("group"):
         group_columns = find_group_columns(table, settings.group_column)
     with content.asking_about("label"):
-        labels = read_labels(table, settings.label_column, {*taken, *group_columns, *find_group_columns(table, "")})
+        not_labels = {*taken, *group_columns, *find_group_columns(table, "")}
+        labels = read_labels(table, settings.label_column, not_labels, settings.task)
         if labels:
             content.labels = labels.values
             content.has_sure_labels = not labels.is_guessed
         if labels and labels.columns:
-            use("label", *labels.columns)
+            use("label", *labels.columns, are_one_hot=labels.are_one_hot)
     for column in group_columns:
         if column not in used:
             content.group_keys[f"the column {table.title(column)}"] = cleaned(table.cells(column))
@@ -132,7 +134,7 @@ def _read_manifest_columns(content: TableContent, settings: Data) -> None:
     content.splits = splits.values if splits else [Split.NONE] * len(table.rows)
 
 
-def _find_files(content: TableContent, finder: FileFinder) -> None:
+def _find_files(content: TableContent, finder: FileFinder, joins_labels: bool) -> None:
     table = content.table
     stem = PurePath(table.name).stem
     labels = content.labels or [""] * len(content.cells)
@@ -153,9 +155,11 @@ def _find_files(content: TableContent, finder: FileFinder) -> None:
             content.missing_rows.append(row)
             continue
         first = content.rows_by_name.setdefault(name, row)
-        if labels[first] != label and content.is_settled("label"):
+        if joins_labels and labels[first] != label:
+            labels[first] = label_of([*tags_of(labels[first]), *tags_of(label)])
+        elif labels[first] != label and content.is_settled("label"):
             problem = f"{cell} is labeled {label!r} here, and {labels[first]!r} above."
-            advice = f"An image has one class: keep one row, or pass --label-column {NONE}."
+            advice = f"An image has one class: keep one row, or pass --label-column {NONE} or fit --task {MULTILABEL}."
             content.questions.append(Question("label", str(table.error(row, f"{problem} {advice}"))))
         if splits[first] is not split and content.is_settled("split"):
             error_text = str(table.error(row, f"{cell} is in another split above. Keep one row."))

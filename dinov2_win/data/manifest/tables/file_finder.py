@@ -12,7 +12,7 @@ from pathlib import Path
 from dinov2_win.data.images.image_ref import ImageRef
 from dinov2_win.data.listing import online_only
 from dinov2_win.data.listing.archives import Archives
-from dinov2_win.data.listing.file_types import extension, image_extensions, is_junk
+from dinov2_win.data.listing.file_types import ANNOTATION_EXTENSIONS, extension, image_extensions, is_junk
 from dinov2_win.data.listing.folders import is_folder, kind_of_entry
 from dinov2_win.data.manifest.layout import Split, split_in_path, split_named
 from dinov2_win.data.manifest.mask_names import names_a_mask
@@ -99,8 +99,20 @@ class Disk:
         if self._archives and (inside := self._in_archive(path)):
             shard, inner = inside
             archive, indices, _ = self._archives[shard]
-            return archive.ref(indices[inner])
+            return (
+                archive.ref(indices[inner]) if inner in indices else archive.ref_of_other(f"{Path(shard).name}/{inner}")
+            )
         return ImageRef(name=path, path=path, container=folder_path)
+
+    def has_annotations(self, name: str) -> bool:
+        """Return whether `name` is a file that may hold the shapes of masks."""
+        if extension(name) not in ANNOTATION_EXTENSIONS:
+            return False
+        _, path = self.path(name)
+        if inside := self._in_archive(path):
+            shard, inner = inside
+            return f"{Path(shard).name}/{inner}" in self._archives[shard][0].others
+        return os.path.isfile(path)
 
     def _path_of_folder(self, folder: str) -> str:
         return str(files.full_path(os.path.join(files.plain(self.root), folder)))

@@ -10,6 +10,15 @@ import numpy as np
 
 from dinov2_win.data.manifest.manifest import FOLDERS, NONE
 from dinov2_win.data.manifest.tables.table import Table
+from dinov2_win.data.manifest.targets import (
+    CLASSIFY,
+    MULTILABEL,
+    NO_TAGS,
+    TAG_SEPARATOR,
+    are_measured,
+    is_number,
+    label_of,
+)
 from dinov2_win.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -20,9 +29,7 @@ _NOT_AVAILABLE = {"NA", "N/A", "n/a", "NaN", "nan", "#N/A", "#NV", "<NA>", "NULL
 _TRUTHS = dict.fromkeys(["1", "1.0", "true", "yes", "wahr", "vrai", "verdadero", "vero", "waar"], True)
 _TRUTHS |= dict.fromkeys(["", "0", "0.0", "false", "no", "falsch", "faux", "falso", "onwaar"], False)
 _WHOLE_NUMBER = re.compile(r"([+-]?\d+)[.,]0+")
-_NUMBER = re.compile(r"[+-]?(\d+|\d*[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _FEW_ROWS = 10  # Up to this many, each row may have a class of its own.
-_MOST_CLASSES_THAT_NEED_NO_REPEATS = 20
 
 
 class Labels(NamedTuple):
@@ -31,30 +38,38 @@ class Labels(NamedTuple):
     values: list[str]
     columns: list[int]
     is_guessed: bool = False  # for being the only column that could hold them
+    are_one_hot: bool = False
 
 
-def read_labels(table: Table, given: str, taken: Collection[int]) -> Labels | None:
-    """Return None if the table has nothing that could be a label. Columns that are `taken` have other roles."""
+def read_labels(table: Table, given: str, taken: Collection[int], task: str = "") -> Labels | None:
+    """Return None if the table has nothing that could be a label. Columns that are `taken` have other roles.
+
+    `given` has a line for each column that the user has named. Without a `task`, labels must be classes.
+    """
     if given == FOLDERS:
         return None
     if given == NONE:
         return Labels([""] * len(table.rows), [])
+    if "\n" in given:
+        return _of_several_columns(table, list(dict.fromkeys(map(table.given, given.split("\n")))), task)
     if given:
-        return _of_column(table, table.given(given), is_given=True)
+        return _of_column(table, table.given(given), task, is_given=True)
 
     free = [column for column in table.columns if column not in taken]
     usual = [column for column in table.named(_USUAL_NAMES.split()) if column in free]
     if usual:
-        return _of_column(table, usual[0])
+        return _of_column(table, usual[0], task)
     if one_hot := _one_hot(table, free):
         return one_hot
+    if task == MULTILABEL and len(marked := _truths(table, free)) > 1:
+        return _of_several_columns(table, list(marked), task)
     candidates = [column for column in free if _could_be_labels(table, column)]
     if len(candidates) > 1:
         raise UserError(
             f"Several columns of {table.name} could hold the labels: {table.show(candidates)}. Name or number one with "
-            f"--label-column, or pass --label-column {FOLDERS}."
+            f"--label-column, or pass --label-column {FOLDERS}.{' For several tags, repeat it.' if task else ''}"
         )
-    return _of_column(table, candidates[0])._replace(is_guessed=True) if candidates else None
+    return _of_column(table, candidates[0], task)._replace(is_guessed=True) if candidates else None
 
 
 def as_truth(cell: str) -> bool | None:
@@ -71,15 +86,19 @@ def cleaned(cells: list[str]) -> list[str]:
     return [meanings[cell] for cell in cells]
 
 
-def _of_column(table: Table, column: int, is_given: bool = False) -> Labels:
+def _of_column(table: Table, column: int, task: str, is_given: bool = False) -> Labels:
     values = cleaned(table.cells(column))
     distinct = set(values) - {""}
-    if content := _other_than_classes(distinct, len(values)):
+    separator = _separator_of_tags(distinct, is_sure=task == MULTILABEL) if task in ("auto", MULTILABEL) else ""
+    if separator:
+        labels = {value: label_of(_split_tags(value, separator)) for value in distinct}
+        return Labels([labels.get(value, "") for value in values], [column])
+    if not task and (content := _other_than_classes(distinct, len(values))):
         finding = f"In {table.name}, the column {table.show([column])} holds {content}, and not classes."
         if not is_given:
             raise UserError(
                 f"{finding} Choose another with --label-column, or to take each of its {len(distinct)} values for a "
-                f"class, pass --label-column {table.title(column)}."
+                f"class, pass --label-column {table.title(column)}. `fit` learns such labels as they are."
             )
         log.warning("%s As it was asked for, each of its %d values counts as one.", finding, len(distinct))
 
@@ -92,14 +111,55 @@ def _of_column(table: Table, column: int, is_given: bool = False) -> Labels:
     return Labels(values, [column])
 
 
-def _one_hot(table: Table, columns: list[int]) -> Labels | None:
-    """Return the labels if some columns hold truth values, of which no row has two and most rows have one."""
+def _of_several_columns(table: Table, columns: list[int], task: str) -> Labels:
+    """Each column says whether an image has one tag, or else names one of its tags."""
+    if len(columns) == 1:
+        return _of_column(table, columns[0], task, is_given=True)
+    if task not in ("auto", MULTILABEL):
+        if task in ("", CLASSIFY) and (one_hot := _one_hot(table, columns)) and one_hot.columns == columns:
+            return one_hot
+        raise UserError(f"Several --label-column make tags, which only `fit --task {MULTILABEL}` learns. Give one.")
+    by_column = [cleaned(table.cells(column)) for column in columns]
+    for column, cells in zip(columns, by_column, strict=True):
+        if not any(cells):
+            raise UserError(f"In {table.name}, the column {table.title(column)} is empty.")
+    rows = list(zip(*by_column, strict=True))
+    distinct = {cell for row in rows for cell in row}
+    others = sorted(cell for cell in distinct if _is_marked(cell) is None)
+    if others == sorted(distinct - {""}) and not any(map(is_number, others)):
+        return Labels([label_of(row) if any(row) else "" for row in rows], columns)
+    if others:
+        row = next(number for number, cells in enumerate(rows) if others[0] in cells)
+        title = table.title(columns[rows[row].index(others[0])])
+        raise table.error(
+            row, f"{title} is {others[0]!r}. With several --label-column, each says yes or no, as 1 or 0."
+        )
+
+    # Where the table writes its noes out, an empty cell means that nobody knows.
+    has_noes = any(cell and not _is_marked(cell) for cell in distinct)
+    titles = [table.title(column).replace(TAG_SEPARATOR, "/") for column in columns]
+    labels = {row: label_of(title for title, cell in zip(titles, row) if _is_marked(cell)) for row in set(rows)}
+    return Labels(["" if has_noes and not all(row) else labels[row] for row in rows], columns)
+
+
+def _is_marked(cell: str) -> bool | None:
+    return cell.casefold() == "x" or as_truth(cell)
+
+
+def _truths(table: Table, columns: list[int]) -> dict[int, list[bool | None]]:
+    """Return the values of those `columns` that hold nothing but truth values."""
     truths = {}
     for column in columns:
         cells = table.cells(column)
         meanings = {cell: as_truth(cell) for cell in set(cells)}
         if None not in meanings.values():
             truths[column] = [meanings[cell] for cell in cells]
+    return truths
+
+
+def _one_hot(table: Table, columns: list[int]) -> Labels | None:
+    """Return the labels if some columns hold truth values, of which no row has two and most rows have one."""
+    truths = _truths(table, columns)
     if len(truths) < 2:
         return None
     is_marked = np.array(list(truths.values()))  # [columns, rows]
@@ -107,7 +167,7 @@ def _one_hot(table: Table, columns: list[int]) -> Labels | None:
     if marks.max() > 1 or marks.mean() < 0.9:
         return None
     titles = np.array([table.title(column) for column in truths], object)
-    return Labels(np.where(marks, titles[is_marked.argmax(0)], "").tolist(), list(truths))
+    return Labels(np.where(marks, titles[is_marked.argmax(0)], "").tolist(), list(truths), are_one_hot=True)
 
 
 def _could_be_labels(table: Table, column: int) -> bool:
@@ -118,29 +178,38 @@ def _could_be_labels(table: Table, column: int) -> bool:
         return False
     if len(values) <= _FEW_ROWS:
         return len(distinct) < 3 or values not in ([str(n + first) for n in range(len(values))] for first in (0, 1))
-    is_measured = all(map(_NUMBER.fullmatch, distinct)) and not all(map(str.isdecimal, distinct))
+    is_measured = all(map(is_number, distinct)) and not all(map(str.isdecimal, distinct))
     return len(distinct) > 1 and (len(distinct) < len(values) or is_measured)
 
 
 def _other_than_classes(distinct: set[str], rows: int) -> str:
     """Return what a column with these values holds, if that is not classes."""
-    if distinct and all(map(_NUMBER.fullmatch, distinct)):
-        are_whole = all(value.lstrip("+-").isdecimal() for value in distinct)
-        rarely_repeat = len(distinct) > max(rows / 2, _MOST_CLASSES_THAT_NEED_NO_REPEATS)
-        return "measured numbers" if rarely_repeat or not are_whole else ""
-    return "lists of tags" if _are_lists(distinct) else ""
+    if distinct and all(map(is_number, distinct)):
+        return "measured numbers" if are_measured(distinct, rows) else ""
+    return "lists of tags" if _separator_of_tags(distinct) else ""
 
 
-def _are_lists(distinct: set[str]) -> bool:
-    """Tags recur in other company, or alone. The words of `Boeing 707` and `Boeing 747` mostly do not."""
+def _separator_of_tags(distinct: set[str], is_sure: bool = False) -> str:
+    """Return what lies between the tags, if the values are lists, which the user may have said for sure.
+
+    Tags recur in other company, or alone. The words of `Boeing 707` and `Boeing 747` mostly do not.
+    """
+    if not is_sure and 2 * sum(map(is_number, distinct)) > len(distinct):  # They may have decimal commas.
+        return ""
     for separator in "|;, ":
-        lists = [[tag.strip("[]()'\" ") for tag in value.split(separator)] for value in distinct]
+        lists = [_split_tags(value, separator) for value in distinct]
         alone = {tags[0] for tags in lists if len(tags) == 1}
         several = [tags for tags in lists if len(tags) > 1]
         tags_in_all = {tag for tags in lists for tag in tags}
         recur = len(tags_in_all) < sum(map(len, lists))
+        if several and is_sure and separator != " ":
+            return separator
         if several and recur and (separator in "|;" or 2 * len(tags_in_all) < len(lists)):
-            return True
+            return separator
         if 2 * sum(alone.issuperset(tags) for tags in several) > len(several):
-            return True
-    return False
+            return separator
+    return ""
+
+
+def _split_tags(value: str, separator: str) -> list[str]:
+    return [tag.strip("[]()'\" ") for tag in value.split(separator)] if value != NO_TAGS else []

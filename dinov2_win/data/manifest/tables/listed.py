@@ -2,6 +2,8 @@
 
 import functools
 import logging
+import posixpath
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -53,7 +55,7 @@ def manifest_of_table(path: Path, settings: Data) -> Manifest:
     content = read_content(table, finder, settings)
     missing = _report_missing(content, disk)
 
-    mask_names = find_mask_names(content, finder)
+    mask_names = find_mask_names(content, finder, disk.has_annotations)
     del finder  # It holds every folder's listing.
     names = sorted(content.rows_by_name, key=folder_order)
     further_names = sorted(set(mask_names.values()) - content.rows_by_name.keys())
@@ -127,7 +129,9 @@ def _name_groups_by_location(content: TableContent, manifest: Manifest, rows: di
             keys[row] = ""
 
 
-def find_mask_names(content: TableContent, finder: FileFinder) -> dict[int, str]:
+def find_mask_names(
+    content: TableContent, finder: FileFinder, is_annotation: Callable[[str], bool] = lambda _: False
+) -> dict[int, str]:
     """Return the name of each row's mask, for the rows that have one."""
     names = {}
     missing = []
@@ -136,7 +140,8 @@ def find_mask_names(content: TableContent, finder: FileFinder) -> dict[int, str]
         if cell in ("", csv_file.EMPTY):
             continue
         try:
-            name = finder.find(cell, is_mask=True)
+            path = posixpath.normpath(cell.replace("\\", "/"))
+            name = path if is_annotation(path) else finder.find(cell, is_mask=True)
         except AmbiguousName as error:
             raise content.table.error(row, f"{error}.") from None
         if name is None or content.rows_by_name.get(name) == row:

@@ -126,10 +126,11 @@ def _model_config(arch: Architecture) -> dict[str, Any]:
 
 
 def _processor_config(preprocessing: Preprocessing, channels: int) -> dict[str, Any]:
+    square = {"height": preprocessing.image_size, "width": preprocessing.image_size}
     return {
         "image_processor_type": "BitImageProcessor",
-        "size": {"shortest_edge": preprocessing.resized_size},
-        "crop_size": {"height": preprocessing.image_size, "width": preprocessing.image_size},
+        "size": square if preprocessing.squeezes else {"shortest_edge": preprocessing.resized_size},
+        "crop_size": square,
         "resample": 3,  # Pillow's number for bicubic
         "do_convert_rgb": channels == 3,
         "image_mean": list(preprocessing.mean),

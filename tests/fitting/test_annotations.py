@@ -1,0 +1,84 @@
+"""Polygons in each format give the masks that were drawn."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import picture
+
+from dinov2_win.config.schema import Data
+from dinov2_win.data.images.drawings import Drawing, Shape
+from dinov2_win.data.manifest.annotations import coco
+from dinov2_win.data.manifest.reading import read_manifest, with_task
+from dinov2_win.data.manifest.request import DataRequest, Purpose
+from dinov2_win.data.transforms.masked_views import read_labels
+from dinov2_win.evaluation.scored_data import ScoredData, ScoredSets
+from dinov2_win.evaluation.tasks import SegmentationTask
+
+WIDTH, HEIGHT = 48, 40
+NUMBERS = range(6)
+
+
+def corners(number):
+    left, top, right, bottom = 4 + 3 * number, 8, 30 + number, 24
+    return np.array([(left, top), (right, top), (right, bottom), (left, bottom)])
+
+
+def write_coco():
+    images = [{"id": own, "file_name": f"{own}.png", "width": WIDTH, "height": HEIGHT} for own in NUMBERS]
+    shapes = [{"image_id": own, "category_id": 7, "segmentation": [corners(own).ravel().tolist()]} for own in NUMBERS]
+    content = {"images": images, "annotations": shapes, "categories": [{"id": 7, "name": "rust"}]}
+    Path("data/instances.json").write_text(json.dumps(content))
+
+
+def write_labelme():
+    for number in NUMBERS:
+        shape = {"label": "rust", "shape_type": "rectangle", "points": corners(number)[::2].tolist()}
+        content = {"shapes": [shape], "imageWidth": WIDTH, "imageHeight": HEIGHT}
+        Path(f"data/images/{number}.json").write_text(json.dumps(content))
+
+
+def write_yolo():
+    Path("data/labels").mkdir()
+    Path("data/data.yaml").write_text("names: [rust]")
+    for number in NUMBERS:
+        shares = (corners(number) / (WIDTH, HEIGHT)).ravel()
+        Path(f"data/labels/{number}.txt").write_text(" ".join(["0", *map(str, shares)]))
+
+
+@pytest.mark.parametrize("write", [write_coco, write_labelme, write_yolo])
+def test_each_image_gets_its_own_polygons(write):
+    Path("data/images").mkdir(parents=True)
+    for number in NUMBERS:
+        picture(number, (WIDTH, HEIGHT)).save(f"data/images/{number}.png")
+    write()
+    request = with_task(DataRequest("data", Data(), Purpose.SCORE, holds_out=True))
+    task = SegmentationTask.open(read_manifest(request), ScoredSets(ScoredData("data")), request.settings, 3)
+    assert task.legend.names == ["background", "rust"]
+    assert len(task.train.images) + len(task.val.images) == len(NUMBERS)
+    for index in task.train.indices:
+        (left, top), _, (right, bottom), _ = corners(int(Path(task.train.images.file_name(index)).stem))
+        expected = np.zeros((HEIGHT, WIDTH))
+        expected[top:bottom, left:right] = 1
+        np.testing.assert_array_equal(
+            read_labels(task.train.mask(index), task.legend, (HEIGHT, WIDTH), 10**6), expected
+        )
+
+
+@pytest.mark.parametrize("counts", [[2, 3, 1, 2, 4], "231O3"], ids=["plain", "packed"])
+def test_cocos_runs_are_read(counts):
+    image = {"id": 1, "file_name": "a.png", "width": 4, "height": 3}
+    annotation = {"image_id": 1, "category_id": 1, "segmentation": {"counts": counts, "size": [3, 4]}}
+    found = coco.read({"images": [image], "annotations": [annotation], "categories": [{"id": 1, "name": "rust"}]})
+    assert found.images[0].shapes[0].runs == [2, 3, 1, 2, 4]
+
+
+def test_a_window_of_a_drawing_is_that_part_of_the_whole():
+    triangle = Shape("a", [2.2, -3, 37.5, 11.1, 9, 28.4])
+    drawing = Drawing(40, 30, [(2, Shape("b", runs=[305, 20, 875])), (1, triangle)])
+    whole = drawing.draw(0, 0, 40, 30)
+    assert (whole[5:25, 10] == 2).all()
+    assert (whole > 0).sum() == pytest.approx(triangle.area, rel=0.03)
+    for left, top in [(0, 0), (8, 4), (28, 20)]:
+        np.testing.assert_array_equal(drawing.draw(left, top, 12, 10), whole[top : top + 10, left : left + 12])
