@@ -4,7 +4,7 @@
 student:
   arch: vit_small
   patch_size: 14
-  drop_path_rate: 0.1  # Stochastic depth, which counters overfitting.
+  drop_path_rate: 0.0  # Stochastic depth would show the head other features than it was fitted on.
 optim:
   base_lr: 2.83e-3  # The head's rate is then 5e-4 for 32 images a step.
   backbone_lr_mult: 0.125  # The last block's is 5e-5.
@@ -15,13 +15,10 @@ optim:
   clip_grad: 1.0
   min_lr: 0
 crops:
-  global_crops_scale: [0.7, 1.0]  # The share of the image's area that a crop covers. For tags and numbers it is 0.9 or more.
+  global_crops_scale: [0.9, 1.0]  # The share of the image's area that a crop covers. For tags and numbers it is never less.
   local_crops_number: 0
-augment:  # A label may depend on color, so that changes little.
-  brightness: 0.15
-  contrast: 0.15
-  saturation: 0.1
-  hue: 0.0
+augment:  # A label may depend on color or on sharpness, so those stay as they are.
+  color_jitter: 0.0
   grayscale: 0.0
   blur: 0.0
   solarize: 0.0

@@ -47,7 +47,7 @@ def test_a_list_may_hold_files_and_pillow_images(finished_run, photos):
 def test_bad_input_raises_with_the_commands_message(photos):
     with pytest.raises(api.UserError, match=r"^The command line: there is no setting train.sead. Did you mean"):
         api.train(photos, overrides={"train.sead": 1})
-    with pytest.raises(api.UserError, match="no evaluation at 模型"):
+    with pytest.raises(api.UserError, match="no model at 模型"):
         api.predict("模型", photos)
 
 
