@@ -158,8 +158,9 @@ def test_the_readmes_four_commands_lead_from_images_to_predictions(photos, other
     block = re.search(r"four commands.*?```text\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
     stand_ins = {r"D:\labelled": photos, r"D:\new": other_photos, "dinov2_vits14": finished_run}
     commands = [[stand_ins.get(word, word) for word in line.split()[1:]] for line in block[1].splitlines()]
-    assert [words[0] for words in commands] == ["describe", "train", "evaluate", "predict"]
+    assert [words[0] for words in commands] == ["describe", "train", "fit", "predict"]
     commands[1] += ["--steps", 3, "crops.global_crops_size=16", "crops.local_crops_size=8", "dino.head_hidden_dim=32"]
+    commands[2] += ["--baseline", finished_run]  # Only a released model becomes the baseline by itself.
     outputs = [run_script("dinov2-win", *words) for words in commands]
 
     assert "95% interval" in outputs[1]
