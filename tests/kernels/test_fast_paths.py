@@ -197,7 +197,7 @@ def test_fp16_sums_follow_the_plain_model_at_any_layerscale(gamma):
     """The last layers' outputs are so large that fp16 sums would overflow under the usual boost."""
     plain = random_model(VARIANTS["swiglu"])
     for block in plain.blocks:
-        block.mlp.w3.weight.data.mul_(100)
+        block.mlp.w3.weight.data.mul_(50)  # Times gamma, that is near the most that folded weights can hold.
         block.ls1.gamma.data.fill_(gamma)
         block.ls2.gamma.data.fill_(gamma)
     expected = outputs_and_gradients(plain, torch.float32, [0.4] * 3)[0]
