@@ -57,6 +57,7 @@ def leave_free(monkeypatch):
 
 def test_on_a_nearly_full_card_features_are_computed_in_parts(leave_free, finished_run, photos):
     arguments = ("embed", "--weights", finished_run, "--data", photos, "--image-size", 128, "train.precision=fp32")
+    arguments += ("data.cache_gb=0",)  # Otherwise the second command would compute nothing.
     assert "short of memory" not in command_here(*arguments, *ON_ONE_CARD, "--output", "whole.npz")
     leave_free(24)
     assert "short of memory" in command_here(*arguments, *ON_ONE_CARD, "--output", "parts.npz")
