@@ -94,7 +94,8 @@ class Model:
         encoded = extractor.stream(jobs, min(size, len(dataset)), 0, head.kind, to_host=True)
         predictions = []
         for indices, batch in zip(batches, encoded, strict=True):
-            for name, reason in batch.skipped.items():
+            if batch.skipped:
+                name, reason = next(iter(batch.skipped.items()))
                 raise UserError(f"Cannot use the image {name}: {reason}.")
             extractor.check_finite(batch.values)
             heat_maps: Sequence[np.ndarray | None] = [None] * len(indices)

@@ -35,10 +35,14 @@ class FitProbe(Probe):
 
     def subsets(self, strata: np.ndarray, groups: np.ndarray) -> Iterator[np.ndarray]:
         """Yield whether each image is in each of a few nested parts, which have whole groups and every stratum."""
+        if not self.has_curve:
+            return
         shares = nested_shares(strata, groups)
-        for least in dict.fromkeys(shares[shares < share].max() for share in _SHARES) if self.has_curve else ():
-            if not (shares <= least).all():
-                yield shares <= least
+        cutoffs = [shares[shares < share].max() for share in _SHARES]
+        for cutoff in dict.fromkeys(cutoffs):  # With few groups, several parts are the same.
+            is_included = shares <= cutoff
+            if not is_included.all():
+                yield is_included
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """The task of giving each image its tags or its number."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -64,7 +64,7 @@ class ValueTask(Task[LabeledDataset]):
     def finished_head(self, head: Any, scored: Scored) -> Any:
         if not isinstance(head, NumberPredictor):
             return head
-        return NumberPredictor(head.weight, head.bias, head.mean, head.deviation, cast(Regression, scored.outcome).mae)
+        return replace(head, typical_error=cast(Regression, scored.outcome).mae)
 
 
 def _numbers(part: LabeledDataset, indices: np.ndarray) -> np.ndarray:

@@ -1,9 +1,7 @@
 """Finding the annotation file of each image, and later its shapes."""
 
-import itertools
 import json
 import logging
-import operator
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
@@ -220,4 +218,7 @@ def _shared_ending(first: str, second: str) -> int:
 
 def _shared_parts(first: Sequence[str], second: Sequence[str]) -> int:
     """Return in how many parts two paths agree, from their beginning."""
-    return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, second)))
+    for count, (own, other) in enumerate(zip(first, second)):
+        if own != other:
+            return count
+    return min(len(first), len(second))
