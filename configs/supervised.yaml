@@ -15,7 +15,7 @@ optim:
   clip_grad: 1.0
   min_lr: 0
 crops:
-  global_crops_scale: [0.9, 1.0]  # The share of the image's area that a crop covers. For tags and numbers it is never less.
+  global_crops_scale: [0.9, 1.0]  # The share of the image's area that a crop covers. A smaller one may lose the evidence.
   local_crops_number: 0
 augment:  # A label may depend on color or on sharpness, so those stay as they are.
   color_jitter: 0.0

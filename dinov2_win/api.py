@@ -137,11 +137,10 @@ def fit(
 ) -> dict[str, Any]:
     """Make a model. Return the content of results.json, with its folder as "output_dir". A paused one has only that."""
     named = {"data": data, "weights": weights, "task": task, "train_backbone": train_backbone}
-    output = _run("fit", overrides, output_dir=output_dir, **named, **flags)
-    assert output is not None, "A model always has a folder."
-    results = output / "results.json"
-    is_paused = "stop_at" in flags and not results.exists()
-    return ({} if is_paused else json.loads(results.read_bytes())) | {"output_dir": str(output)}
+    end = _run_job("fit", overrides, output_dir=output_dir, **named, **flags)
+    assert end.output is not None, "A model always has a folder."
+    results = {} if end.is_paused else json.loads(Path(end.output, "results.json").read_bytes())
+    return results | {"output_dir": end.output}
 
 
 def embed(
@@ -192,7 +191,13 @@ def export(
 
 
 def _run(command: str, overrides: Overrides, **keywords: object) -> Path | None:
-    """Run a job, print its messages, and return its output. An interrupt is raised once the job has saved."""
+    """Run a job, and return its output."""
+    end = _run_job(command, overrides, **keywords)
+    return Path(end.output) if end.output else None
+
+
+def _run_job(command: str, overrides: Overrides, **keywords: object) -> events.Finished:
+    """Run a job, print its messages, and return how it has ended. An interrupt is raised once the job has saved."""
     settings = [f"{key}={_as_setting(value)}" for key, value in (overrides or {}).items()]
     request = from_keywords(request_class(command), keywords | {"overrides": settings})
     with files.scratch_folder() as scratch:
@@ -214,7 +219,7 @@ def _run(command: str, overrides: Overrides, **keywords: object) -> Path | None:
             sys.stderr.write(job.stray_output)
     if end.exit_code:
         raise RunError(f"{command} was stopped before its end.")
-    return Path(end.output) if end.output else None
+    return end
 
 
 def _as_setting(value: object) -> str:

@@ -10,9 +10,8 @@ from dinov2_win.data.datasets.specs import check_output_is_not_a_source, is_bund
 from dinov2_win.data.manifest.account import account_of, announce
 from dinov2_win.data.manifest.csv_file import MANIFEST, write_manifest
 from dinov2_win.data.manifest.manifest import Manifest
-from dinov2_win.data.manifest.reading import read_manifest, with_task
+from dinov2_win.data.manifest.reading import read_manifest
 from dinov2_win.data.manifest.request import DataRequest, Purpose
-from dinov2_win.data.manifest.targets import CLASSIFY
 from dinov2_win.errors import UserError
 from dinov2_win.system import files, outputs
 from dinov2_win.system.events import Finished
@@ -64,11 +63,11 @@ class DescribeRequest(ReadsData):
 
 def _read_for_any_task(request: DataRequest) -> Manifest:
     """Data that `fit` would ask about, or refuse for having one class, may still serve the other commands."""
+    if request.settings.task not in ("", "auto"):
+        return read_manifest(request.for_task(request.settings.task))
     try:
-        settled = with_task(request)
+        return read_manifest(request.for_task("auto"))
     except UserError as error:
-        manifest = read_manifest(request)
+        manifest = read_manifest(request.for_task(""))
         log.info("For `fit`: %s", error)
         return manifest
-    is_usual = settled.settings.task in ("", CLASSIFY) and not request.settings.task
-    return read_manifest(request if is_usual else settled)

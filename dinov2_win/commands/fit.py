@@ -10,16 +10,15 @@ from typing import Any
 from dinov2_win.commands.base import batch_size_flag, image_size_flag, output_dir_flag, weights_flag
 from dinov2_win.commands.datasets import ReadsData, check_data, good_class_flag, masks_flag, task_flag
 from dinov2_win.commands.launching import OnDevices
-from dinov2_win.commands.startup import INTERRUPTED
-from dinov2_win.commands.train import most_ranks, train_in_folder
+from dinov2_win.commands.train import finished, most_ranks, train_in_folder
 from dinov2_win.config import Config, build_config, with_values
 from dinov2_win.config.flags import REQUIRED, dataset_flag, flag, whole_number
 from dinov2_win.config.inheritance import Given
 from dinov2_win.config.loading import preset_name
 from dinov2_win.data.datasets.specs import is_same_dataset
-from dinov2_win.data.manifest.reading import read_manifest, with_task
+from dinov2_win.data.manifest.reading import read_manifest
 from dinov2_win.data.manifest.request import DataRequest, Purpose
-from dinov2_win.data.manifest.targets import ANOMALY, CLASSIFY
+from dinov2_win.data.manifest.targets import ANOMALY
 from dinov2_win.errors import UserError
 from dinov2_win.launch.launcher import launch
 from dinov2_win.storage.checkpoints import newest_state
@@ -28,7 +27,7 @@ from dinov2_win.storage.locate import locate_weights
 from dinov2_win.storage.run_folder import CHECKPOINTS
 from dinov2_win.system import files, logs
 from dinov2_win.system.events import Finished
-from dinov2_win.training.start.run_data import RunData, RunRequest
+from dinov2_win.training.start.run_data import Ending, RunData, RunRequest
 
 log = logging.getLogger(__name__)
 
@@ -74,18 +73,20 @@ class FitRequest(ReadsData, OnDevices):
         if self.train_backbone:
             prepared = launch("dinov2_win.commands.fitting:prepare", self, given, folder, options=options)
             start, settings, data = prepared[0]
-            if not self._fine_tune(settings, data, folder / FINE_TUNING):
-                return Finished(files.plain(folder), 0 if self._is_at_its_pause(folder) else INTERRUPTED)
+            ending = self._fine_tune(settings, data, folder / FINE_TUNING)
+            if ending is not Ending.COMPLETE:
+                return finished(folder, ending)
         launch("dinov2_win.commands.fitting:fit", self, given, folder, start, options=options)
         return Finished(files.plain(folder))
 
     def data_request(self, config: Config) -> DataRequest:
-        """Return what is asked of the data, once the config has the task."""
+        """Return what is asked of the data."""
         val_data = "" if self.val_data and is_same_dataset(self.data, self.val_data) else self.val_data
         request = DataRequest(self.data, config.data, Purpose.SCORE, val_data=val_data, holds_out=not val_data)
         val_masks = self.masks if val_data else ""
         output = files.full_path(self.output_dir)
-        return with_task(dataclasses.replace(request, masks=self.masks, val_masks=val_masks, output=output))
+        request = dataclasses.replace(request, masks=self.masks, val_masks=val_masks, output=output)
+        return request.for_task(config.data.task or "auto")
 
     def _with_settled_task(self, given: Given) -> Given:
         """Find the task, and refuse labels that cannot serve it, before the ranks take seconds to start."""
@@ -93,16 +94,15 @@ class FitRequest(ReadsData, OnDevices):
             if name in self.values() and not self.train_backbone:
                 log.warning("%s has no effect without --train-backbone.", self.flags()[name].spellings[0])
         check_data(DataRequest(self.data, given.config.data, val_data=self.val_data, masks=self.masks), False)
-        task = self.data_request(given.config).settings.task or CLASSIFY  # which then says that there are no labels
+        with logs.silenced():
+            manifest = read_manifest(self.data_request(given.config))
+        task = manifest.task
         if task == ANOMALY and self.train_backbone:
             raise UserError("Good images alone give a backbone nothing to learn. Leave out --train-backbone.")
-        config = with_values(given.config, {"data.task": task})
-        with logs.silenced():
-            read_manifest(self.data_request(config))
-        return given._replace(config=config)
+        return given._replace(config=with_values(given.config, {"data.task": task}))
 
-    def _fine_tune(self, settings: dict[str, Any], data: DataRequest, folder: Path) -> bool:
-        """Start or resume the run, with the `settings` that follow from its start. Return whether it is complete."""
+    def _fine_tune(self, settings: dict[str, Any], data: DataRequest, folder: Path) -> Ending:
+        """Start or resume the run, with the `settings` that follow from its start."""
         tuning = dataclasses.replace(self, config=self.config or _PRESET)
         from_file, typed = tuning.layers()
         config = with_values(build_config(from_file, typed), settings | {"train.dataset_path": self.data})
@@ -116,10 +116,4 @@ class FitRequest(ReadsData, OnDevices):
         )
         paused = None if self.no_resume else newest_state(folder / CHECKPOINTS)
         options = self.launch_options(config, most_ranks(config, paused, nodes=1))
-        is_uninterrupted = train_in_folder(request, files.writable_folder(folder), options, resume=not self.no_resume)
-        state = newest_state(folder / CHECKPOINTS)
-        return is_uninterrupted and state is not None and state["step"] >= state["settings"]["settled"]["train.steps"]
-
-    def _is_at_its_pause(self, folder: Path) -> bool:
-        state = newest_state(folder / FINE_TUNING / CHECKPOINTS)
-        return bool(state and self.stop_at and state["step"] >= self.stop_at)
+        return train_in_folder(request, files.writable_folder(folder), options, resume=not self.no_resume)

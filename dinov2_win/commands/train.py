@@ -25,7 +25,7 @@ from dinov2_win.storage.locate import locate_weights
 from dinov2_win.storage.run_folder import CHECKPOINTS, START_AFRESH, claimed, written_config
 from dinov2_win.system import extras, files
 from dinov2_win.system.events import Finished
-from dinov2_win.training.start.run_data import RunRequest, data_request, validates_on_its_data
+from dinov2_win.training.start.run_data import Ending, RunRequest, data_request, validates_on_its_data
 
 log = logging.getLogger(__name__)
 
@@ -110,8 +110,8 @@ class TrainRequest(OnMachines):
             return Finished(files.plain(folder))
         # Slurm repeats the command line of a job that it requeues, and --no-resume is meant to act only once.
         has_started_afresh = slurm.was_requeued() and not (folder / START_AFRESH).exists()
-        is_uninterrupted = train_in_folder(request, folder, options, resume=not self.no_resume or has_started_afresh)
-        return Finished(files.plain(folder), 0 if is_uninterrupted else INTERRUPTED)
+        ending = train_in_folder(request, folder, options, resume=not self.no_resume or has_started_afresh)
+        return finished(folder, ending)
 
     def _with_a_preset(self) -> Self:
         by_flag = {"distill": self.teacher, "finetune": self.init, "vits14": self.data}
@@ -153,15 +153,21 @@ class TrainRequest(OnMachines):
         )
 
 
-def train_in_folder(request: RunRequest, folder: Path, options: Launch, resume: bool) -> bool:
-    """Start or resume the run in `folder`, and wait for it. Return False if it was interrupted before its end."""
+def train_in_folder(request: RunRequest, folder: Path, options: Launch, resume: bool) -> Ending:
+    """Start or resume the run in `folder`, and wait for it."""
     config = with_values(request.config, {"train.output_dir": files.plain(folder)})
     request = dataclasses.replace(request, config=config)
     if options.leads:  # Otherwise the run's files are on another machine, or belong to another process.
         _check_start(request, folder, resume)
     with claimed(folder, resume, needed=config.weights_to_read) if options.leads else nullcontext() as marker:
         request = dataclasses.replace(request, marker=marker)
-        return all(launch("dinov2_win.training.trainer:train", request, options=options, saves_on_interrupt=True))
+        return max(launch("dinov2_win.training.trainer:train", request, options=options, saves_on_interrupt=True))
+
+
+def finished(folder: Path, ending: Ending) -> Finished:
+    """Return the last event of a command whose run has ended so."""
+    exit_code = INTERRUPTED if ending is Ending.INTERRUPTED else 0
+    return Finished(files.plain(folder), exit_code, is_paused=ending is not Ending.COMPLETE)
 
 
 def _check_inputs(config: Config, is_new: bool) -> None:

@@ -37,7 +37,6 @@ from dinov2_win.storage.reading import read_weights
 from dinov2_win.storage.tensor_files import read_tensor_file
 
 _HEAD = "head."
-_LEAST_AREA = 0.9  # of an image that a crop covers, where any part of it may hold the evidence
 _TRIAL_CLASSES = [str(number) for number in range(10)]  # where no data has been opened
 _DECODER_VALUES = 96  # that the decoder holds for each pixel, besides its logits
 
@@ -92,13 +91,11 @@ class Supervised(Method[Tensor]):
 
     @classmethod
     def batch_spec(cls, config: Config) -> BatchSpec:
-        task = config.data.task
         view = dinov2_views(config)[0]
-        if task == SEGMENT:
+        if config.data.task == SEGMENT:
             return BatchSpec([[dataclasses.replace(view, frame=Frame.SHORT_SIDE)]], has_masks=True)
-        scale = [max(_LEAST_AREA, own) for own in view.scale] if task in (MULTILABEL, REGRESS) else view.scale
         frame = Frame.SQUEEZED if config.evaluation.squeeze else Frame.IMAGE
-        return BatchSpec([[dataclasses.replace(view, scale=scale, frame=frame)]], has_labels=True)
+        return BatchSpec([[dataclasses.replace(view, frame=frame)]], has_labels=True)
 
     def build_student(self) -> Encoder:
         return (PixelModel if self._segments else ImageModel)(self.config.architecture, len(self._outputs))

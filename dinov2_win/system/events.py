@@ -47,6 +47,7 @@ class Finished:
 
     output: str | None = None  # the file or folder that it has written
     exit_code: int = 0
+    is_paused: bool = False  # whether the same request would go on with a run
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from dinov2_win.training.loss_scaler import Fp16Overflow
 from dinov2_win.training.metrics import MetricsLogger, build_sinks, read_rows
 from dinov2_win.training.progress import Progress
 from dinov2_win.training.start.resume import CompleteOnOtherData
-from dinov2_win.training.start.run_data import RunRequest
+from dinov2_win.training.start.run_data import Ending, RunRequest
 from dinov2_win.training.start.setup import RunSetup, record_start, set_up_run
 from dinov2_win.training.step_runner import StepRunner, StoppedBetweenSteps
 from dinov2_win.training.train_step import TrainStep
@@ -29,8 +29,8 @@ from dinov2_win.training.validation.validator import Validator
 log = logging.getLogger(__name__)
 
 
-def train(dist_ctx: DistContext, request: RunRequest) -> bool:
-    """Do one rank's part of the `train` command. Return False if the run was interrupted before its end."""
+def train(dist_ctx: DistContext, request: RunRequest) -> Ending:
+    """Do one rank's part of the `train` command."""
     with contextlib.ExitStack() as stack:
         if request.marker:
             stack.enter_context(drives.guarding(request.marker, request.config.data.wait_seconds))
@@ -38,21 +38,21 @@ def train(dist_ctx: DistContext, request: RunRequest) -> bool:
             return _start(dist_ctx, request)
         except CompleteOnOtherData as notice:
             log.warning("%s", notice)
-            return True
+            return Ending.COMPLETE
         except Fp16Overflow as overflow:
             log.warning("%s The run repeats that step in a precision with a wider range, and keeps to it.", overflow)
         hardware.release_memory(dist_ctx.device)
         return _start(dist_ctx, request, has_overflowed=True)
 
 
-def _start(dist_ctx: DistContext, request: RunRequest, has_overflowed: bool = False) -> bool:
+def _start(dist_ctx: DistContext, request: RunRequest, has_overflowed: bool = False) -> Ending:
     with contextlib.ExitStack() as stack:
         warnings = stack.enter_context(logs.collecting_warnings("data", "evaluation", "storage.lineage"))
         trainer = Trainer(dist_ctx, set_up_run(dist_ctx, request, has_overflowed), warnings)
         stack.enter_context(trainer.metrics)
         if request.eval_only:
             trainer.export_teacher(trainer.folder / "eval" / f"manual_{trainer.step}" / TEACHER_FILE)
-            return True
+            return Ending.COMPLETE
         return trainer.train(request.stop_at)
 
 
@@ -100,8 +100,8 @@ class Trainer:
         """The number of steps taken so far."""
         return self.train_step.steps_done
 
-    def train(self, stop_at: int | None) -> bool:
-        """Train to the end, or pause at step `stop_at`. Return False if an interrupt came first."""
+    def train(self, stop_at: int | None) -> Ending:
+        """Train to the end, or pause at step `stop_at`."""
         total_steps = self.config.total_steps
         last_step = min(stop_at or total_steps, total_steps)
         interrupted = False
@@ -117,8 +117,9 @@ class Trainer:
             if not interrupted:
                 raise stop.cause from None
         self._finish(interrupted)
-        cut_short = interrupted and self.step < total_steps
-        return not cut_short
+        if self.step >= total_steps:
+            return Ending.COMPLETE
+        return Ending.INTERRUPTED if interrupted else Ending.PAUSED
 
     def _loop(self, last_step: int) -> bool:
         """Take steps until `last_step` or an interrupt. Return whether there was one."""

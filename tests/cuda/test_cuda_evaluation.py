@@ -108,3 +108,13 @@ def test_a_batch_that_cannot_be_pinned_still_arrives(printed):
         assert uploaded.device == device
         assert uploaded.tolist() == list(range(1000))
     assert printed().count("cannot be page-locked") == 1
+
+
+def test_fine_tuning_on_two_cards_follows_the_cpu(pair, finished_run, tmp_path):
+    data = ("--data", write_scenes(tmp_path / "data"), "train.batch_size_per_gpu=2", "train.global_batch_size=4")
+    arguments = ("fit", "--weights", finished_run, *data, "--train-backbone", "--steps", 2, NO_WORKERS)
+    command_here(*arguments, "--output-dir", "cpu", "--device", "cpu")
+    pair.command(*arguments, "--output-dir", tmp_path / "cards")
+    on_cards, on_cpu = (json.loads((tmp_path / name / "results.json").read_text()) for name in ("cards", "cpu"))
+    for model in ("frozen", "fine_tuned"):
+        assert on_cards[model]["miou"] == pytest.approx(on_cpu[model]["miou"], abs=3)

@@ -10,7 +10,7 @@ from helpers import picture
 from dinov2_win.config.schema import Data
 from dinov2_win.data.images.drawings import Drawing, Shape
 from dinov2_win.data.manifest.annotations import coco
-from dinov2_win.data.manifest.reading import read_manifest, with_task
+from dinov2_win.data.manifest.reading import read_manifest
 from dinov2_win.data.manifest.request import DataRequest, Purpose
 from dinov2_win.data.transforms.masked_views import read_labels
 from dinov2_win.evaluation.scored_data import ScoredData, ScoredSets
@@ -53,7 +53,7 @@ def test_each_image_gets_its_own_polygons(write):
     for number in NUMBERS:
         picture(number, (WIDTH, HEIGHT)).save(f"data/images/{number}.png")
     write()
-    request = with_task(DataRequest("data", Data(), Purpose.SCORE, holds_out=True))
+    request = DataRequest("data", Data(task="auto"), Purpose.SCORE, holds_out=True)
     task = SegmentationTask.open(read_manifest(request), ScoredSets(ScoredData("data")), request.settings, 3)
     assert task.legend.names == ["background", "rust"]
     assert len(task.train.images) + len(task.val.images) == len(NUMBERS)

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from helpers import class_folders, command_here, command_on_ranks, picture, run
+from forking import forked_ranks
+from helpers import class_folders, command_here, command_on_ranks, picture, request, run
 from PIL import Image
 
 import dinov2_win
@@ -140,6 +141,14 @@ def test_fine_tuning_is_the_same_on_two_sharded_ranks_with_a_pause(finished_run)
     torch.testing.assert_close(one, two, atol=2e-5, rtol=1e-3)
     tuned = one.get("teacher", one)
     assert not tuned["backbone.norm.weight"].equal(dinov2_win.load_backbone(finished_run).state_dict()["norm.weight"])
+
+
+def test_a_paused_fit_does_not_pass_an_earlier_result_off_as_its_own(finished_run):
+    write_classes()
+    fit(finished_run)
+    words = ("--weights", finished_run, "--data", "data", "--output-dir", "model", "train.num_workers=0")
+    with forked_ranks():
+        assert request("fit", *words, "--train-backbone", "--stop-at", 1).run().is_paused
 
 
 @pytest.mark.parametrize(

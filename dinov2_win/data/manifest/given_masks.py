@@ -62,6 +62,11 @@ def with_masks(manifest: Manifest, text: str, masks_text: str, settings: Data) -
     return whole
 
 
+def may_have_masks(manifest: Manifest, text: str) -> bool:
+    """Return whether `with_masks` would have anything to look at."""
+    return bool(_is_a_mask(manifest).any()) or any(any(_sibling_folders(path)) for path in locate(text))
+
+
 def with_shapes(manifest: Manifest, text: str, masks_text: str) -> Manifest:
     """Return the manifest with the annotations of `masks_text`, or else with any among its files or beside `images`."""
     if masks_text:

@@ -14,14 +14,22 @@ from dinov2_win.data.listing import online_only, reasons
 from dinov2_win.data.listing.file_types import DICOM_EXTENSIONS, extension
 from dinov2_win.data.manifest import scan
 from dinov2_win.data.manifest.filters import matching, passes_filters
-from dinov2_win.data.manifest.given_masks import require_masks, with_masks, with_shapes
+from dinov2_win.data.manifest.given_masks import may_have_masks, require_masks, with_masks, with_shapes
 from dinov2_win.data.manifest.groups import PATIENTS
 from dinov2_win.data.manifest.layout import Split
 from dinov2_win.data.manifest.manifest import FOLDERS, NO_MASK, NONE, Manifest, Role, no_texts
 from dinov2_win.data.manifest.request import DataRequest, Purpose
 from dinov2_win.data.manifest.sources import list_source
 from dinov2_win.data.manifest.splitting import Splitter
-from dinov2_win.data.manifest.targets import ANOMALY, SEGMENT, check_labels, good_class, settle_task, warn_of_unscored
+from dinov2_win.data.manifest.targets import (
+    ANOMALY,
+    MULTILABEL,
+    SEGMENT,
+    check_labels,
+    good_class,
+    settle_task,
+    warn_of_unscored,
+)
 from dinov2_win.errors import UserError
 from dinov2_win.system import logs
 from dinov2_win.system.progress import Ticker
@@ -44,10 +52,12 @@ def _collector_paused() -> Iterator[None]:
 @_collector_paused()
 def read_manifest(request: DataRequest) -> Manifest:
     """Account for every file of the request's sources. Stop where the command needs what could be read in two ways."""
+    has_task = request.purpose in (Purpose.SCORE, Purpose.DESCRIPTION)
+    request, data = _settle_task(request) if has_task and request.settings.task == "auto" else (request, None)
     settings = request.settings
     is_run = request.purpose is Purpose.RUN
     data_needs_masks = request.by_masks and not (is_run and request.val_data)
-    parts = [_read_dataset(request.data, request, settings, request.masks, data_needs_masks)]
+    parts = [data or _read_dataset(request.data, request, settings, request.masks, data_needs_masks)]
     if request.val_data:
         val_settings = dataclasses.replace(settings, include=[]) if is_run else settings
         val = _read_dataset(request.val_data, request, val_settings, request.val_masks, request.by_masks)
@@ -61,7 +71,7 @@ def read_manifest(request: DataRequest) -> Manifest:
     choice = request.recall(manifest) if request.recall else None
     if not choice:  # A resumed run has settled all this.
         _require_answers(manifest, request)
-    if settings.task not in ("", "auto") and request.purpose in (Purpose.SCORE, Purpose.DESCRIPTION):
+    if has_task and settings.task:
         manifest.task = settings.task
         manifest.good_label = good_class(manifest, settings) if manifest.task == ANOMALY else ""
         check_labels(manifest)
@@ -73,27 +83,30 @@ def read_manifest(request: DataRequest) -> Manifest:
     return manifest
 
 
-def with_task(request: DataRequest) -> DataRequest:
-    """Return the request for the task that the user has named, or else for any that the labels or the masks settle."""
-    task = request.settings.task
-    if task in ("", "auto"):
-        task = SEGMENT if request.masks else _task_of(request)
-    settings = dataclasses.replace(request.settings, task=task)
-    return dataclasses.replace(request, settings=settings, by_masks=task == SEGMENT)
-
-
-def _task_of(request: DataRequest) -> str:
-    settings = dataclasses.replace(request.settings, task="auto")
-    with logs.silenced():
-        manifest = _read_dataset(request.data, request, settings, "", needs_masks=False)
-        if not any(manifest.labels) and (manifest.masks == NO_MASK).all():
-            manifest = with_masks(manifest, request.data, "", settings)  # They may lie beside the folder.
+def _settle_task(request: DataRequest) -> tuple[DataRequest, Manifest | None]:
+    """Return the request for the task that the labels or the masks settle, and its `data` if that has been read."""
+    settings = request.settings
+    if request.masks:
+        return request.for_task(SEGMENT), None
+    manifest = _read_dataset(request.data, request, settings, "", needs_masks=False)
+    has_masks = bool((manifest.masks != NO_MASK).any())
+    if not has_masks and not any(manifest.labels) and may_have_masks(manifest, request.data):
+        manifest = with_masks(manifest, request.data, "", settings)
+        has_masks = True
     manifest.require("mask")
     if settings.label_column not in ("", NONE):  # The user has said what is to be learned.
         manifest.masks[:] = NO_MASK
     if (manifest.masks == NO_MASK).all():
         manifest.require("label")
-    return settle_task(manifest)
+
+    task = settle_task(manifest)
+    if not task and request.purpose is Purpose.SCORE:
+        check_labels(manifest)  # which says that there are none
+    request = request.for_task(task)
+    if has_masks or task == MULTILABEL:  # These are read in another way once they are known to matter, or not to.
+        with logs.silenced():
+            manifest = _read_dataset(request.data, request, request.settings, "", request.by_masks)
+    return request, manifest
 
 
 def open_dataset(text: str, settings: Data | None = None, channels: int = 3) -> Dataset:

@@ -1,5 +1,6 @@
 """What a command asks of its data."""
 
+import dataclasses
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import numpy as np
 from dinov2_win.config.schema import Data
 from dinov2_win.data.manifest.manifest import Manifest
 from dinov2_win.data.manifest.memory import Choice
+from dinov2_win.data.manifest.targets import SEGMENT
 
 
 class Purpose(enum.Enum):
@@ -41,3 +43,9 @@ class DataRequest:
     recall: Callable[[Manifest], Choice | None] | None = None  # gives a resumed run's choice, once the files are listed
     plain_names: bool = False  # whether sources that are single images go by their own names alone
     output: Path | None = None  # the file or folder that the command writes, which may lie among the images
+
+    def for_task(self, task: str) -> "DataRequest":
+        """Return the request for one of the `TASKS`. With `auto`, the labels or the masks settle which."""
+        return dataclasses.replace(
+            self, settings=dataclasses.replace(self.settings, task=task), by_masks=task == SEGMENT
+        )

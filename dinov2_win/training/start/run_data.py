@@ -4,6 +4,7 @@ This module does not import torch.
 """
 
 import dataclasses
+import enum
 import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -28,6 +29,14 @@ from dinov2_win.data.manifest.request import DataRequest, Purpose
 from dinov2_win.data.manifest.splitting import selection_of
 from dinov2_win.storage.run_folder import MANIFESTS
 from dinov2_win.system import files, logs, outputs
+
+
+class Ending(enum.IntEnum):
+    """How a start of a run has ended."""
+
+    COMPLETE = enum.auto()
+    PAUSED = enum.auto()  # at the step that was asked for
+    INTERRUPTED = enum.auto()
 
 
 @dataclass(frozen=True)
