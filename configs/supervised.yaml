@@ -5,6 +5,7 @@ student:
   arch: vit_small
   patch_size: 14
   drop_path_rate: 0.0  # Stochastic depth would show the head other features than it was fitted on.
+  rope_rescale: 1  # So would stretched rotary positions.
 optim:
   base_lr: 2.83e-3  # The head's rate is then 5e-4 for 32 images a step.
   backbone_lr_mult: 0.125  # The last block's is 5e-5.

@@ -29,7 +29,7 @@ from dinov2_win.inference.mask_files import mask_paths, save_mask
 from dinov2_win.reports import evaluation_report
 from dinov2_win.reports.image_grids import as_text, encode
 from dinov2_win.reports.page import Page, describe_hardware
-from dinov2_win.storage import evaluation_folder, lineage
+from dinov2_win.storage import evaluation_folder, licenses, lineage
 from dinov2_win.storage.backbone import BackboneWeights
 from dinov2_win.storage.evaluation_folder import ResultFiles
 from dinov2_win.system import files, logs, outputs
@@ -152,6 +152,7 @@ class Assessment:
             staged = ResultFiles(stage, subject.protocol)
             self._write(page, staged)
             published.publish(staged)
+        licenses.leave_notices(self.model.extractor.backbone.licenses, self._folder)
 
         outcome = self.model.outcome
         per_class = {outcome.classes[label]: own.score for label, own in outcome.per_class().items()}

@@ -1,5 +1,6 @@
 """What all requests share: their options as data, their settings, and how they end."""
 
+import dataclasses
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -11,11 +12,14 @@ from dinov2_win.config import build_config, find_config, parse_overrides, read_s
 from dinov2_win.config.flags import REQUIRED, Flag, Form, flag, flags_of, whole_number
 from dinov2_win.config.inheritance import Given
 from dinov2_win.config.loading import Setting, Settings, preset_name, with_divisible_batch
-from dinov2_win.config.schema import MAX_BATCH_SIZE
+from dinov2_win.config.schema import MAX_BATCH_SIZE, WEIGHTS_KEYS
 from dinov2_win.errors import RunError
+from dinov2_win.storage.downloads import concealed
 from dinov2_win.storage.run_folder import is_written_by_a_run
 from dinov2_win.system import explanations, files, interrupts, logs, processes
 from dinov2_win.system.events import Failed, Finished
+
+WEIGHTS = "WEIGHTS"  # what the help calls the value of any option that names weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +31,11 @@ class Request(ABC):
     @abstractmethod
     def run(self) -> Finished:
         """Check the input, and do the work."""
+
+    def start(self) -> Finished:
+        """Run the request, without the secrets in any URL of weights."""
+        names = [name for name, own in self.flags().items() if own.metavar == WEIGHTS and getattr(self, name)]
+        return dataclasses.replace(self, **{name: concealed(getattr(self, name)) for name in names}).run()
 
     @classmethod
     def flags(cls) -> Mapping[str, Flag]:
@@ -62,7 +71,8 @@ class Configured(Request):
         from_overrides = parse_overrides([*self.overrides, *self.opts])
         if self.config and preset_name(self.config):
             from_file = with_divisible_batch(from_file, typed=from_overrides)
-        return from_file, from_overrides | {key: Setting(value, "The command line") for key, value in flags.items()}
+        typed = from_overrides | {key: Setting(value, "The command line") for key, value in flags.items()}
+        return _with_urls_concealed(from_file), _with_urls_concealed(typed)
 
     def given(self) -> Given:
         """Return the settings of a command that trains nothing."""
@@ -72,10 +82,15 @@ class Configured(Request):
         return Given(build_config(from_file, typed), frozenset(from_file | typed))
 
 
+def _with_urls_concealed(settings: Settings) -> Settings:
+    names = {key: own for key, own in settings.items() if key in WEIGHTS_KEYS and isinstance(own.value, str)}
+    return settings | {key: own._replace(value=concealed(own.value)) for key, own in names.items()}
+
+
 def weights_flag(default: Any = REQUIRED) -> Any:
     """Return the option `--weights`."""
     about = "the model to use: a run folder, a checkpoint, a weights file, or a model name such as dinov2_vits14"
-    return flag(default, about, "--weights", "--pretrained-weights")
+    return flag(default, about, "--weights", "--pretrained-weights", metavar=WEIGHTS)
 
 
 def output_dir_flag(default: Any, help: str, setting: str = "") -> Any:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from dinov2_win.commands.base import batch_size_flag, image_size_flag, output_dir_flag, weights_flag
+from dinov2_win.commands.base import WEIGHTS, batch_size_flag, image_size_flag, output_dir_flag, weights_flag
 from dinov2_win.commands.datasets import check_data
 from dinov2_win.commands.launching import OnMachines
 from dinov2_win.config import Config
@@ -43,7 +43,7 @@ class EvaluateRequest(OnMachines):
         metavar="|".join(probe.name for probe in PROBES),
     )
     weights: str = weights_flag()
-    baseline: str | None = flag(None, "also score these, on the same images", metavar="WEIGHTS")
+    baseline: str | None = flag(None, "also score these, on the same images", metavar=WEIGHTS)
     data: str | None = dataset_flag(None, "labeled images; unless they have splits, a fifth of each class is held out")
     train_data: str | None = dataset_flag(
         None, "in place of --data: the images to learn from", "--train-data", "--train-dataset"

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from dinov2_win.commands.base import Configured, image_size_flag, output_dir_flag, weights_flag
 from dinov2_win.config.flags import REQUIRED, flag, whole_number
 from dinov2_win.errors import UserError
+from dinov2_win.models.families import family_named
 from dinov2_win.storage.evaluation_folder import locate_predictor
-from dinov2_win.storage.locate import EXAMPLE_FILE, locate_weights
+from dinov2_win.storage.locate import EXAMPLE_FILE, HUB_FILE, locate_weights
 from dinov2_win.system import extras, files
 from dinov2_win.system.events import Finished
 
@@ -61,8 +62,9 @@ class ExportRequest(Configured):
         backbone = backbone.resized(image_size)
         writing.export(backbone, self.layout, folder, self.overwrite, self.block_chunks)
         log.info("Exported for %d-pixel images. To load it, see %s.", image_size, folder / EXAMPLE_FILE)
-        if self.layout == "hub":
-            log.info("In the original's code:\n%s", writing.lines_for_the_original(backbone, self.block_chunks))
+        lines = family_named(backbone.arch.family).hub_instructions(backbone.arch, HUB_FILE, self.block_chunks)
+        if self.layout == "hub" and lines:
+            log.info("In the original's code:\n  %s", "\n  ".join(lines))
         return Finished(files.plain(folder))
 
     def _export_model(self) -> Finished:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dinov2_win.commands.base import batch_size_flag, image_size_flag, output_dir_flag, weights_flag
+from dinov2_win.commands.base import WEIGHTS, batch_size_flag, image_size_flag, output_dir_flag, weights_flag
 from dinov2_win.commands.datasets import ReadsData, check_data, good_class_flag, masks_flag, task_flag
 from dinov2_win.commands.launching import OnDevices
 from dinov2_win.commands.train import finished, most_ranks, train_in_folder
@@ -49,7 +49,7 @@ class FitRequest(ReadsData, OnDevices):
     task: str | None = task_flag()
     good_class: str | None = good_class_flag()
     baseline: str | None = flag(
-        None, "also fit on these, or none (default: the released model that --weights came from)", metavar="WEIGHTS"
+        None, "also fit on these, or none (default: the released model that --weights came from)", metavar=WEIGHTS
     )
     image_size: int | None = image_size_flag("the size stored with the weights, or 448 for anomalies")
     batch_size: int | None = batch_size_flag()

@@ -113,7 +113,7 @@ def _open(
 
 
 def _at_its_size(backbone: BackboneWeights, given: Given) -> BackboneWeights:
-    is_larger = given.config.data.task == ANOMALY and backbone.trained_size >= _ANOMALY_SIZE
+    is_larger = given.config.data.task == ANOMALY and 2 * backbone.trained_size > _ANOMALY_SIZE
     if given.config.evaluation.image_size or not is_larger:
         return backbone
     return backbone.with_eval_size(_ANOMALY_SIZE // backbone.arch.patch_size * backbone.arch.patch_size)

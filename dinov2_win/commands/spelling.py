@@ -95,7 +95,7 @@ def command_line(name: str) -> Callable[..., int]:
     request = request_class(name)
 
     def main(argv: Sequence[str] | None = None) -> int:
-        end = run_guarded(lambda: from_words(request, console.command_line() if argv is None else argv).run())
+        end = run_guarded(lambda: from_words(request, console.command_line() if argv is None else argv).start())
         if isinstance(end, Failed):
             print(end.message if end.exit_code == INTERRUPTED else f"Error: {end.message}", file=sys.stderr)
         return end.exit_code

@@ -23,7 +23,7 @@ from dinov2_win.config.declaration import (
     up_to,
 )
 from dinov2_win.models.architecture import LIMITS, Architecture, HeadShape
-from dinov2_win.models.families import FAMILIES
+from dinov2_win.models.families import FAMILIES, family_named
 
 CONFIG_VERSION = 1
 MAX_BATCH_SIZE = 1 << 16
@@ -123,6 +123,32 @@ class Student:
         0.1,
         "What that resizing adds to the target's side, in patches, when it computes its scale. The released models "
         "use 0.1, and those with registers 0.",
+    )
+
+    rope_base: float | None = setting(
+        None,
+        "The base of rotary positions, which replace the position embedding. `auto` follows the family: 100 for "
+        "DINOv3, and none for DINOv2.",
+        bounds=POSITIVE,
+    )
+    rope_rescale: float = setting(
+        2.0,
+        "With rotary positions, the most by which the student's coordinates are stretched or shrunk at random, so that "
+        "it goes on suiting all image sizes. 1 turns that off.",
+        bounds=Bounds("1 or more", lambda factor: factor >= 1),
+    )
+    norm_eps: float = setting(1e-6, "What LayerNorm adds to the variance. DINOv3's models have 1e-5.", bounds=POSITIVE)
+    ffn_width: int | None = setting(
+        None,
+        "The width of the feed-forward layers. `auto` is four times the model's, or two thirds of that for SwiGLU.",
+        bounds=up_to(4 * LIMITS["embed_dim"]),
+    )
+    key_bias: bool = setting(
+        True, "Whether the keys' third of the bias of `qkv_bias` is learned. In DINOv3 it stays 0."
+    )
+    licenses: list[str] = setting(
+        [],
+        "The families under whose [licenses](dinov3.md#the-license) the result is. What a run reads adds its own.",
     )
 
     def sizes(self) -> tuple[int, int, int]:
@@ -250,6 +276,14 @@ class Distill:
         "With `features`, the projectors' learning rate as a multiple of the heads'. Slow projectors leave the "
         "student to imitate the teacher's scale, and its features then lose variety.",
     )
+
+
+@dataclass
+class Gram:
+    """[Gram anchoring](adapting.md#gram-anchoring): an image's patches stay as alike as a frozen model finds them."""
+
+    loss_weight: float = setting(0.0, "The weight of this loss in the total. 0 turns it off, and 1 is usual.")
+    teacher: str = setting("", "The frozen model. Without one, it is that of `--init`.", names_weights=True)
 
 
 @dataclass
@@ -699,6 +733,7 @@ class Config:
     ibot: Ibot = field(default_factory=Ibot)
     adapt: Adapt = field(default_factory=Adapt)
     distill: Distill = field(default_factory=Distill)
+    gram: Gram = field(default_factory=Gram)
     optim: Optim = field(default_factory=Optim)
     crops: Crops = field(default_factory=Crops)
     augment: Augment = field(default_factory=Augment)
@@ -728,13 +763,18 @@ class Config:
             interpolate_offset=student.interpolate_offset,
             interpolate_antialias=student.interpolate_antialias,
             family=student.family,
+            rope_base=student.rope_base or family_named(student.family).rope_base,
+            norm_eps=student.norm_eps,
+            ffn_width=student.ffn_width,
+            key_bias=student.key_bias,
         )
 
     @property
     def method_name(self) -> str:
         """Return the name under which the method is registered."""
         usual = "distillation" if self.distill.teacher else "dinov2"
-        return usual if self.train.method == "auto" else self.train.method
+        name = usual if self.train.method == "auto" else self.train.method
+        return "gram" if name == "dinov2" and self.gram.loss_weight else name
 
     @property
     def weights_to_read(self) -> list[str]:

@@ -23,6 +23,8 @@ def validate(config: Config) -> None:
     arch = config.architecture
     if arch.embed_dim % arch.num_heads:
         raise UserError(f"student.num_heads ({arch.num_heads}) must divide student.embed_dim ({arch.embed_dim}).")
+    if arch.rope_base and arch.head_dim % 4:
+        raise UserError(f"Rotary positions need heads whose width is a multiple of 4, and these have {arch.head_dim}.")
 
     train = config.train
     if train.global_batch_size and train.global_batch_size % train.batch_size_per_gpu:
@@ -61,7 +63,9 @@ def check_normalization_scale(config: Config) -> None:
 
 
 def check_method_settings(config: Config, preset: str) -> None:
-    """Refuse a new run that is meant to distill, and has no model to learn from."""
+    """Refuse a new run that is meant to distill, and has no model to learn from, or whose method has no anchor."""
+    if (config.gram.loss_weight or config.gram.teacher) and config.method_name != "gram":
+        raise UserError("Gram anchoring needs a gram.loss_weight above 0, and goes with neither --teacher nor labels.")
     is_meant_to = preset == "distill" or config.distill.loss != "auto" or config.method_name == "distillation"
     if is_meant_to and not config.distill.teacher:
         raise UserError(

@@ -44,7 +44,7 @@ class FeatureKind(enum.StrEnum):
         """Return the features of normalized `images`."""
         if self is FeatureKind.CLASS_TOKEN:
             no_patches = images.new_zeros(0, dtype=torch.int64)
-            return model.transform_and_select([model.prepare_tokens(images)], None, no_patches)
+            return model.transform_and_select(model.prepare_crops([images], None), None, no_patches)
         layers = model.last_layers(images, PROBE_BLOCKS if self is FeatureKind.PROBE else 1)  # each [B, tokens, D]
         patches = layers[-1][:, model.first_patch :]
         if self is FeatureKind.TOKENS:

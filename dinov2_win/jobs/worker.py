@@ -26,7 +26,7 @@ def main() -> int:
     caller = psutil.Process(job["caller"]) if job["caller"] else None
     threading.Thread(target=_relay_stops, args=(folder, caller), daemon=True).start()
     try:
-        end = run_guarded(lambda: request_class(job["command"]).of(job["values"]).run())
+        end = run_guarded(lambda: request_class(job["command"]).of(job["values"]).start())
     except Exception:
         end = events.Failed(traceback.format_exc().strip(), RunError.exit_code)
     events.emit(end)

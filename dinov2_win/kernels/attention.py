@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dinov2_win.kernels.packing import PackedLayout, pack, packed_layout, unpack
+from dinov2_win.kernels.rotation import rotate_
 from dinov2_win.models.layers import BatchLayout
 from dinov2_win.system.torch_private import efficient_attention_backward, efficient_attention_forward
 
@@ -23,6 +24,11 @@ class KernelLayout(NamedTuple):
 
     rows: PackedLayout
     kernel: AttentionKernel
+    rotation: Tensor | None = None  # for each of the rows
+
+    def rotate(self, qkv: Tensor) -> Tensor:
+        assert self.rotation is not None, "The model has given its rotary blocks their positions."
+        return rotate_(qkv, self.rotation)
 
     def attend(self, qkv: Tensor) -> Tensor:
         return self.kernel(qkv, self.rows)

@@ -36,9 +36,10 @@ from dinov2_win.kernels.packing import (
 )
 from dinov2_win.kernels.products import linear_with_fp16_sums
 from dinov2_win.kernels.residual import add_to_rows, normalize_rows, normalize_then_add_, take_rows
+from dinov2_win.kernels.rotation import PackedRotations
 from dinov2_win.models.drop_path import BranchScales
 from dinov2_win.models.layers import BatchLayout, Block, Branch, LayerNorm, LayerScale, Layout, MixingLayers
-from dinov2_win.models.vit import VisionTransformer
+from dinov2_win.models.vit import Sequences, VisionTransformer
 from dinov2_win.system.compilation import fusible, is_compiling
 from dinov2_win.system.torch_private import foreach_norm
 
@@ -46,13 +47,13 @@ from dinov2_win.system.torch_private import foreach_norm
 class PackedViT(VisionTransformer):
     """A `VisionTransformer` whose blocks are `PackedBlock`s."""
 
-    def transform_last(self, sequences: list[Tensor], scales: BranchScales | None, count: int) -> list[list[Tensor]]:
+    def transform_last(self, sequences: list[Sequences], scales: BranchScales | None, count: int) -> list[list[Tensor]]:
         layout = _layout_of(sequences)
         return [unpack(x, layout) for x in self._transform_packed(sequences, layout, scales, count, wanted=None)]
 
-    def transform_and_select(self, sequences: list[Tensor], scales: BranchScales | None, patches: Tensor) -> Tensor:
+    def transform_and_select(self, sequences: list[Sequences], scales: BranchScales | None, patches: Tensor) -> Tensor:
         layout = _layout_of(sequences)
-        crop = patches // (sequences[0].shape[1] - self.first_patch)
+        crop = patches // (layout.shapes[0][1] - self.first_patch)
         patch_rows = patches + (crop + 1) * self.first_patch  # skips the prefix of its own crop, and of earlier ones
         cls_rows = layout.starts[:-1]
         return self._transform_packed(sequences, layout, scales, count=1, wanted=torch.cat([cls_rows, patch_rows]))[0]
@@ -69,19 +70,23 @@ class PackedViT(VisionTransformer):
 
     def _transform_packed(
         self,
-        sequences: list[Tensor],
+        sequences: list[Sequences],
         layout: PackedLayout,
         scales: BranchScales | None,
         count: int,
         wanted: Tensor | None,
     ) -> list[Tensor]:
-        x = pack(sequences)
+        x = pack([own.tokens for own in sequences])
+        tables = [own.rotations for own in sequences if own.rotations is not None]
+        rotations = PackedRotations(tables, layout) if tables else None
         sequences.clear()  # frees the unpacked copies
         rows = drop_path_rows(scales, layout, x) if scales else [None] * (2 * len(self.blocks))
         outputs = []
         for index, block in enumerate(self.blocks):
             blocks_left = len(self.blocks) - 1 - index
-            x = block(x, layout, rows[2 * index], rows[2 * index + 1], None if blocks_left else wanted)
+            attn_rows, mlp_rows = rows[2 * index : 2 * index + 2]
+            rotation = rotations.of_block(index, attn_rows.rows if attn_rows else None) if rotations else None
+            x = block(x, layout, attn_rows, mlp_rows, None if blocks_left else wanted, rotation)
             if blocks_left < count:  # The norm saves its input, which the next block would overwrite unnoticed.
                 outputs.append(self.norm(x.clone() if blocks_left else x))
         return outputs
@@ -116,10 +121,11 @@ class PackedBlock(Block):
         attn_rows: DropPathRows | None,
         mlp_rows: DropPathRows | None,
         wanted: Tensor | None,
+        rotation: Tensor | None,
     ) -> Tensor:
-        """Return the `wanted` rows of the block's output, or else all."""
+        """Return the `wanted` rows of the block's output, or else all. The `rotation` is that of the `attn_rows`."""
         # Only the first branch looks at the layout.
-        kept_layout = KernelLayout(attn_rows.layout if attn_rows else layout, self.attention_kernel)
+        kept_layout = KernelLayout(attn_rows.layout if attn_rows else layout, self.attention_kernel, rotation)
         mixing, tokenwise = self.branches()
         x = self._add_branch(x, mixing, kept_layout, attn_rows)
         if wanted is None:
@@ -166,11 +172,10 @@ class PackedBlock(Block):
     def _run(
         self, x: Tensor, branch: Branch, layout: Layout, rows: Tensor | None, spans: Sequence[Span]
     ) -> tuple[Tensor, Tensor]:
-        norm, body, scale = branch
+        norm, body, _ = branch
         if not _is_open(branch):
             x, taken = take_rows(x, rows)
-            output = body(norm(taken), layout) if isinstance(body, MixingLayers) else body(norm(taken))
-            return x, times_factors(scale(output), spans)
+            return x, times_factors(branch.output(taken, layout), spans)
 
         weights = self._cast(x.dtype, branch)
         x, normalized = normalize_rows(x, rows, weights.norm_weight, weights.norm_bias, norm.eps)
@@ -211,7 +216,10 @@ class PackedBlock(Block):
         present = {name: weight for name, weight in zip(BranchWeights._fields, stored) if weight is not None}
         # A block is recomputed because memory is short, so it keeps no copies either.
         copies = self.caster.cast(list(present.values()), dtype, may_keep=not self.activation_checkpointing)
-        return BranchWeights(**dict(zip(present, copies)))
+        weights = BranchWeights(**dict(zip(present, copies)))
+        if weights.first_bias is None:
+            return weights
+        return weights._replace(first_bias=first.effective_bias(weights.first_bias))
 
 
 def _is_open(branch: Branch) -> bool:
@@ -235,8 +243,9 @@ def _bias_and_mix(hidden: Tensor, bias: Tensor | None, body: MixingLayers) -> Te
     return body.mix(hidden if bias is None else hidden + bias, BatchLayout())
 
 
-def _layout_of(sequences: list[Tensor]) -> PackedLayout:
-    return packed_layout(tuple((batch.shape[0], batch.shape[1]) for batch in sequences), sequences[0].device)
+def _layout_of(sequences: list[Sequences]) -> PackedLayout:
+    shapes = tuple((tokens.shape[0], tokens.shape[1]) for tokens, _ in sequences)
+    return packed_layout(shapes, sequences[0].tokens.device)
 
 
 def _checkpoint(function: Callable[..., Tensor], *args: object) -> Tensor:

@@ -5,11 +5,13 @@ from dinov2_win.errors import UserError
 from dinov2_win.methods.base import Context, Method
 from dinov2_win.methods.dinov2 import DINOv2
 from dinov2_win.methods.distillation import Distillation
+from dinov2_win.methods.gram import AnchoredDINOv2
 from dinov2_win.methods.supervised import Supervised
 
 # By the values of `train.method`.
 METHODS: dict[str, type[Method]] = {
     "dinov2": DINOv2,
+    "gram": AnchoredDINOv2,  # which `dinov2` becomes with gram.loss_weight
     "supervised": Supervised,
     "distillation": Distillation,  # type: ignore[type-abstract]  # It builds others.
 }

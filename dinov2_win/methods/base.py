@@ -1,16 +1,19 @@
 """What a training method offers the trainer and the planner. They know no method but through this."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dinov2_win.config import Config, ResolvedConfig
 from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.loading.batches import Batch
+from dinov2_win.data.loading.sampler import random_stream
 from dinov2_win.data.transforms.preprocessing import Preprocessing
 from dinov2_win.data.transforms.views import BatchSpec
 from dinov2_win.distributed.context import DistContext
@@ -59,7 +62,7 @@ class Reference(NamedTuple):
 
 
 class Method(ABC, Generic[TargetsT]):
-    """In each step the trainer calls `compute_targets`, then `loss` for each batch, and then `after_step`."""
+    """In each step the trainer calls `before_step`, `compute_targets`, `loss` for each batch, and `after_step`."""
 
     result: ClassVar[str] = STUDENT  # the network that is scored, and becomes the run's weights
 
@@ -95,6 +98,10 @@ class Method(ABC, Generic[TargetsT]):
     def build_others(self) -> dict[str, Network]:
         """Return any further networks, by their prefixes in a checkpoint."""
         return {}
+
+    def before_step(self, step: int) -> None:
+        """Make whatever random choices are the same for all of a step's images."""
+        self.student.module.backbone.rescalings = functools.partial(_draw_rescalings, self.config, step)
 
     def compute_targets(self, batches: Sequence[Batch], step: int) -> Sequence[TargetsT | None]:
         """Return what the student is to predict for each of the rank's batches. No gradient is taken."""
@@ -177,3 +184,10 @@ class Method(ABC, Generic[TargetsT]):
             for name, tensor in self.networks[prefix].tensors.items():
                 by_identity.setdefault(id(tensor), (f"{prefix}.{name}", tensor))
         return dict(by_identity.values()) | self.other_state()
+
+
+def _draw_rescalings(config: Config, step: int, patches: int) -> tuple[float, ...]:
+    """They depend on the crops' size, but not on the batch, which the planner joins and splits."""
+    rng = random_stream(config.train.seed, f"rescalings of {patches} patches", step)
+    exponents = rng.uniform(-1, 1, config.architecture.depth)
+    return tuple(np.power(config.student.rope_rescale, exponents).tolist())

@@ -25,7 +25,7 @@ from dinov2_win.evaluation.health import spread
 from dinov2_win.methods.base import Context, Method, ParamGroup
 from dinov2_win.methods.costs import Footprint, Pass, Sizes
 from dinov2_win.methods.cross_entropy import LogitsFormat
-from dinov2_win.methods.encoders import BackboneWithHeads
+from dinov2_win.methods.encoders import BackboneWithHeads, NetworkOutput
 from dinov2_win.methods.head_memory import heads_footprint, most_masked_patches
 from dinov2_win.methods.losses import dino_loss, ibot_loss, koleo_loss
 from dinov2_win.methods.micro_batches import by_crop_and_micro_batch, by_micro_batch, rest_of_micro_batch
@@ -87,32 +87,39 @@ class DINOv2(Method[Targets]):
         return [Targets(*of_batch, step_logits, feature_spread) for of_batch in of_batches]
 
     def loss(self, batch: Batch, targets: Targets) -> tuple[Tensor, dict[str, Tensor]]:
-        # The student sees every crop, with the global ones masked.
-        cls_tokens, cls_logits, patch_logits = self.student(
+        return self.objective(self.run_student(batch), batch, targets)
+
+    def run_student(self, batch: Batch, with_patch_tokens: bool = False) -> NetworkOutput:
+        """Show the student every crop, with the global ones masked."""
+        return self.student(
             batch.crops,
             score_patches=self._patches_to_score(batch),
             patch_masks=self._hidden_patches(batch),
             branch_scales=batch.branch_scales,
+            with_patch_tokens=with_patch_tokens,
         )
+
+    def objective(self, student_out: NetworkOutput, batch: Batch, targets: Targets) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the weighted sum of the three losses, and the values to log."""
         self.balancer.finish()
 
         # The logged terms are scaled as the original logs them, so they do not add up to the total.
         teacher_probs = targets.cls_probs.compute()
-        dino = dino_loss(cls_logits, teacher_probs, self.logits_format)
+        dino = dino_loss(student_out.cls_logits, teacher_probs, self.logits_format)
         entropy = torch.special.entr(teacher_probs.float()).sum(1).mean()
-        del cls_logits, teacher_probs  # The iBOT loss is the step's peak of memory.
+        del teacher_probs  # The iBOT loss is the step's peak of memory.
         total = self.config.dino.loss_weight * dino.total
         logged = {"dino_global_crops_loss": dino.global_crops, "dino_local_crops_loss": dino.local_crops}
 
         if self.config.dino.koleo_loss_weight:
             # Each global crop has its own term. Together, an image's nearest neighbor would be its other crop.
-            groups = by_crop_and_micro_batch(cls_tokens, self.micro_batch_size, targets.rest_of_micro_batch)
+            groups = by_crop_and_micro_batch(student_out.cls_tokens, self.micro_batch_size, targets.rest_of_micro_batch)
             koleo = self.config.dino.koleo_loss_weight * koleo_loss(groups)
             total = total + 2 * koleo
             logged["koleo_loss"] = koleo  # for one global crop
 
         if self.config.ibot.loss_weight:
-            ibot = ibot_loss(patch_logits, targets.patch_probs, batch.patch_masks, batch.masked_patches)
+            ibot = ibot_loss(student_out.patch_logits, targets.patch_probs, batch.patch_masks, batch.masked_patches)
             total = total + self.config.ibot.loss_weight * ibot
             logged["ibot_loss"] = ibot / 2  # for one global crop
 

@@ -37,7 +37,10 @@ def start_from_weights(config: Config, cli_keys: frozenset[str]) -> Start:
         return Start(config)
     backbone = read_weights(source, Given(config, cli_keys).arch_overrides)
     models = {source: backbone}
+    asked_patch = config.student.patch_size
     config = _with_architecture_of(backbone, config, cli_keys)
+    if config.student.patch_size != asked_patch:
+        config = _with_whole_patches(config, cli_keys)
 
     has_same_channels = config.student.in_chans == backbone.arch.in_chans
     if has_same_channels:
@@ -88,6 +91,18 @@ def _with_architecture_of(backbone: BackboneWeights, config: Config, cli_keys: f
     sizes = (backbone.arch.embed_dim, backbone.arch.depth, backbone.arch.num_heads)
     names = {named_sizes: name for name, named_sizes in ARCHITECTURES.items()}
     return with_values(config, {"student.arch": names.get(sizes, config.student.arch)})
+
+
+def _with_whole_patches(config: Config, cli_keys: frozenset[str]) -> Config:
+    """Round a preset's sizes, which were meant for another patch size."""
+    patch = config.student.patch_size
+    values = flatten(config)
+    keys = ["crops.global_crops_size", *(["crops.local_crops_size"] if config.crops.local_crops_number else [])]
+    sizes = {key: values[key] for key in keys if key not in cli_keys and values[key] % patch}
+    fitted = {key: max(round(size / patch), 1) * patch for key, size in sizes.items()}
+    if fitted:
+        log.info("To fit patches of %d pixels: %s.", patch, _as_settings(fitted))
+    return with_values(config, fitted)
 
 
 def with_normalization_of(backbone: BackboneWeights, config: Config) -> Config:

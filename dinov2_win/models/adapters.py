@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dinov2_win.models.layers import Linear
@@ -58,12 +57,7 @@ class AdaptedQKV(Linear):
     adapter: Adapter
 
     def merged_weight(self) -> Tensor:
-        """Return the weight of the plain layer that computes the same."""
         return _with_offsets(self.weight, self.adapter())
-
-    def forward(self, x: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.to(x.dtype)
-        return F.linear(x, self.merged_weight().to(x.dtype), bias)
 
 
 def attach_adapter(qkv: nn.Module, adapter: Adapter) -> None:

@@ -14,7 +14,7 @@ LIMITS = {
 }
 MAX_PATCHES_ALONG_A_SIDE = 256
 # The fields of an architecture that its tensors cannot show. The user may give them for a file that does not.
-ARCH_OVERRIDE_KEYS = ("num_heads", "interpolate_offset", "interpolate_antialias")
+ARCH_OVERRIDE_KEYS = ("num_heads", "interpolate_offset", "interpolate_antialias", "norm_eps")
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Architecture:
     depth: int
     num_heads: int
     patch_size: int
-    image_size: int  # the side, in pixels, that the position embedding covers
+    image_size: int  # the side, in pixels, that any position embedding covers
     in_chans: int = 3
     ffn_layer: str = "mlp"  # or "swiglu", or "identity"
     layerscale: float | None = 1.0  # the initial value, or None for no LayerScale
@@ -36,6 +36,15 @@ class Architecture:
     interpolate_offset: float = 0.1
     interpolate_antialias: bool = False
     family: str = "dinov2"
+    rope_base: float | None = None  # of rotary positions, which take the place of the position embedding
+    norm_eps: float = 1e-6
+    ffn_width: int | None = None  # if `hidden_dim` is not the usual one
+    key_bias: bool = True  # Otherwise the keys' third of the bias of `qkv` stays 0.
+
+    @property
+    def head_dim(self) -> int:
+        """The width of one attention head."""
+        return self.embed_dim // self.num_heads
 
     @property
     def grid(self) -> int:
@@ -49,6 +58,8 @@ class Architecture:
     @property
     def hidden_dim(self) -> int:
         """The width of the feed-forward layer, after its activation."""
+        if self.ffn_width:
+            return self.ffn_width
         if self.ffn_layer != "swiglu":
             return 4 * self.embed_dim
         # SwiGLU has three matrices instead of two, so it gets two thirds of the width, rounded up to a multiple of 8.

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dinov2_win.models.architecture import Architecture
+from dinov2_win.models.rotary import rotate
 
 
 def draw_normal_(weight: Tensor, std: float) -> Tensor:
@@ -18,14 +19,27 @@ def draw_normal_(weight: Tensor, std: float) -> Tensor:
 class Linear(nn.Linear):
     """A linear layer that computes in its input's dtype, and starts from normal weights."""
 
+    unbiased: slice | None = None  # outputs whose bias counts as 0, and so gets no gradient
+
     def reset_parameters(self) -> None:
         draw_normal_(self.weight, std=0.02)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.to(x.dtype)
-        return F.linear(x, self.weight.to(x.dtype), bias)
+        bias = None if self.bias is None else self.effective_bias(self.bias.to(x.dtype))
+        return F.linear(x, self.merged_weight().to(x.dtype), bias)
+
+    def merged_weight(self) -> Tensor:
+        """Return the weight of the plain layer that computes the same."""
+        return self.weight
+
+    def effective_bias(self, bias: Tensor) -> Tensor:
+        """Return what is added to the outputs, given the `bias` or a copy of it."""
+        if self.unbiased is None:
+            return bias
+        start, stop = self.unbiased.start, self.unbiased.stop
+        return torch.cat([bias[:start], bias.new_zeros(stop - start), bias[stop:]])
 
 
 class Conv2d(nn.Conv2d):
@@ -39,8 +53,8 @@ class Conv2d(nn.Conv2d):
 class LayerNorm(nn.LayerNorm):
     """A layer norm that computes in its input's dtype."""
 
-    def __init__(self, dim: int) -> None:
-        super().__init__(dim, eps=1e-6)
+    def __init__(self, dim: int, eps: float = Architecture.norm_eps) -> None:
+        super().__init__(dim, eps=eps)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
@@ -69,14 +83,25 @@ class PatchEmbed(nn.Module):
 
 
 class Layout(Protocol):
-    """How sequences lie in a tensor of tokens."""
+    """How sequences lie in a tensor of tokens, and where in its image each token is."""
+
+    def rotate(self, qkv: Tensor) -> Tensor:
+        """Give queries and keys their rotary positions. `qkv` may be overwritten."""
 
     def attend(self, qkv: Tensor) -> Tensor:
         """Attend within each sequence. This maps [..., 3, heads, head_dim] to [..., heads, head_dim]."""
 
 
 class BatchLayout:
-    """The plain layout [B, N, ...]."""
+    """The plain layout [B, N, ...]. Any `rotation` is one of the `rotation_tables`."""
+
+    def __init__(self, rotation: Tensor | None = None) -> None:
+        self._rotation = rotation
+
+    def rotate(self, qkv: Tensor) -> Tensor:
+        if self._rotation is None:
+            raise TypeError("This block needs its tokens' positions. Call the whole model, or its `last_layers`.")
+        return rotate(qkv, self._rotation)
 
     def attend(self, qkv: Tensor) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in qkv.unbind(2))  # [B, heads, N, head_dim]
@@ -109,7 +134,10 @@ class Attention(MixingLayers):
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         self.num_heads = arch.num_heads
+        self.is_rotary = arch.rope_base is not None
         self.qkv = Linear(arch.embed_dim, 3 * arch.embed_dim, bias=arch.qkv_bias)
+        if not arch.key_bias:  # Under rotation it would no longer cancel in the softmax.
+            self.qkv.unbiased = slice(arch.embed_dim, 2 * arch.embed_dim)
         self.proj = Linear(arch.embed_dim, arch.embed_dim, bias=arch.proj_bias)
 
     def ends(self) -> tuple[Linear, Linear]:
@@ -117,7 +145,7 @@ class Attention(MixingLayers):
 
     def mix(self, x: Tensor, layout: Layout) -> Tensor:
         qkv = x.unflatten(-1, (3, self.num_heads, -1))
-        return layout.attend(qkv).flatten(-2)
+        return layout.attend(layout.rotate(qkv) if self.is_rotary else qkv).flatten(-2)
 
 
 class Mlp(MixingLayers):
@@ -167,23 +195,32 @@ class Branch(NamedTuple):
     body: nn.Module
     scale: nn.Module
 
+    def output(self, x: Tensor, layout: Layout | None) -> Tensor:
+        """Return what is added."""
+        normalized = self.norm(x)
+        return self.scale(
+            self.body(normalized, layout) if isinstance(self.body, MixingLayers) else self.body(normalized)
+        )
+
 
 class Block(nn.Module):
     """A pre-norm transformer block: attention, then a feed-forward layer, each as a residual branch."""
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.norm1 = LayerNorm(arch.embed_dim)
+        self.norm1 = LayerNorm(arch.embed_dim, arch.norm_eps)
         self.attn = Attention(arch)
         self.ls1 = _layer_scale(arch)
-        self.norm2 = LayerNorm(arch.embed_dim)
+        self.norm2 = LayerNorm(arch.embed_dim, arch.norm_eps)
         self.mlp = _feed_forward(arch)
         self.ls2 = _layer_scale(arch)
 
-    def forward(self, x: Tensor, attn_scale: Tensor | None = None, mlp_scale: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, attn_scale: Tensor | None = None, mlp_scale: Tensor | None = None, layout: Layout | None = None
+    ) -> Tensor:
         """The scales [B, 1, 1] apply stochastic depth. They are 0 for the sequences that skip a branch."""
         for branch, factor in zip(self.branches(), (attn_scale, mlp_scale), strict=True):
-            output = branch.scale(branch.body(branch.norm(x)))
+            output = branch.output(x, layout)
             x = x + output if factor is None else x + output * factor
         return x
 

@@ -20,6 +20,7 @@ METADATA_KEY = "dinov2_win"
 RUN_ID = "run_id"  # the note that all weights of one training run share
 INHERITED = "settings"  # the note with the settings that a run passes on
 ORIGIN = "origin"  # the note with the name of the released model that they come from
+LICENSES = "licenses"  # the note with the families whose licenses they are under
 TRAINED_SIZE = "trained_size"  # the note on the side of the training crops, if the position embedding covers another
 
 Tensors = dict[str, Tensor]
@@ -39,6 +40,11 @@ class BackboneWeights:
     def trained_size(self) -> int:
         """Return the side, in pixels, of the images that the model was last trained on."""
         return self.notes.get(TRAINED_SIZE, self.arch.image_size)
+
+    @property
+    def licenses(self) -> list[str]:
+        """Return the families whose licenses the weights are under."""
+        return self.notes.get(LICENSES, [])
 
     def build(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> VisionTransformer:
         """Return the model with these weights, in evaluation mode."""
@@ -82,10 +88,11 @@ class BackboneWeights:
         return dataclasses.replace(self, preprocessing=preprocessing)
 
     def resized(self, image_size: int) -> "BackboneWeights":
-        """Interpolate the position embedding for `image_size`. At that size, the features stay the same."""
-        grid = image_size // self.arch.patch_size
-        pos_embed = resize_positions(self.tensors["pos_embed"], self.arch, grid, grid)
+        """Interpolate any position embedding for `image_size`. At that size, the features stay the same."""
         arch = dataclasses.replace(self.arch, image_size=image_size)
+        if arch.rope_base:
+            return self._derive(arch, {})
+        pos_embed = resize_positions(self.tensors["pos_embed"], self.arch, arch.grid, arch.grid)
         return self._derive(arch, {"pos_embed": pos_embed})
 
     def with_channels(self, channels: int) -> "BackboneWeights":

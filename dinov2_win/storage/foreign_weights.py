@@ -12,12 +12,13 @@ import torch
 from dinov2_win.data.transforms.preprocessing import Preprocessing
 from dinov2_win.errors import UserError
 from dinov2_win.models.architecture import LIMITS, Architecture, HeadShape
+from dinov2_win.models.families import family_named
 from dinov2_win.models.head import DINOHead
-from dinov2_win.storage.backbone import BackboneWeights, Tensors, build_on_meta
+from dinov2_win.storage.backbone import LICENSES, BackboneWeights, Tensors, build_on_meta
 
 _HEAD_DIM = 64  # of every released model
 _STATISTICS = ("mean", "std")
-_OF_PREPROCESSING = ("mean", "std", "value_range", "crop_size", "short_side")
+_OF_PREPROCESSING = ("mean", "std", "value_range", "crop_size", "short_side", "squeezes")
 _NAMES_IN_A_MESSAGE = 12
 
 
@@ -28,16 +29,18 @@ def describe(path: Path, tensors: Tensors, stated: Mapping[str, Any]) -> Backbon
     first, then what the tensors show, and for the rest the settings of the released models.
     """
     arch_fields = {key: value for key, value in stated.items() if key not in _OF_PREPROCESSING}
-    arch = dataclasses.replace(_infer_architecture(path, tensors), **arch_fields)
+    arch = dataclasses.replace(_infer_architecture(path, tensors, stated.get("image_size")), **arch_fields)
     if arch.embed_dim % _HEAD_DIM and "num_heads" not in stated:
         raise UserError(f"{path} does not say how many attention heads it has. Add student.num_heads=N.")
     check_limits(path, arch)
-    if arch.embed_dim % arch.num_heads:
+    if arch.embed_dim % arch.num_heads or (arch.rope_base and arch.head_dim % 4):
         raise UserError(f"{path} is {arch.embed_dim} wide, which {arch.num_heads} attention heads do not divide.")
 
     usual = Preprocessing.usual(arch.image_size, arch.patch_size, arch.in_chans)
     statistics = {key: stated[key] for key in _STATISTICS if key in stated and len(stated[key]) == arch.in_chans}
-    preprocessing = dataclasses.replace(usual, **statistics, value_range=stated.get("value_range"))
+    preprocessing = dataclasses.replace(
+        usual, **statistics, value_range=stated.get("value_range"), squeezes=stated.get("squeezes", False)
+    )
     if "crop_size" in stated:
         size, short_side = stated["crop_size"], stated.get("short_side", stated["crop_size"])
         check_limits(path, dataclasses.replace(arch, image_size=size))
@@ -46,7 +49,8 @@ def describe(path: Path, tensors: Tensors, stated: Mapping[str, Any]) -> Backbon
         preprocessing = dataclasses.replace(
             preprocessing, image_size=whole_patches, crop_fraction=min(size / short_side, 1)
         )
-    return BackboneWeights(arch, preprocessing, tensors)
+    notes = {LICENSES: [arch.family]} if family_named(arch.family).license else {}
+    return BackboneWeights(arch, preprocessing, tensors, notes)
 
 
 def check_limits(path: Path, arch: Architecture) -> None:
@@ -70,19 +74,23 @@ def check_tensors_match_architecture(path: Path, backbone: BackboneWeights) -> N
     }
     lines = [f"  {problem}: {_list_names(names)}" for problem, names in problems.items() if names]
     if lines:
-        raise UserError(f"{path} does not fill a DINOv2 backbone exactly.\n" + "\n".join(lines))
+        raise UserError(
+            f"{path} does not fill a {backbone.arch.family.replace('dino', 'DINO')} backbone exactly.\n"
+            + "\n".join(lines)
+        )
 
 
-def _infer_architecture(path: Path, tensors: Tensors) -> Architecture:
+def _infer_architecture(path: Path, tensors: Tensors, image_size: int | None) -> Architecture:
+    """A family without a position embedding gives the `image_size`."""
     filters = tensors.get("patch_embed.proj.weight")  # [D, C, patch, patch]
     pos_embed = tensors.get("pos_embed")  # [1, 1 + grid * grid, D]
-    if filters is None or pos_embed is None or filters.dim() != 4 or pos_embed.dim() != 3:
+    grid = math.isqrt(pos_embed.shape[1] - 1) if pos_embed is not None and pos_embed.dim() == 3 else 0
+    if filters is None or filters.dim() != 4 or not (grid or image_size):
         raise UserError(
             f"{path} is no DINOv2 backbone: it lacks patch_embed.proj.weight or pos_embed. "
             f"It has: {_list_names(tensors)}."
         )
     embed_dim, in_chans, patch_size, _ = filters.shape
-    grid = math.isqrt(pos_embed.shape[1] - 1)
     block_numbers = {name.split(".")[1] for name in tensors if re.match(r"blocks\.\d+\.", name)}
     registers = tensors["register_tokens"].numel() // embed_dim if "register_tokens" in tensors else 0
 
@@ -91,7 +99,7 @@ def _infer_architecture(path: Path, tensors: Tensors) -> Architecture:
         depth=max(len(block_numbers), 1),
         num_heads=embed_dim // _HEAD_DIM,
         patch_size=patch_size,
-        image_size=grid * patch_size,
+        image_size=image_size or grid * patch_size,
         in_chans=in_chans,
         ffn_layer=_infer_ffn_layer(tensors),
         layerscale=1.0 if _has_tensor(tensors, r"\.ls\d\.") else None,

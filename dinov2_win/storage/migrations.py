@@ -2,6 +2,7 @@
 
 In version 2:
 - a checkpoint has every setting as it was resolved, its scores have groups, and its run has a `RunMemory`;
+- it has no URL's query;
 - weights say how deep images were stretched, and which settings they pass on;
 - a linear probe has a second grid of classifiers, by which the best is chosen;
 - a model for `predict` names its task.
@@ -21,6 +22,7 @@ import numpy as np
 
 from dinov2_win.config import build_config, defaults, find_config, flatten, read_settings
 from dinov2_win.config.inheritance import inherited_settings
+from dinov2_win.config.schema import WEIGHTS_KEYS
 from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.datasets.fingerprint import summarize_listing
 from dinov2_win.data.listing.file_types import extension
@@ -29,6 +31,7 @@ from dinov2_win.data.manifest.manifest import Manifest, Role
 from dinov2_win.data.manifest.memory import Choice
 from dinov2_win.data.manifest.targets import CLASSIFY, SEGMENT
 from dinov2_win.errors import check_format_version
+from dinov2_win.storage.downloads import concealed
 from dinov2_win.system.text import OEM_CODE_PAGE
 
 CHECKPOINT_VERSION = 2
@@ -129,6 +132,8 @@ def _upgrade_record(record: Stored) -> Stored:
     is_first_release = "understands_layouts" not in record
     asked = defaults() | record["asked"]
     settled = defaults() | record["settled"] | _EARLIER_BEHAVIOR
+    for view in (asked, settled):
+        view |= {key: concealed(view[key]) for key in WEIGHTS_KEYS}
     if settled["train.precision"] == "auto":  # That was bf16 on the cards that have it, and is kept only on those.
         settled["train.precision"] = "bf16"
     # A run with masks held images out if it was scored on its own data, but did not record that.

@@ -81,12 +81,19 @@ def _read_path(path: Path, arch_overrides: Mapping[str, Any]) -> BackboneWeights
     tensors, heads = _extract_backbone_and_heads(stored, is_ours=metadata is not None)
 
     # Bring the tensors to our names, and gather what the files beside them say about the model.
-    file = WeightsFile(tensors, tensors.keys() == stored.keys(), lambda name: _read_json(path.with_name(name)))
+    file = WeightsFile(
+        tensors, path.name, tensors.keys() == stored.keys(), lambda name: _read_json(path.with_name(name))
+    )
     family, converted = _import(file, metadata)
     tensors = converted.tensors
-    stated = {"family": family, **arch_overrides, **converted.settings}
+    stated = {"family": family, **converted.assumed, **arch_overrides, **converted.settings}
     if metadata is None and not converted.settings:
         stated = _read_original_run_settings(path) | stated
+
+    if not metadata:
+        for notice in converted.notices:
+            log.info("%s: %s", path.name, notice)
+        heads = _usable_heads(path, heads)
 
     backbone = from_metadata(path, tensors, metadata) if metadata else describe(path, tensors, stated)
     interpolation = {key: value for key, value in arch_overrides.items() if key.startswith("interpolate_")}
@@ -101,6 +108,13 @@ def _import(file: WeightsFile, metadata: dict[str, Any] | None) -> tuple[str, Co
         name = metadata["architecture"].get("family", Architecture.family)
         return name, family_named(name).import_file(file) or Converted(file.tensors, {})
     return next((name, own) for name, family in reversed(FAMILIES.items()) if (own := family.import_file(file)))
+
+
+def _usable_heads(path: Path, heads: Tensors) -> Tensors:
+    if "dino_head.last_layer.weight" not in heads or "dino_head.last_layer.weight_v" in heads:
+        return heads
+    log.info("Leaving out the heads in %s, whose last layers have no weight norm.", path)
+    return {}
 
 
 def _read_tensors(path: Path) -> TensorFile:

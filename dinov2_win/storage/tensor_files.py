@@ -21,7 +21,7 @@ from dinov2_win.storage.backbone import METADATA_KEY, Tensors
 from dinov2_win.system import files
 
 CHECKSUM_KEY = "dinov2_win_crc32"
-_WRAPPER_KEYS = ("teacher", "model", "state_dict")  # under which training programs nest a state dict
+_WRAPPER_KEYS = ("teacher", "model", "state_dict", "backbone")  # under which training programs nest a state dict
 
 
 class DamagedWeights(UserError):

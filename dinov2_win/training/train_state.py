@@ -18,7 +18,7 @@ from dinov2_win.distributed.dtensors import full_tensor, shard_like, to_local
 from dinov2_win.errors import UserError
 from dinov2_win.methods.base import Reference
 from dinov2_win.methods.network import Network, named_tensors
-from dinov2_win.storage.backbone import INHERITED, ORIGIN, RUN_ID, TRAINED_SIZE, BackboneWeights, Tensors
+from dinov2_win.storage.backbone import INHERITED, LICENSES, ORIGIN, RUN_ID, TRAINED_SIZE, BackboneWeights, Tensors
 from dinov2_win.storage.exports.writing import in_chunks
 from dinov2_win.storage.locate import is_released
 from dinov2_win.training.train_step import TrainStep
@@ -86,6 +86,8 @@ def describe_backbone(config: Config, tensors: Tensors, run_id: str) -> Backbone
     notes: dict[str, Any] = {RUN_ID: run_id, INHERITED: inherited_settings(flatten(config))}
     if is_released(config.student.pretrained_weights):  # Any other name may be a path, which is nobody else's business.
         notes[ORIGIN] = config.student.pretrained_weights
+    if config.student.licenses:
+        notes[LICENSES] = config.student.licenses
     if config.crops.global_crops_size != config.architecture.image_size:
         notes[TRAINED_SIZE] = config.crops.global_crops_size
     return BackboneWeights(config.architecture, Preprocessing.from_config(config), tensors, notes)

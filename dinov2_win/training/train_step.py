@@ -112,6 +112,7 @@ class TrainStep:
         self.optimizer.load_state_dict(state)
 
     def _run_passes(self, batches: Sequence[Batch]) -> StepLosses:
+        self.method.before_step(self.steps_done)
         with self.parallel.computing_targets():
             targets = self.method.compute_targets(batches, self.steps_done)
 

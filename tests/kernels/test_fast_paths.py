@@ -24,6 +24,7 @@ ARCH = Architecture(embed_dim=16, depth=3, num_heads=2, patch_size=4, image_size
 VARIANTS = {
     "mlp": ARCH,
     "swiglu": dataclasses.replace(ARCH, ffn_layer="swiglu"),
+    "rotary": dataclasses.replace(ARCH, rope_base=100.0, key_bias=False),
     "identity": dataclasses.replace(ARCH, ffn_layer="identity"),
     "bare": dataclasses.replace(ARCH, layerscale=None, qkv_bias=False, proj_bias=False, ffn_bias=False),
 }
@@ -37,6 +38,7 @@ def random_model(arch):
     model = VisionTransformer(arch)
     for weight in model.parameters():
         weight.data.normal_(std=0.3)
+    model.rescalings = lambda patches: (0.6, patches / 10, 1.7)
     return model
 
 
@@ -108,8 +110,9 @@ def test_training_runs_a_familys_own_attention(tuned_for, as_at_full_size):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("drop_rates", [[0, 0, 0], [0.4, 0.4, 0.4]], ids=str)
-def test_packed_attention_equals_the_plain_model(drop_rates):
-    plain = random_model(VARIANTS["swiglu"])
+@pytest.mark.parametrize("variant", ["swiglu", "rotary"])
+def test_packed_attention_equals_the_plain_model(variant, drop_rates):
+    plain = random_model(VARIANTS[variant])
     fast = copy.deepcopy(plain).cuda()
     optimize(fast, "cuda", attention="packed", recomputed_blocks=1)
     expected = outputs_and_gradients(plain, torch.float32, drop_rates)
@@ -117,7 +120,7 @@ def test_packed_attention_equals_the_plain_model(drop_rates):
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-3, check_device=False)
 
 
-@pytest.mark.parametrize("variant", ["mlp", "swiglu"])
+@pytest.mark.parametrize("variant", ["mlp", "swiglu", "rotary"])
 def test_the_paths_without_gradients_equal_the_plain_model(variant):
     plain = random_model(VARIANTS[variant])
     fast = copy.deepcopy(plain)

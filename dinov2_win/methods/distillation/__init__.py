@@ -6,8 +6,8 @@ backbone, has its tokens regressed, as in Proteus (Zhang et al., 2024).
 
 from dinov2_win.config import Config
 from dinov2_win.methods.base import Context, Method
-from dinov2_win.methods.distillation.frozen_teacher import start_distilling
 from dinov2_win.methods.distillation.methods import DINODistillation, FeatureDistillation
+from dinov2_win.methods.distillation.start import start_distilling
 from dinov2_win.methods.start import Start
 
 

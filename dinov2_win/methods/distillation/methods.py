@@ -15,8 +15,9 @@ from dinov2_win.data.transforms.views import NUM_GLOBAL_VIEWS
 from dinov2_win.methods.base import Context, Method, ParamGroup, Reference
 from dinov2_win.methods.costs import FP32, Footprint, Pass, Sizes
 from dinov2_win.methods.dinov2 import DINOv2, Targets
-from dinov2_win.methods.distillation.frozen_teacher import FROZEN, FrozenTeacher
+from dinov2_win.methods.distillation.start import FROZEN
 from dinov2_win.methods.encoders import Encoder
+from dinov2_win.methods.frozen_teacher import FrozenTeacher
 from dinov2_win.methods.head_memory import heads_footprint
 from dinov2_win.methods.network import Average, Network
 from dinov2_win.models.architecture import Architecture

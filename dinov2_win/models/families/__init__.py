@@ -3,10 +3,12 @@
 from dinov2_win.errors import UserError
 from dinov2_win.models.families.base import Family
 from dinov2_win.models.families.dinov2 import DINOv2Family
+from dinov2_win.models.families.dinov3 import DINOv3Family
 
 # A file that does not describe itself belongs to the last of these that recognizes it.
 FAMILIES: dict[str, Family] = {
     "dinov2": DINOv2Family(),
+    "dinov3": DINOv3Family(),
 }
 
 

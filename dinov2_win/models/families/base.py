@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from dinov2_win.errors import UserError
@@ -18,6 +18,7 @@ class WeightsFile(NamedTuple):
     """A backbone as some program has saved it."""
 
     tensors: Tensors
+    name: str
     is_bare: bool  # whether the file has only these, with no prefix such as a training program gives them
     json_beside: Callable[[str], dict[str, Any]]  # reads a file in the same folder, which is empty if it is missing
 
@@ -27,6 +28,16 @@ class Converted(NamedTuple):
 
     tensors: Tensors
     settings: dict[str, Any]
+    assumed: Mapping[str, Any] = {}  # settings that the file does not show, and that the user may overrule
+    notices: Sequence[str] = ()  # sentences on what was assumed or left out
+
+
+class License(NamedTuple):
+    """Terms that weights, and whatever is made of them, come with."""
+
+    title: str
+    address: str
+    summary: str
 
 
 class Family(ABC):
@@ -34,6 +45,8 @@ class Family(ABC):
 
     released: ClassVar[Mapping[str, str]] = {}  # the Hugging Face repository of each model, by a name for `--init`
     fits_fp16: ClassVar[bool] = True  # whether its activations stay in that range
+    rope_base: ClassVar[float | None] = None  # of its rotary positions, if it has no position embedding
+    license: ClassVar[License | None] = None  # if that restricts what is made of the weights
 
     def build(self, arch: Architecture) -> VisionTransformer:
         """Return the network, with fresh weights."""
@@ -41,13 +54,26 @@ class Family(ABC):
 
         return VisionTransformer(arch)
 
+    def claims(self, name: str) -> bool:
+        """Return whether a model's or a repository's `name` is of this family. Refuse one that cannot be read."""
+        return name in self.released or name in self.released.values()
+
     @abstractmethod
     def import_file(self, file: WeightsFile) -> Converted | None:
         """Return the tensors under the names of `build`, or None if they are not of this family.
 
-        The settings are whatever is known of `Architecture`, and any `mean`, `std`, `crop_size` and `short_side`.
+        The settings are whatever is known of `Architecture`, and any `mean`, `std`, `crop_size`, `short_side` and
+        `squeezes`.
         """
 
     def export(self, backbone: BackboneWeights, layout: str) -> Converted:
         """Return the tensors for "timm" or "hf". The settings are the content of JSON files, by their names."""
         raise UserError(f"Models of the family {backbone.arch.family} have no {layout} layout. Use --format onnx.")
+
+    def hub_tensors(self, backbone: BackboneWeights) -> Tensors:
+        """Return the tensors as the family's original code names them."""
+        return backbone.tensors
+
+    def hub_instructions(self, arch: Architecture, file: str, block_chunks: int) -> list[str]:
+        """Return the lines by which that code loads them from `file`, if any can be given."""
+        return []

@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from dinov2_win.errors import UserError
-from dinov2_win.models.families.dinov2 import hf_layout, timm_layout
-from dinov2_win.storage.backbone import RUN_ID, BackboneWeights
+from dinov2_win.models.families.conversions import CONFIG_FILE, PROCESSOR_FILE
+from dinov2_win.models.families.dinov2 import hf_layout
+from dinov2_win.storage.backbone import LICENSES, RUN_ID, BackboneWeights
+from dinov2_win.storage.downloads import SAFETENSORS_FILE
 from dinov2_win.storage.locate import (
     EXAMPLE_FILE,
     HUB_FILE,
     HUB_SETTINGS_FILE,
     ONNX_FILE,
     ONNX_SETTINGS_FILE,
-    SAFETENSORS_FILE,
     weights_files,
 )
 from dinov2_win.storage.reading import read_weights
@@ -35,7 +36,7 @@ def export_notes(backbone: BackboneWeights, texts: dict[str, str]) -> dict[str, 
     return {
         RUN_ID: backbone.notes.get(RUN_ID),
         "files": {name: _digest(text.encode()) for name, text in texts.items()},
-    }
+    } | ({LICENSES: backbone.licenses} if backbone.licenses else {})
 
 
 def check_nothing_is_lost(backbone: BackboneWeights, folder: Path, texts: dict[str, str]) -> None:
@@ -101,9 +102,9 @@ def _texts_written_with(path: Path, export: BackboneWeights) -> dict[str, str]:
     if path.name == HUB_FILE:
         names = [EXAMPLE_FILE, HUB_SETTINGS_FILE]
     elif hf_layout.matches(tensors):
-        names = [EXAMPLE_FILE, hf_layout.CONFIG_FILE, hf_layout.PROCESSOR_FILE]
+        names = [EXAMPLE_FILE, CONFIG_FILE, PROCESSOR_FILE]
     else:
-        names = [EXAMPLE_FILE, timm_layout.CONFIG_FILE]
+        names = [EXAMPLE_FILE, CONFIG_FILE]
     return {name: _digest(path.with_name(name).read_bytes()) for name in names if path.with_name(name).is_file()}
 
 

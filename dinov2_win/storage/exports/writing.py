@@ -12,7 +12,9 @@ from torch import nn
 
 from dinov2_win.errors import UserError
 from dinov2_win.models.families import family_named
+from dinov2_win.storage import licenses
 from dinov2_win.storage.backbone import BackboneWeights, Tensors
+from dinov2_win.storage.downloads import SAFETENSORS_FILE
 from dinov2_win.storage.exports import overwriting
 from dinov2_win.storage.exports.onnx_export import FeaturesAndPatches, write_onnx
 from dinov2_win.storage.locate import (
@@ -21,7 +23,6 @@ from dinov2_win.storage.locate import (
     HUB_SETTINGS_FILE,
     ONNX_FILE,
     ONNX_SETTINGS_FILE,
-    SAFETENSORS_FILE,
 )
 from dinov2_win.storage.tensor_files import write_safetensors, write_torch_file
 from dinov2_win.system import files, outputs
@@ -105,18 +106,20 @@ def export(
         content = OnnxContent(FeaturesAndPatches(backbone.build()), ["features", "patches"], example, {})
         export_onnx(backbone, folder, overwrite, content)
         return
+    family = family_named(backbone.arch.family)
     if layout == "hub":
         depth = backbone.arch.depth
         if block_chunks > depth:
             raise UserError(f"--block-chunks ({block_chunks}) is more than the model's {depth} blocks.")
-        tensors = in_chunks(backbone.tensors, depth, block_chunks)
+        tensors = in_chunks(family.hub_tensors(backbone), depth, block_chunks)
         settings = {HUB_SETTINGS_FILE: dataclasses.replace(backbone, notes={}).metadata()}
     else:
         backbone = backbone.with_default_params()
-        tensors, settings = family_named(backbone.arch.family).export(backbone, layout)
+        tensors, settings, *_ = family.export(backbone, layout)
 
     texts = {name: json.dumps(content, indent=2) + "\n" for name, content in settings.items()}
     texts[EXAMPLE_FILE] = _EXAMPLE_TEMPLATE.format(arch=backbone.arch, **_EXAMPLE_FIELDS[layout])
+    texts |= licenses.notices(backbone.licenses)
 
     backbone = dataclasses.replace(backbone, notes=overwriting.export_notes(backbone, texts))
     write_tensors = write_torch_file if layout == "hub" else write_safetensors
@@ -129,12 +132,11 @@ def export(
 
 def export_onnx(backbone: BackboneWeights, folder: Path, overwrite: bool, content: OnnxContent) -> None:
     """Write the `content`. We cannot read an ONNX file back, so the settings beside it say which model it is."""
-    notes = overwriting.export_notes(backbone, {EXAMPLE_FILE: content.example}) | {
-        overwriting.MODEL_DIGEST: backbone.model_digest()
-    }
+    texts = {EXAMPLE_FILE: content.example} | licenses.notices(backbone.licenses)
+    notes = overwriting.export_notes(backbone, texts) | {overwriting.MODEL_DIGEST: backbone.model_digest()}
     settings = dataclasses.replace(backbone, notes=notes).metadata() | content.description
     settings |= {"short_side": backbone.preprocessing.resized_size, "interpolation": "bicubic, as Pillow's"}
-    texts = {EXAMPLE_FILE: content.example, ONNX_SETTINGS_FILE: json.dumps(settings, indent=2) + "\n"}
+    texts[ONNX_SETTINGS_FILE] = json.dumps(settings, indent=2) + "\n"
     write = functools.partial(write_onnx, backbone, content.module, content.output_names)
     _publish(backbone, write, texts, folder, overwrite)
 
@@ -155,21 +157,7 @@ def _publish(
             files.write_atomically(stage / name, text)
         # The weights go last: after a kill in between, a repeat still knows the new texts, as those that it writes.
         outputs.move_into_place(sorted(stage.iterdir(), key=lambda path: path.name not in texts), folder)
-
-
-def lines_for_the_original(backbone: BackboneWeights, block_chunks: int) -> str:
-    """Return how the original's code loads a `hub` export. Its named models expect positions for 518 pixels."""
-    arch = backbone.arch
-    shared = ("patch_size", "in_chans", "embed_dim", "depth", "num_heads", "qkv_bias", "proj_bias", "ffn_bias")
-    names = (*shared, "num_register_tokens", "interpolate_offset", "interpolate_antialias")
-    arguments = {"img_size": arch.image_size} | {name: getattr(arch, name) for name in names}
-    arguments |= {"ffn_layer": arch.ffn_layer.replace("swiglu", "swiglufused"), "init_values": arch.layerscale}
-    listing = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
-    return (
-        "  from dinov2.models.vision_transformer import DinoVisionTransformer\n"
-        f"  model = DinoVisionTransformer({listing}, block_chunks={block_chunks})\n"
-        f'  model.load_state_dict(torch.load("{HUB_FILE}"))'
-    )
+    licenses.announce(backbone.licenses, folder)
 
 
 def in_chunks(tensors: Tensors, depth: int, chunks: int) -> Tensors:

@@ -26,7 +26,7 @@ from dinov2_win.methods.schedules import warmup_outlasts_the_run
 from dinov2_win.methods.start import Start
 from dinov2_win.models.families import family_named
 from dinov2_win.parallel.planner.card_choice import LeftOpen
-from dinov2_win.storage import checkpoints, lineage, migrations, run_folder
+from dinov2_win.storage import checkpoints, licenses, lineage, migrations, run_folder
 from dinov2_win.storage.backbone import BackboneWeights, Tensors
 from dinov2_win.system import files, logs
 from dinov2_win.training.start import resume, run_data
@@ -132,6 +132,7 @@ def record_start(setup: RunSetup) -> None:
     """Write the settings and the manifest to the run's folder. Call this once nothing can refuse the start."""
     config = setup.config
     run_folder.write_config(setup.folder, config)
+    licenses.leave_notices(config.student.licenses, setup.folder)
     if setup.seen_before is not None:
         run_data.write_memory(setup.folder, setup.run_id, setup.data, setup.seen_before)
         run_data.write_manifest(setup.folder, setup.data, config.train.dataset_path, config.evaluation.dataset_path)
@@ -225,6 +226,8 @@ def resolve_new_run(dist_ctx: DistContext, request: RunRequest, holds_out: bool 
     start = models.get(source)
     if start:
         config = inheriting(config, lineage.passed_on(source, start), request.given, source)
+    licensed = {*config.student.licenses, *(name for model in models.values() for name in model.licenses)}
+    config = with_values(config, {"student.licenses": sorted(licensed)})
     config = _as_on_the_main_rank(dist_ctx, config)
     seen = dist_ctx.broadcast_object(lineage.seen_by(models, warns=bool(config.evaluation.dataset_path)))
 

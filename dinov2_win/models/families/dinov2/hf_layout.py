@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
-
-import torch
 
 from dinov2_win.errors import UserError
 from dinov2_win.models.architecture import Architecture
+from dinov2_win.models.families.conversions import (
+    CONFIG_FILE,
+    PROCESSOR_FILE,
+    export_processor,
+    fuse_layers,
+    import_processor,
+    rename,
+    split_layers,
+    without_unknown,
+)
 
 if TYPE_CHECKING:
-    from dinov2_win.data.transforms.preprocessing import Preprocessing
     from dinov2_win.storage.backbone import BackboneWeights, Tensors
 
-CONFIG_FILE = "config.json"
-PROCESSOR_FILE = "preprocessor_config.json"
 
 # Pairs of our name and theirs, as their files have it.
 _NAMES = [
@@ -49,10 +52,10 @@ def matches(tensors: Tensors) -> bool:
 def import_tensors(hf_tensors: Tensors) -> Tensors:
     """Convert their tensors to our layout."""
     to_our_names = [(hf_name, our_name) for our_name, hf_name in _NAMES + _V5_NAMES]
-    tensors = {_rename(name, to_our_names): tensor for name, tensor in hf_tensors.items()}
-    _fuse_layers(tensors, _QKV_NAMES, into="attn.qkv")
-    _fuse_layers(tensors, _V5_QKV_NAMES, into="attn.qkv")
-    _fuse_layers(tensors, _V5_SWIGLU_NAMES, into="mlp.w12")
+    tensors = {rename(name, to_our_names): tensor for name, tensor in hf_tensors.items()}
+    fuse_layers(tensors, _QKV_NAMES, into="attn.qkv")
+    fuse_layers(tensors, _V5_QKV_NAMES, into="attn.qkv")
+    fuse_layers(tensors, _V5_SWIGLU_NAMES, into="mlp.w12")
     return tensors
 
 
@@ -60,35 +63,22 @@ def import_settings(config: dict[str, Any], processor: dict[str, Any]) -> dict[s
     """Return what their two JSON files say about the architecture and the normalization, under our names."""
     if config.get("hidden_act", "gelu") != "gelu" or config.get("layer_norm_eps", 1e-6) != 1e-6:
         raise UserError("config.json describes another activation or LayerNorm than DINOv2's.")
-    short_side = _side(processor.get("size"))
     settings = {
         "num_heads": config.get("num_attention_heads"),
         "depth": config.get("num_hidden_layers"),
         "qkv_bias": config.get("qkv_bias"),
-        "mean": processor.get("image_mean"),
-        "std": processor.get("image_std"),
-        "value_range": processor.get("value_range"),
-        "short_side": short_side,
-        "crop_size": (processor.get("do_center_crop", True) and _side(processor.get("crop_size"))) or short_side,
         # Their model always has these.
         "layerscale": 1.0,
         "proj_bias": True,
         "ffn_bias": True,
     }
-    return {key: value for key, value in settings.items() if value is not None}
+    return without_unknown(settings) | import_processor(processor)
 
 
 def export_tensors(backbone: BackboneWeights) -> Tensors:
     """Convert our tensors to their layout, which has separate layers for queries, keys and values."""
-    tensors = {}
-    for our_name, tensor in backbone.tensors.items():
-        name = _rename(our_name, _NAMES)
-        if ".attn.qkv." in name:
-            for layer, chunk in zip(_QKV_NAMES, tensor.chunk(3)):
-                # safetensors refuses tensors that share memory.
-                tensors[name.replace("attn.qkv", layer)] = chunk.clone()
-        else:
-            tensors[name] = tensor
+    tensors = {rename(name, _NAMES): tensor for name, tensor in backbone.tensors.items()}
+    split_layers(tensors, "attn.qkv", into=_QKV_NAMES)
     return tensors
 
 
@@ -96,7 +86,7 @@ def export_settings(backbone: BackboneWeights) -> dict[str, dict[str, Any]]:
     """Return the content of their JSON files, by file name."""
     return {
         CONFIG_FILE: _model_config(backbone.arch),
-        PROCESSOR_FILE: _processor_config(backbone.preprocessing, backbone.arch.in_chans),
+        PROCESSOR_FILE: export_processor(backbone, "BitImageProcessor"),
     }
 
 
@@ -123,39 +113,3 @@ def _model_config(arch: Architecture) -> dict[str, Any]:
             "num_register_tokens": arch.num_register_tokens,
         }
     return config
-
-
-def _processor_config(preprocessing: Preprocessing, channels: int) -> dict[str, Any]:
-    square = {"height": preprocessing.image_size, "width": preprocessing.image_size}
-    return {
-        "image_processor_type": "BitImageProcessor",
-        "size": square if preprocessing.squeezes else {"shortest_edge": preprocessing.resized_size},
-        "crop_size": square,
-        "resample": 3,  # Pillow's number for bicubic
-        "do_convert_rgb": channels == 3,
-        "image_mean": list(preprocessing.mean),
-        "image_std": list(preprocessing.std),
-    } | ({"value_range": list(preprocessing.value_range)} if preprocessing.value_range else {})
-
-
-def _side(size: Any) -> Any:
-    """Their sizes are a number, or a dictionary of sides."""
-    return size.get("shortest_edge", size.get("height")) if isinstance(size, dict) else size
-
-
-def _rename(name: str, replacements: Iterable[tuple[str, str]]) -> str:
-    """Replace whole components of a dotted name, so that a rule for "norm" leaves "norm1" alone."""
-    for old, new in replacements:
-        name = re.sub(rf"(?<![^.]){re.escape(old)}(?![^.])", new, name)
-    return name
-
-
-def _fuse_layers(tensors: Tensors, layers: Sequence[str], into: str) -> None:
-    """Concatenate each block's separate linear `layers`, in place. An incomplete set stays, and is reported later."""
-    first_layer = layers[0]
-    for name in [name for name in tensors if f".{first_layer}." in name]:
-        sibling_names = [name.replace(first_layer, layer) for layer in layers]
-        shape = tensors[name].shape
-        if all(sibling in tensors and tensors[sibling].shape == shape for sibling in sibling_names):
-            siblings = [tensors.pop(sibling) for sibling in sibling_names]
-            tensors[name.replace(first_layer, into)] = torch.cat(siblings)

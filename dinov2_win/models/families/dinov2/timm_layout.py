@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from dinov2_win.errors import UserError
+from dinov2_win.models.families.conversions import CONFIG_FILE, export_timm_config, flat_timm_config
 
 if TYPE_CHECKING:
     from dinov2_win.storage.backbone import BackboneWeights, Tensors
-
-CONFIG_FILE = "config.json"
 
 
 def matches(tensors: Tensors) -> bool:
@@ -44,7 +43,7 @@ def import_tensors(timm_tensors: Tensors) -> Tensors:
 
 def import_settings(config: dict[str, Any]) -> dict[str, Any]:
     """Return what their JSON file says about the architecture and the normalization."""
-    settings = config | config.get("model_args", {}) | config.get("pretrained_cfg", {})
+    settings = flat_timm_config(config)
     sides = settings.get("img_size") or settings.get("input_size", [])[1:]
     if isinstance(sides, list) and len(set(sides)) > 1:
         raise UserError(
@@ -68,9 +67,7 @@ def export_tensors(backbone: BackboneWeights) -> Tensors:
 def export_settings(backbone: BackboneWeights) -> dict[str, dict[str, Any]]:
     """Return the content of their JSON file, by file name."""
     arch = backbone.arch
-    preprocessing = backbone.preprocessing
 
-    # The model's name chooses only the kind of layers, since `model_args` overrides every size.
     registers = "_reg4" if arch.num_register_tokens else ""
     if arch.ffn_layer == "swiglu":
         model_name = f"vit_giant_patch14{registers}_dinov2"
@@ -79,36 +76,8 @@ def export_settings(backbone: BackboneWeights) -> dict[str, dict[str, Any]]:
         model_name = f"vit_small_patch14{registers}_dinov2"
         mlp_ratio = 4
 
-    config: dict[str, Any] = {
-        "architecture": model_name,
-        "num_classes": 0,
-        "model_args": {
-            "img_size": arch.image_size,
-            "patch_size": arch.patch_size,
-            "in_chans": arch.in_chans,
-            "embed_dim": arch.embed_dim,
-            "depth": arch.depth,
-            "num_heads": arch.num_heads,
-            "reg_tokens": arch.num_register_tokens,
-            "mlp_ratio": mlp_ratio,
-        },
-        "pretrained_cfg": {
-            "input_size": [arch.in_chans, arch.image_size, arch.image_size],
-            "fixed_input_size": True,
-            "interpolation": "bicubic",
-            "crop_pct": 1.0 if preprocessing.squeezes else preprocessing.crop_fraction,
-            "crop_mode": "squash" if preprocessing.squeezes else "center",
-            "mean": list(preprocessing.mean),
-            "std": list(preprocessing.std),
-            "num_classes": 0,
-            # With these, timm can give the model a classifier, or other channels.
-            "classifier": "head",
-            "first_conv": "patch_embed.proj",
-        },
-    }
-    if preprocessing.value_range:  # It stands apart, since timm refuses keys in `pretrained_cfg` that it does not know.
-        config["value_range"] = list(preprocessing.value_range)
-    return {CONFIG_FILE: config}
+    arguments = {"reg_tokens": arch.num_register_tokens, "mlp_ratio": mlp_ratio}
+    return {CONFIG_FILE: export_timm_config(backbone, model_name, arguments)}
 
 
 def _has_swiglu(tensors: Tensors) -> bool:
