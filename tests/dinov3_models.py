@@ -62,3 +62,12 @@ def as_meta_saves_it(model):
             tensors[f"{block}attn.qkv.{part}"] = torch.cat(thirds)
         tensors[f"{block}attn.qkv.bias_mask"] = torch.tensor([1.0, 0.0, 1.0]).repeat_interleave(width)
     return tensors
+
+
+def save_small(folder, is_beyond_fp16=False):
+    """Save a model for the tiny config. Beyond fp16, one channel of its registers is as in the releases, or larger."""
+    model = of_transformers(width=32, patch_size=8)
+    if is_beyond_fp16:
+        model.embeddings.register_tokens.data[..., 0] = 1e5
+    model.save_pretrained(folder)
+    return folder

@@ -68,6 +68,9 @@ def _read_for_any_task(request: DataRequest) -> Manifest:
     try:
         return read_manifest(request.for_task("auto"))
     except UserError as error:
-        manifest = read_manifest(request.for_task(""))
+        try:
+            manifest = read_manifest(request.for_task(""))
+        except UserError:
+            raise error from None  # It names every way out.
         log.info("For `fit`: %s", error)
         return manifest

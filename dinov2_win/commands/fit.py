@@ -14,7 +14,7 @@ from dinov2_win.commands.train import finished, most_ranks, train_in_folder
 from dinov2_win.config import Config, build_config, with_values
 from dinov2_win.config.flags import REQUIRED, dataset_flag, flag, whole_number
 from dinov2_win.config.inheritance import Given
-from dinov2_win.config.loading import preset_name
+from dinov2_win.config.loading import Settings, preset_name
 from dinov2_win.data.datasets.specs import is_same_dataset
 from dinov2_win.data.manifest.reading import read_manifest
 from dinov2_win.data.manifest.request import DataRequest, Purpose
@@ -101,16 +101,25 @@ class FitRequest(ReadsData, OnDevices):
             raise UserError("Good images alone give a backbone nothing to learn. Leave out --train-backbone.")
         return given._replace(config=with_values(given.config, {"data.task": task}))
 
+    def _tuning_layers(self) -> tuple[Settings, Settings]:
+        """Any config lies over the preset for fine-tuning. Other presets are for learning without labels."""
+        from_file, typed = self.layers()
+        if self.config and preset_name(self.config) not in ("", _PRESET):
+            log.info("Of %s, fine-tuning takes only the `adapt` settings.", self.config)
+            from_file = {key: own for key, own in from_file.items() if key.startswith("adapt.")}
+        from_preset, _ = dataclasses.replace(self, config=_PRESET).layers()
+        return from_preset | from_file, typed
+
     def _fine_tune(self, settings: dict[str, Any], data: DataRequest, folder: Path) -> Ending:
         """Start or resume the run, with the `settings` that follow from its start."""
-        tuning = dataclasses.replace(self, config=self.config or _PRESET)
-        from_file, typed = tuning.layers()
-        config = with_values(build_config(from_file, typed), settings | {"train.dataset_path": self.data})
+        from_file, typed = self._tuning_layers()
+        fixed = {"train.dataset_path": self.data, "train.method": _PRESET}
+        config = with_values(build_config(from_file, typed), settings | fixed)
         request = RunRequest(
             config,
             cli_keys=frozenset(typed),
             given=frozenset(from_file | typed | settings),
-            preset=preset_name(tuning.config or ""),
+            preset=preset_name(self.config or _PRESET),
             stop_at=self.stop_at,
             open_data=functools.partial(RunData.for_fine_tuning, data),
         )

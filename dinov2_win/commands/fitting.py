@@ -30,10 +30,12 @@ from dinov2_win.storage.backbone import BackboneWeights
 from dinov2_win.storage.evaluation_folder import FINE_TUNING
 from dinov2_win.storage.locate import TEACHER_FILE, locate_weights
 from dinov2_win.system import files, logs
+from dinov2_win.system.text import counted
 
 log = logging.getLogger(__name__)
 
 _ANOMALY_SIZE = 448  # Defects are small.
+_FEWEST_TO_CHOOSE_BY = 20  # groups
 _STARTS = ".starts"  # the folder of the frozen models that fine-tuning has started from
 
 
@@ -47,7 +49,7 @@ def prepare(
     backbone = assessment.backbone
     task = _selection_task(assessment)
     # A run knows its start by this name, and so does not resume from other weights, views or labels.
-    identity = (backbone.digest(), backbone.preprocessing, str(task.train.images.fingerprint), task.for_predicting())
+    identity = (backbone.digest(), backbone.preprocessing, str(task.train.fingerprint), task.for_predicting())
     path = folder / _STARTS / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.safetensors"
     if not dist_ctx.broadcast_object(path.exists()):
         log.info("Fitting the head that fine-tuning starts from.")
@@ -146,15 +148,18 @@ def _hold_fine_tuned_against_frozen(assessment: Assessment, start: StoredModel, 
     before = selection.score(start.head, frozen.extractor, selection.val).outcome
     after = selection.score(model.head, extractor, selection.val).outcome
     tuned = assessment.task.assess(Fitted(model.head, {}), extractor, keeps_masks=True)
-    is_kept = after.score > before.score
+    is_kept = not after.score < before.score  # With few images ties are common, and fine-tuning was asked for.
+    set_aside = counted(len(after.indices), "training image")
+    if after.group_count < _FEWEST_TO_CHOOSE_BY:
+        log.warning("The choice between the two models rests on only %s.", set_aside)
 
     size = extractor.preprocessing.image_size
     gain = Gain.of(tuned.outcome, frozen.outcome)
     assessment.conclusion[:0] = [
         f"Fine-tuning against the frozen head: {gain}. It has {describe(tuned.outcome, size)}, and the frozen head "
         f"{frozen.outcome.score:.2f}%.",
-        f"The {'fine-tuned' if is_kept else 'frozen'} model is kept: on {len(after.indices):,} training images that "
-        f"were set aside for this choice, fine-tuning has {after.score:.2f}%, against {before.score:.2f}%.",
+        f"The {'fine-tuned' if is_kept else 'frozen'} model is kept: on {set_aside} set aside for this choice, "
+        f"fine-tuning has {after.score:.2f}%, against {before.score:.2f}%.",
     ]
     assessment.results |= {
         "kept": "fine_tuned" if is_kept else "frozen",

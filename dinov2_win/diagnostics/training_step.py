@@ -20,6 +20,7 @@ from dinov2_win.parallel.planner.planner import Planner
 from dinov2_win.parallel.planner.workload import Workload
 from dinov2_win.system import hardware
 from dinov2_win.training import train_state
+from dinov2_win.training.start import resume
 from dinov2_win.training.step_runner import StepRunner
 from dinov2_win.training.train_step import TrainStep
 
@@ -29,7 +30,8 @@ log = logging.getLogger(__name__)
 def build_train_step(dist_ctx: DistContext, config: Config, micro_batches: int = 1) -> TrainStep | None:
     """Return a first step with this many micro-batches for each rank, or None if it would not fit."""
     start = method_class(config).start(config, cli_keys=frozenset())
-    config = start.config
+    precision = resume.resolve_precision(dist_ctx, config.train.precision, {resume.AVOIDS_FP16: not start.fits_fp16})
+    config = with_values(start.config, {resume.PRECISION: precision})
     global_batch_size = config.train.batch_size_per_gpu * dist_ctx.size * micro_batches
     resolved = resolve(with_values(config, {"train.global_batch_size": global_batch_size, "evaluation.knn_every": 0}))
     planner = Planner(dist_ctx, resolved, start.record)

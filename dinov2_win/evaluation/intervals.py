@@ -92,7 +92,7 @@ def bootstrap_interval(
 
 
 def weighted_bootstrap_interval(
-    groups: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray], lowest: float
+    groups: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray], lowest: float, highest: float = 100.0
 ) -> Interval:
     """Return the percentile interval of a `statistic` of how often each image is drawn, as [resamples, images].
 
@@ -103,7 +103,7 @@ def weighted_bootstrap_interval(
     count = members.max() + 1
     estimate = statistic(np.ones((1, len(groups))))[0]
     if count < _FEWEST_GROUPS or np.isnan(estimate):
-        return Interval(lowest, 100.0)
+        return Interval(lowest, highest)
 
     def of_draws(draws: np.ndarray, axis: int = -1) -> np.ndarray:
         times_drawn = np.array([np.bincount(own, minlength=count) for own in np.atleast_2d(draws)], float)
@@ -116,7 +116,7 @@ def weighted_bootstrap_interval(
     )
     widening = scipy.stats.t.ppf(0.975, count - 1) / _Z * math.sqrt(count / (count - 1))
     return Interval(
-        *(estimate + widening * (np.array(result.confidence_interval) - estimate)).clip(lowest, 100).tolist()
+        *(estimate + widening * (np.array(result.confidence_interval) - estimate)).clip(lowest, highest).tolist()
     )
 
 

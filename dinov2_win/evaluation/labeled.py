@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dinov2_win.data.datasets.dataset import UNLABELED, Dataset
+from dinov2_win.data.datasets.fingerprint import Fingerprint
 from dinov2_win.data.manifest.hold_out import hold_out
 from dinov2_win.data.manifest.splitting import too_few_classes
 from dinov2_win.errors import UserError
@@ -64,6 +65,11 @@ class LabeledDataset:
     def indices(self) -> np.ndarray:
         """The indices of the images that have a label."""
         return np.flatnonzero(self.labels[:, 0] != UNLABELED)
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        """A summary of the images and their labels."""
+        return self.images.fingerprint
 
     @property
     def titles(self) -> list[str]:

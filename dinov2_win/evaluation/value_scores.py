@@ -34,7 +34,7 @@ class _Values(Outcome):
         def gain(weights: np.ndarray) -> np.ndarray:
             return self._weighted(weights) - baseline._weighted(weights)
 
-        return weighted_bootstrap_interval(self.groups, gain, self.lowest - 100)
+        return weighted_bootstrap_interval(self.groups, gain, self.lowest - 100, 100 - self.lowest)
 
     def per_class(self) -> dict[int, ClassScore]:
         return {}
@@ -59,6 +59,12 @@ class _Ranked(_Values):
         is_true = self.truth.any(1)
         rarer = min((len(np.unique(self.groups[own])) for own in (is_true, ~is_true) if own.any()), default=1)
         return accuracy_interval(np.ones(rarer, bool))
+
+    def gain_interval(self, baseline: Self) -> Interval:
+        if min(self.score, baseline.score) < 100:
+            return super().gain_interval(baseline)
+        doubt = 100 - self.interval().low
+        return Interval(-doubt, doubt)
 
     def _counts_by_rank(self, column: int, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the weights [draws, ranks] of the true and of the false images, from the highest score down."""

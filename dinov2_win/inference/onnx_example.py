@@ -2,8 +2,9 @@
 
     python example.py IMAGE...
 
-It needs numpy, Pillow and onnxruntime, and for multi-band TIFF files tifffile. A segmenter writes a mask for each image
-into the folder `masks`, below the current one. model.json says what the model takes and gives.
+It needs numpy, Pillow and onnxruntime, and for images with more bands or with deep colors tifffile and imagecodecs. A
+segmenter writes a mask for each image into the folder `masks`, below the current one. model.json says what
+the model takes and gives.
 """
 
 import csv
@@ -18,9 +19,10 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 FOLDER = Path(__file__).resolve().parent
+BITS_PER_SAMPLE = 258  # a tag of TIFF
 WINDOW_STRIDE = 341 / 512
 MOST_WINDOW_SIDES = 16  # A longer image is squeezed to this.
 
@@ -36,12 +38,10 @@ class Model:
     def read(self, path: Path, needed_short_side: int | None = None) -> np.ndarray:
         """Return an upright image in 8 bits, [H, W, C]. A large JPEG may come back smaller, if that is enough."""
         channels = len(self.view["mean"])
-        if channels not in (1, 3):
-            import tifffile
-
-            bands = tifffile.imread(path)
-            return self._to_8_bits(bands if bands.shape[2] == channels else np.moveaxis(bands, 0, 2))
-        image: Image.Image = Image.open(path)
+        bands = read_bands(path) if channels not in (1, 3) or has_deep_colors(path) else None
+        if bands is not None and (channels != 1 or bands.shape[2] == 1):
+            return self._to_8_bits(bands[..., :channels])
+        image: Image.Image = Image.open(path) if bands is None else Image.fromarray(self._to_8_bits(bands[..., :3]))
         if needed_short_side:
             fraction = needed_short_side / min(image.size)
             image.draft(None, (math.ceil(image.width * fraction), math.ceil(image.height * fraction)))
@@ -128,6 +128,28 @@ def windows(height: int, width: int, side: int, stride: int) -> Iterator[tuple[s
         return [slice(min(start, last), min(start, last) + side) for start in range(0, last + stride, stride)]
 
     return ((rows, columns) for rows in spans(height) for columns in spans(width))
+
+
+def has_deep_colors(path: Path) -> bool:
+    """Return whether Pillow would lose some of an image's bits, or cannot open it."""
+    try:
+        with Image.open(path) as image:
+            is_deep = max(getattr(image, "tag_v2", {}).get(BITS_PER_SAMPLE, [8])) > 8 or ";16" in str(image.tile)
+            return is_deep and len(image.getbands()) >= 3 and image.format in ("TIFF", "PNG")
+    except UnidentifiedImageError:
+        return path.suffix.lower() in (".tif", ".tiff")
+
+
+def read_bands(path: Path) -> np.ndarray:
+    """Return the values [H, W, bands] of a TIFF or PNG file, as they are stored."""
+    if path.suffix.lower() == ".png":
+        import imagecodecs
+
+        return imagecodecs.png_decode(path.read_bytes())
+    import tifffile
+
+    bands = np.atleast_3d(tifffile.imread(path))
+    return np.moveaxis(bands, 0, 2) if bands.shape[0] < bands.shape[2] else bands
 
 
 def resize(pixels: np.ndarray, width: int, height: int, box: Any = None) -> np.ndarray:

@@ -48,9 +48,9 @@ class _Rotate(torch.autograd.Function):
 def _turn(qkv: Tensor, rotation: Tensor, direction: int) -> None:
     cos, sin = rotation[:, :, None, None].unbind(1)
     u, v = qkv[:, :2].chunk(2, dim=-1)[::direction]  # With the halves swapped, it turns back.
-    u_sin = u * sin
-    u.mul_(cos).addcmul_(v, sin, value=-1)
-    if torch.compiler.is_compiling():  # It takes no `out` with gaps, and fuses the copy.
-        v.copy_(torch.addcmul(u_sin, v, cos))
-    else:
-        torch.addcmul(u_sin, v, cos, out=v)
+    u_cos, u_sin = (u[..., None, :] * rotation[:, None, None]).unbind(-2)
+    for half, of_u, factor, sign in ((u, u_cos, sin, -1), (v, u_sin, cos, 1)):
+        if torch.compiler.is_compiling():  # It takes no `out` with gaps, and fuses the copy.
+            half.copy_(torch.addcmul(of_u, v, factor, value=sign))
+        else:
+            torch.addcmul(of_u, v, factor, value=sign, out=half)

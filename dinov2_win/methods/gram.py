@@ -34,9 +34,7 @@ class AnchoredDINOv2(DINOv2):
     """The frozen model sees the student's own global crops, unmasked, and is never refreshed."""
 
     def __init__(self, context: Context) -> None:
-        # A step that is only timed has read no weights.
-        like_the_student = FrozenTeacher(context.config.architecture, {}, None, None)
-        self._anchor = FrozenTeacher.from_record(context.record) if context.record else like_the_student
+        self._anchor = FrozenTeacher.from_record(context.record)
         super().__init__(context)
 
     @classmethod

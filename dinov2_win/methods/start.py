@@ -12,6 +12,7 @@ from dinov2_win.config.schema import ARCHITECTURES
 from dinov2_win.config.validation import check_image_settings
 from dinov2_win.errors import UserError
 from dinov2_win.models.architecture import HeadShape
+from dinov2_win.models.families import family_named
 from dinov2_win.storage.backbone import BackboneWeights, Tensors
 from dinov2_win.storage.foreign_weights import head_shapes
 from dinov2_win.storage.reading import read_weights
@@ -27,6 +28,12 @@ class Start:
     tensors: Tensors = field(default_factory=dict)  # the student's by their names, others' by those in a checkpoint
     models: dict[str, BackboneWeights] = field(default_factory=dict)  # as they were read, by their names
     record: dict[str, Any] = field(default_factory=dict)  # JSON, which the method gets at every start of the run
+
+    @property
+    def fits_fp16(self) -> bool:
+        """Whether the families of all of the run's networks tolerate that precision."""
+        families = {self.config.student.family, *(model.arch.family for model in self.models.values())}
+        return all(family_named(name).fits_fp16 for name in families)
 
 
 def start_from_weights(config: Config, cli_keys: frozenset[str]) -> Start:

@@ -52,9 +52,7 @@ def extend(page: Page, task: Task, findings: Findings, curve: Curve) -> None:
     page.galleries[_MISTAKES] = _gallery(task.val.images, findings, worst)
     if findings.val.patch_scores is not None:
         oddest = findings.val.patch_scores.amax(1).argsort(descending=True)[:_SHOWN].tolist()
-        page.galleries["The oddest images, red where a patch is above the threshold"] = _gallery(
-            task.val.images, findings, oddest
-        )
+        page.galleries["The oddest images, red where they are odd"] = _gallery(task.val.images, findings, oddest)
 
 
 def _gallery(images: Dataset, findings: Findings, rows: list[int]) -> list[Thumbnail]:

@@ -10,11 +10,13 @@ from helpers import picture
 from dinov2_win.config.schema import Data
 from dinov2_win.data.images.drawings import Drawing, Shape
 from dinov2_win.data.manifest.annotations import coco
+from dinov2_win.data.manifest.manifest import EMPTY_MASK, NO_MASK
 from dinov2_win.data.manifest.reading import read_manifest
 from dinov2_win.data.manifest.request import DataRequest, Purpose
 from dinov2_win.data.transforms.masked_views import read_labels
 from dinov2_win.evaluation.scored_data import ScoredData, ScoredSets
 from dinov2_win.evaluation.tasks import SegmentationTask
+from dinov2_win.training.start.run_data import RunData
 
 WIDTH, HEIGHT = 48, 40
 NUMBERS = range(6)
@@ -82,3 +84,38 @@ def test_a_window_of_a_drawing_is_that_part_of_the_whole():
     assert (whole > 0).sum() == pytest.approx(triangle.area, rel=0.03)
     for left, top in [(0, 0), (8, 4), (28, 20)]:
         np.testing.assert_array_equal(drawing.draw(left, top, 12, 10), whole[top : top + 10, left : left + 12])
+
+
+@pytest.mark.parametrize(
+    ("write", "folder", "mask"),
+    [(write_coco, "other", NO_MASK), (write_labelme, "good", NO_MASK), (write_yolo, "images/val", EMPTY_MASK)],
+)
+def test_an_image_does_not_get_the_polygons_of_its_namesake(write, folder, mask):
+    for place in ("images", folder):
+        Path("data", place).mkdir(parents=True)
+    for number in NUMBERS:
+        picture(number, (WIDTH, HEIGHT)).save(f"data/images/{number}.png")
+    picture(9, (WIDTH, HEIGHT)).save(f"data/{folder}/0.png")
+    write()
+    for path in Path("data").glob("instances.json"):
+        path.write_text(path.read_text().replace('"file_name": "', '"file_name": "images/'))
+    manifest = read_manifest(DataRequest("data", Data(), Purpose.DESCRIPTION).for_task("segment"))
+    masks = dict(zip(manifest.files.names(), manifest.masks))
+    assert masks[f"{folder}/0.png"] == mask
+    assert masks["images/0.png"] >= 0
+
+
+def test_a_corrected_polygon_changes_the_fingerprint_by_which_fine_tuning_resumes():
+    def fingerprint():
+        request = DataRequest("data", Data(), Purpose.SCORE, holds_out=True).for_task("segment")
+        return RunData.for_fine_tuning(request).train.fingerprint
+
+    Path("data/images").mkdir(parents=True)
+    for number in NUMBERS:
+        picture(number, (WIDTH, HEIGHT)).save(f"data/images/{number}.png")
+    write_coco()
+    before = fingerprint()
+    assert fingerprint() == before
+    path = Path("data/instances.json")
+    path.write_text(path.read_text().replace(" 24", " 25"))
+    assert fingerprint().labels != before.labels

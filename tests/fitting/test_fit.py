@@ -11,7 +11,7 @@ import pytest
 import tifffile
 import torch
 from forking import forked_ranks
-from helpers import class_folders, command_here, command_on_ranks, picture, request, run
+from helpers import class_folders, command_here, command_on_ranks, metrics, picture, request, run
 from PIL import Image
 
 import dinov2_win
@@ -120,12 +120,14 @@ def test_each_task_is_settled_learned_and_served_alike(task, finished_run):
 def test_fine_tuning_starts_from_the_frozen_head_and_keeps_the_better(task, finished_run):
     write, key, _ = TASKS[task]
     write()
-    fit(finished_run, "--train-backbone", "--steps", "2", "optim.base_lr=1e-9")
+    adapters = ("--config", "lora", "adapt.lora_rank=2") if task == "regress" else ()
+    fit(finished_run, "--train-backbone", "--steps", "2", "optim.base_lr=1e-9", *adapters)
+    assert "supervised_loss" in metrics("model/fine_tuning")[-1]
     found = results()
     assert found["fine_tuned"][key] == pytest.approx(found["frozen"][key], rel=0.3)
     assert found[key] == found[found["kept"]][key]
     selection = found["selection"]
-    assert (found["kept"] == "fine_tuned") == (selection["fine_tuned"][key] > selection["frozen"][key])
+    assert (found["kept"] == "fine_tuned") == (selection["fine_tuned"][key] >= selection["frozen"][key])
 
 
 def test_fine_tuning_is_the_same_on_two_sharded_ranks_with_a_pause(finished_run):

@@ -1,5 +1,6 @@
 """A compiled step has the eager one's values and gradients, and a compiler that fails costs nothing but speed."""
 
+import dataclasses
 import importlib.util
 import os
 from functools import partial
@@ -14,7 +15,7 @@ from torch._dynamo.backends.common import aot_autograd
 
 from dinov2_win.diagnostics.cards import first_gradients
 from dinov2_win.distributed.context import DistContext
-from dinov2_win.kernels import executor, layer_scale, optimize, residual
+from dinov2_win.kernels import executor, layer_scale, optimize, residual, rotation
 from dinov2_win.models.architecture import Architecture
 from dinov2_win.models.vit import VisionTransformer
 from dinov2_win.parallel.planner.accelerators import choose_compile
@@ -42,7 +43,7 @@ def graphs(compile_caches, monkeypatch):
         torch, "compile", partial(torch.compile, fullgraph=True, backend=aot_autograd(fw_compiler=record))
     )
     monkeypatch.setattr(compilation._Switch, "has_failed", False)
-    for module in (executor, layer_scale, residual):  # Their functions are to forget earlier tests.
+    for module in (executor, layer_scale, residual, rotation):  # Their functions are to forget earlier tests.
         for name, own in list(vars(module).items()):
             if isinstance(own, compilation.Fusible):
                 monkeypatch.setattr(module, name, compilation.Fusible(own.eager, own._overwrites_first))
@@ -62,8 +63,9 @@ def test_compile_falls_back_without_triton(printed, monkeypatch):
     assert "Triton is not installed" in printed()
 
 
-def test_the_same_graphs_serve_any_number_of_rows(graphs, printed):
-    model = VisionTransformer(ARCH)
+@pytest.mark.parametrize("rope_base", [None, 100.0])
+def test_the_same_graphs_serve_any_number_of_rows(rope_base, graphs, printed):
+    model = VisionTransformer(dataclasses.replace(ARCH, rope_base=rope_base))
     expected = [gradients(model, images, seed=images) for images in (5, 9)]
     optimize(model, "cuda", recomputed_blocks=1)
     with compiling(True):

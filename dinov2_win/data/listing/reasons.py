@@ -19,6 +19,7 @@ UNUSED_MASK = "a mask that is not used"
 OTHER_SPLIT = "in a split that is not used"
 SHARES_GROUP = "in a group with held-out images"
 NOT_KNOWN_AS_GOOD = "not labeled as good"
+FOR_THE_FINAL_SCORE = "kept for the final score"
 WITHOUT_A_LABEL = "without a label"
 NOT_IN_THIS_RUN = "not among the images that this run began with"
 

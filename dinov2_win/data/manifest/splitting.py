@@ -235,10 +235,11 @@ def selection_of(manifest: Manifest) -> Manifest:
         raise UserError(
             f"{manifest.files.description} has too few training images for --train-backbone, which sets some aside."
         )
-    splits = np.where(manifest.splits == Split.TRAIN, Split.TRAIN, Split.TEST).astype(manifest.splits.dtype)
+    splits = manifest.splits.copy()
     splits[rows[is_selected]] = Split.VAL
     origins = manifest.origins | {"split": [f"setting {share:.0%} of the training images aside, to choose a model by"]}
     selection = dataclasses.replace(manifest, splits=splits, scored_split=Split.VAL, origins=origins, overlap="")
     selection.left_out = manifest.left_out.copy()
+    selection.leave_out(manifest.splits != Split.TRAIN, reasons.FOR_THE_FINAL_SCORE)
     selection.leave_out(manifest.is_learned & ~has_target, reasons.WITHOUT_A_LABEL)
     return selection

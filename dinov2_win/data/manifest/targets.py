@@ -23,7 +23,9 @@ CLASSIFY, MULTILABEL, REGRESS, SEGMENT, ANOMALY = TASKS = ("classify", "multilab
 TAG_SEPARATOR = "|"
 NO_TAGS = "(none)"  # An empty label would mean that nobody has looked at the image.
 
-_NUMBER = re.compile(r"[+-]?(\d+|\d*[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_NUMBER = re.compile(r"[+-]?(\d+\.?|\d*[.,]\d+)(e[+-]?\d+)?( ?%)?", re.IGNORECASE)
+_IN_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_TWO_IDS = re.compile(r"(\d+),(\d+)")
 _GOOD_NAMES = {"good", "ok", "normal", "healthy", "pass", "nominal", "intact"}
 _CLASS_ORIGINS = re.compile(r"the folders|the one-hot|the column (label|class|category|digit)", re.IGNORECASE)
 _MOST_CLASSES_THAT_NEED_NO_REPEATS = 20
@@ -32,20 +34,20 @@ _NAMED = 5
 
 
 def is_number(text: str) -> bool:
-    """Return whether a label is a number, with a decimal point or a decimal comma."""
+    """Return whether a label is a number, with a decimal point or a decimal comma, and perhaps in percent."""
     return _NUMBER.fullmatch(text) is not None
 
 
 def as_number(text: str) -> float:
     """Return such a label's value."""
-    return float(text.replace(",", "."))
+    return float(text.replace(",", ".").removesuffix("%"))
 
 
 def are_measured(distinct: set[str], rows: int) -> bool:
     """Return whether labels are numbers that cannot be those of classes: they have fractions, or rarely repeat."""
     if not distinct or not all(map(is_number, distinct)):
         return False
-    are_whole = all(value.lstrip("+-").isdecimal() for value in distinct)
+    are_whole = all(value.lstrip("+-").rstrip(".% ").isdecimal() for value in distinct)
     return not are_whole or len(distinct) > max(rows / 2, _MOST_CLASSES_THAT_NEED_NO_REPEATS)
 
 
@@ -79,9 +81,12 @@ def settle_task(manifest: Manifest) -> str:
     numbers = set(filter(is_number, distinct))
     is_mostly_numbers = len(numbers) > max(len(distinct) / 2, 2)
     if is_mostly_numbers and manifest.origins.get("label") != ["the folders"]:
+        if _may_be_lists_of_ids(numbers):
+            finding = f"has the labels {_some(distinct)}, which may be decimals or lists of tags"
+            raise _two_readings(manifest, finding, REGRESS, MULTILABEL)
         if are_measured(numbers, int(np.count_nonzero(labels))):
             return REGRESS
-        if not are_from_classes:
+        if not are_from_classes or min(map(as_number, numbers)) > 1:  # Classes are counted from 0 or 1.
             finding = f"has the labels {_some(distinct)}, which may be classes or grades"
             raise _two_readings(manifest, finding, CLASSIFY, REGRESS)
     return CLASSIFY
@@ -111,6 +116,11 @@ def check_labels(manifest: Manifest) -> None:
             )
         if not all(abs(as_number(label)) < 1e30 for label in distinct):
             raise UserError(f"Some labels of {name} are beyond 1e30, which is the limit for numbers.")
+        if example := _in_thousands(distinct):
+            raise UserError(
+                f"The labels of {name}, such as {example}, may have decimals or be in thousands. Write them without a "
+                "separator of thousands, or with four decimals."
+            )
         distinct = set(map(str, map(as_number, distinct)))
     if len(distinct) == 1:
         raise UserError(
@@ -172,6 +182,22 @@ def warn_of_unscored(manifest: Manifest) -> None:
             counted(len(unscored), "class", "classes"),
             _some(unscored),
         )
+
+
+def _may_be_lists_of_ids(numbers: set[str]) -> bool:
+    """As decimals, `1,2` and `2,3` would sooner or later be joined by one such as `2,1`."""
+    pairs = [_TWO_IDS.fullmatch(own) for own in numbers if not own.isdecimal()]
+    ascend = all(pair and int(pair[1]) < int(pair[2]) for pair in pairs)
+    return ascend and bool(numbers & {pair[2] for pair in pairs if pair})
+
+
+def _in_thousands(numbers: set[str]) -> str:
+    """Return one of the numbers if all their separators could be those of thousands, and anything suggests that."""
+    separated = sorted(own for own in numbers if "," in own or "." in own)
+    if not separated or not all(map(_IN_THOUSANDS.fullmatch, separated)):
+        return ""
+    has_hundreds = any(abs(as_number(own)) >= 100 for own in numbers.difference(separated))
+    return separated[0] if has_hundreds or "," in separated[0] else ""
 
 
 def _some(labels: Iterable[str]) -> str:

@@ -115,6 +115,11 @@ def _forbidden_changes(now: Values, asked: Values, settled: Values) -> list[str]
 def _refusal(request: RunRequest, setting_changes: list[str], data_changes: list[str], is_complete: bool) -> UserError:
     differences = [*setting_changes, *(f"the data: {change}" for change in data_changes)]
     listing = "".join(f"\n  {difference}" for difference in differences)
+    if request.open_data:  # The run is a part of another command, which has fewer options.
+        return UserError(
+            f"{request.config.train.output_dir} holds a run that began from other labels or settings:{listing}\nTo "
+            "start afresh, choose another --output-dir or pass --no-resume."
+        )
     has_work_left = request.eval_only or not is_complete
     advice = "Restore these to resume it." if has_work_left else "That run is complete."
     if data_changes and has_work_left:

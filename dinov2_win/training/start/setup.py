@@ -24,7 +24,6 @@ from dinov2_win.errors import UserError
 from dinov2_win.methods import method_class
 from dinov2_win.methods.schedules import warmup_outlasts_the_run
 from dinov2_win.methods.start import Start
-from dinov2_win.models.families import family_named
 from dinov2_win.parallel.planner.card_choice import LeftOpen
 from dinov2_win.storage import checkpoints, licenses, lineage, migrations, run_folder
 from dinov2_win.storage.backbone import BackboneWeights, Tensors
@@ -247,8 +246,7 @@ def resolve_new_run(dist_ctx: DistContext, request: RunRequest, holds_out: bool 
 
     classes = {"classes": data.train.classes} if method.batch_spec(config).has_labels else {}
     record: dict[str, Any] = {resume.METHOD: initial.record | classes}
-    families = {config.student.family, *(model.arch.family for model in models.values())}
-    if not all(family_named(name).fits_fp16 for name in families):
+    if not initial.fits_fp16:
         record[resume.AVOIDS_FP16] = True
     return NewRun(resolved, initial.tensors, dist_ctx.broadcast_object(record), data, seen, start)
 

@@ -5,6 +5,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 import numpy as np
 
@@ -26,6 +27,9 @@ from dinov2_win.system.text import counted, decode_text
 log = logging.getLogger(__name__)
 
 _MOST_BYTES = 1 << 30
+
+T = TypeVar("T")
+_Fit = tuple[int, ...]  # A greater one is better.
 
 
 class _AnnotationFiles(Listing):
@@ -163,32 +167,53 @@ def _drawing(image: Annotated, codes: Mapping[str, int], ref: ImageRef, channels
 
 
 def _pair(manifest: Manifest, contents: Mapping[str, Annotations]) -> dict[int, str]:
-    """Return the file that speaks of each image. Of several, that of its own split and folder does."""
-    speakers = defaultdict(list)
+    """Return the file that speaks of each image. Names recur between folders, so each must suit the other best."""
+    locations = manifest.files.plain_locations()
+    namesakes = defaultdict(list)
+    for row in np.flatnonzero(manifest.is_used).tolist():
+        namesakes[_stem(locations[row])].append(row)
+
+    def ask(text: str) -> None:
+        manifest.questions.append(Question("mask", text))
+
+    speakers: dict[int, dict[str, _Fit]] = defaultdict(dict)
     for location, content in contents.items():
         for image in content.images:
-            speakers[_stem(image.file, is_stem=content.format != "COCO")].append((location, image.file))
-    locations = manifest.files.plain_locations()
+            rows = namesakes.get(_stem(image.file, is_stem=content.format != "COCO"), ())
+            fits = {row: fit for row in rows if (fit := _fit(location, image.file, locations[row]))}
+            best = _best_of(fits)
+            if len(best) > 1:
+                ask(
+                    f"{location} could mean {locations[best[0]]} or {locations[best[1]]}. Leave one out with --exclude."
+                )
+            if best:
+                speakers[best[0]][location] = fits[best[0]]
+
     pairs = {}
-    for row in np.flatnonzero(manifest.is_used).tolist():
-        image_at = locations[row]
-        fits = {own: _fit(own, file, image_at) for own, file in speakers.get(_stem(image_at), ())}
-        best = [own for own, fit in fits.items() if fit == max(fits.values())]
-        if len(best) > 1:
-            text = f"{image_at} is annotated in both {best[0]} and {best[1]}. Name the right ones with --masks."
-            manifest.questions.append(Question("mask", text))
-        if best:
-            pairs[row] = best[0]
+    for row in sorted(speakers):
+        pairs[row], *others = _best_of(speakers[row])
+        if others:
+            ask(
+                f"{locations[row]} is annotated in both {pairs[row]} and {others[0]}. Name the right ones with --masks."
+            )
     return pairs
 
 
-def _fit(annotation: str, file: str, image: str) -> tuple[int, ...]:
-    """Return how well an annotation file, which names `file`, suits an image."""
+def _best_of(fits: Mapping[T, _Fit]) -> list[T]:
+    best = max(fits.values(), default=None)
+    return [candidate for candidate, fit in fits.items() if fit == best]
+
+
+def _fit(annotation: str, file: str, image: str) -> _Fit | None:
+    """Return how well an annotation file, which names `file`, suits an image. None means not at all."""
     common = _shared_parts(PurePosixPath(annotation).parent.parts, PurePosixPath(image).parent.parts)
     own, images = (PurePosixPath(*PurePosixPath(path).parts[common:]) for path in (annotation, image))
     own_split = split_in_path(str(own.parent)) or split_in_name(own.stem)
     shared_folders = len(set(own.parent.parts) & set(images.parent.parts))
-    is_of_the_split = own_split == split_in_path(str(images.parent))
+    images_split = split_in_path(str(images.parent))
+    is_of_the_split = own_split == images_split
+    if own_split and images_split and not is_of_the_split:
+        return None
     return _shared_ending(file, image), common, is_of_the_split, shared_folders, "keypoints" not in own.name
 
 

@@ -18,6 +18,7 @@ from dinov2_win.data.manifest.targets import (
     are_measured,
     is_number,
     label_of,
+    tags_of,
 )
 from dinov2_win.errors import UserError
 
@@ -28,7 +29,7 @@ _NEVER_LABELS = {"id", "index", "nr", "no", "width", "height", "size", "bytes", 
 _NOT_AVAILABLE = {"NA", "N/A", "n/a", "NaN", "nan", "#N/A", "#NV", "<NA>", "NULL", "null", "?"}
 _TRUTHS = dict.fromkeys(["1", "1.0", "true", "yes", "wahr", "vrai", "verdadero", "vero", "waar"], True)
 _TRUTHS |= dict.fromkeys(["", "0", "0.0", "false", "no", "falsch", "faux", "falso", "onwaar"], False)
-_WHOLE_NUMBER = re.compile(r"([+-]?\d+)[.,]0+")
+_WHOLE_NUMBER = re.compile(r"([+-]?\d+)(?!,000$)[.,]0+")  # That one may be in thousands.
 _FEW_ROWS = 10  # Up to this many, each row may have a class of its own.
 
 
@@ -92,6 +93,7 @@ def _of_column(table: Table, column: int, task: str, is_given: bool = False) -> 
     separator = _separator_of_tags(distinct, is_sure=task == MULTILABEL) if task in ("auto", MULTILABEL) else ""
     if separator:
         labels = {value: label_of(_split_tags(value, separator)) for value in distinct}
+        _warn_of_twins(table, {tag for label in labels.values() for tag in tags_of(label)})
         return Labels([labels.get(value, "") for value in values], [column])
     if not task and (content := _other_than_classes(distinct, len(values))):
         finding = f"In {table.name}, the column {table.show([column])} holds {content}, and not classes."
@@ -101,14 +103,17 @@ def _of_column(table: Table, column: int, task: str, is_given: bool = False) -> 
                 f"class, pass --label-column {table.title(column)}. `fit` learns such labels as they are."
             )
         log.warning("%s As it was asked for, each of its %d values counts as one.", finding, len(distinct))
+    _warn_of_twins(table, distinct)
+    return Labels(values, [column])
 
+
+def _warn_of_twins(table: Table, distinct: set[str]) -> None:
     spellings = defaultdict(list)
     for label in sorted(distinct):
         spellings[label.casefold()].append(label)
     if twins := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
         examples = "; ".join(twins[:5])
         log.warning("Some labels in %s differ only in case, and count as two classes: %s.", table.name, examples)
-    return Labels(values, [column])
 
 
 def _of_several_columns(table: Table, columns: list[int], task: str) -> Labels:
@@ -202,7 +207,7 @@ def _separator_of_tags(distinct: set[str], is_sure: bool = False) -> str:
         several = [tags for tags in lists if len(tags) > 1]
         tags_in_all = {tag for tags in lists for tag in tags}
         recur = len(tags_in_all) < sum(map(len, lists))
-        if several and is_sure and separator != " ":
+        if several and is_sure and (separator != " " or recur):
             return separator
         if several and recur and (separator in "|;" or 2 * len(tags_in_all) < len(lists)):
             return separator
@@ -212,4 +217,7 @@ def _separator_of_tags(distinct: set[str], is_sure: bool = False) -> str:
 
 
 def _split_tags(value: str, separator: str) -> list[str]:
-    return [tag.strip("[]()'\" ") for tag in value.split(separator)] if value != NO_TAGS else []
+    if value == NO_TAGS:
+        return []
+    is_bracketed = value[0] + value[-1] in ("[]", "()", "{}")  # as Python prints a list
+    return [tag.strip("'\" ") for tag in (value[1:-1] if is_bracketed else value).split(separator)]
