@@ -27,6 +27,7 @@ from dinov2_win.commands.spelling import from_keywords
 from dinov2_win.data.manifest.csv_file import from_cell
 from dinov2_win.errors import RunError, UserError
 from dinov2_win.inference.records import Prediction
+from dinov2_win.storage import findings
 from dinov2_win.system import events, files, logs
 
 __all__ = [
@@ -35,11 +36,14 @@ __all__ = [
     "RunError",
     "TrainResult",
     "UserError",
+    "audit",
+    "compare",
     "embed",
     "evaluate",
     "export",
     "fit",
     "predict",
+    "search",
     "train",
 ]
 
@@ -143,6 +147,43 @@ def fit(
     return results | {"output_dir": end.output}
 
 
+def audit(
+    data: Sources,
+    *,
+    output_dir: PathLike,
+    weights: PathLike | None = None,
+    overrides: Overrides = None,
+    **flags: object,
+) -> dict[str, list[dict[str, str]]]:
+    """Rank a dataset's faults. Return the rows of each table, by its name without `.csv`."""
+    _run("audit", overrides, data=data, output_dir=output_dir, weights=weights, **flags)
+    return {Path(name).stem: _table(Path(output_dir, name)) for name in findings.OF_AUDIT if name.endswith(".csv")}
+
+
+def search(
+    data: Sources, query: Images, *, weights: PathLike | None = None, overrides: Overrides = None, **flags: object
+) -> list[dict[str, str]]:
+    """Return the rows of the images that are most like each `query`, the nearest first."""
+    with files.scratch_folder() as scratch:
+        flags = {"output_dir": Path(scratch, "found")} | flags
+        output = _run("search", overrides, data=data, query=_as_files(query, scratch), weights=weights, **flags)
+        assert output is not None, "It was given a folder."
+        return _table(output / findings.MATCHES)
+
+
+def compare(
+    runs: Sequence[PathLike] = (),
+    *,
+    recipes: Mapping[str, str] | None = None,
+    overrides: Overrides = None,
+    **flags: object,
+) -> list[dict[str, str]]:
+    """Compare runs, after training any `recipes`, which are arguments of `train` by their names. Return the scores."""
+    output = _run("compare", overrides, runs=list(runs), recipe=recipes, **flags)
+    assert output is not None, "A comparison always has a folder."
+    return _table(output / findings.SCORES)
+
+
 def embed(
     weights: PathLike,
     data: Images,
@@ -172,8 +213,7 @@ def predict(
         target = Path(output or Path(scratch, "predictions.csv"))
         table = _run("predict", overrides, model=model, data=_as_files(data, scratch), output=target, **flags)
         assert table is not None, "Predictions always have a table."
-        with files.full_path(table).open(encoding="utf-8-sig", newline="") as file:
-            return [_prediction(row, target) for row in csv.DictReader(file)]
+        return [_prediction(row, target) for row in _table(table)]
 
 
 def export(
@@ -220,6 +260,11 @@ def _run_job(command: str, overrides: Overrides, **keywords: object) -> events.F
     if end.exit_code:
         raise RunError(f"{command} was stopped before its end.")
     return end
+
+
+def _table(path: Path) -> list[dict[str, str]]:
+    with files.full_path(path).open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
 
 
 def _as_setting(value: object) -> str:

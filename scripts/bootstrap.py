@@ -105,6 +105,15 @@ def add_triton(python: str, cards: Sequence[gpus.GPU]) -> None:
         subprocess.run([python, "-m", "dinov2_win.system.triton_windows"], cwd=ROOT)
 
 
+def add_onnx(python: str) -> None:
+    """Try to install what the page's export needs, whose users have no terminal. The rest works without it."""
+    packages = ("onnx", "onnxruntime", "onnxscript")
+    if not answer_of(
+        python, "-c", f"from importlib.util import find_spec; print(all(map(find_spec, {packages})) or '')"
+    ).strip():
+        subprocess.run(pip_install(python, "--retries=0", *packages), cwd=ROOT)
+
+
 def base_interpreter(folder: Path, python: str) -> str | None:
     """Return the Python that the environment in `folder` was made from, or None if that is gone or replaced."""
     question = "import sys; print(sys.version.split()[0], sys._base_executable, sep='\\n')"
@@ -178,11 +187,12 @@ def pytest_command(python: str, arguments: list[str]) -> list[str]:
     return command + arguments
 
 
-def hand_over(command: list[str]) -> int:
+def hand_over(command: list[str], children_may_stay: bool = False) -> int:
     """Let `command` take this process's place. Windows cannot do that, so there it runs as a child."""
     if not windows.WINDOWS:
         os.execvp(command[0], command)
-    processes.own_children()
+    if not children_may_stay:
+        processes.own_children()
     for number in interrupts.interrupt_signals():
         signal.signal(number, lambda *_: None)  # The command gets them too, and may want to save first.
     return subprocess.run(command).returncode
@@ -193,14 +203,17 @@ def main() -> int:
     console.tolerate_any_text()
     console.tolerate_lost_output()
     name, *arguments = console.command_line() or ["--help"]
-    python = os.environ.get("DINOV2_WIN_PYTHON", "").strip('"') or environment(for_tests=name == "test")
+    given_python = os.environ.get("DINOV2_WIN_PYTHON", "").strip('"')
+    python = given_python or environment(for_tests=name == "test")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
     if name == "test":
         os.chdir(ROOT)
         return hand_over(pytest_command(python, arguments))
     if name == "two-ranks":
         return hand_over([python, "-m", "dinov2_win", "train", *two_ranks(arguments)])
-    return hand_over([python, "-m", "dinov2_win", name, *arguments])
+    if name == "app" and not given_python:
+        add_onnx(python)
+    return hand_over([python, "-m", "dinov2_win", name, *arguments], children_may_stay=name == "app")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import compileall
 import gc
 import importlib.util
 import os
+import shutil
 import signal
 import sys
 import traceback
@@ -101,6 +102,16 @@ def own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HOME", HF_HOME)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    program = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("Chromium is not installed")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(
+            executable_path=program, chromium_sandbox=os.getuid() != 0 and "CI" not in os.environ
+        )
 
 
 @pytest.fixture

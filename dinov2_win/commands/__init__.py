@@ -8,7 +8,22 @@ from dinov2_win.commands import startup  # noqa: F401 (It must come before any s
 if TYPE_CHECKING:
     from dinov2_win.commands.base import Request
 
-COMMANDS = ("describe", "train", "fit", "evaluate", "predict", "export", "embed", "visualize", "doctor", "benchmark")
+COMMANDS = (
+    "app",
+    "describe",
+    "audit",
+    "search",
+    "train",
+    "compare",
+    "fit",
+    "evaluate",
+    "predict",
+    "export",
+    "embed",
+    "visualize",
+    "doctor",
+    "benchmark",
+)
 
 
 def request_class(name: str) -> "type[Request]":

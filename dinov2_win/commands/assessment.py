@@ -191,7 +191,7 @@ class Assessment:
         balance = describe_balance(outcome, baseline.outcome if baseline else None)
         return [*lines, *self.conclusion, *filter(None, [balance, self.manifest.overlap])]
 
-    def _results(self, predictor: Path, warnings: list[str]) -> dict[str, Any]:
+    def _results(self, predictor: Path, page: Page) -> dict[str, Any]:
         model = self.model
 
         def gain_over(baseline: Findings) -> dict[str, Any]:
@@ -205,7 +205,8 @@ class Assessment:
             "val_data": self.data.val_data or self.data.data,
             **model.as_results(),
             **self.results,
-            "warnings": warnings,
+            "verdict": page.verdict,
+            "warnings": page.warnings,
             "account": self._account,
             "preprocessing": dataclasses.asdict(model.extractor.preprocessing),
             "weights_digest": model.extractor.backbone.digest(),
@@ -244,4 +245,4 @@ class Assessment:
             indices = model.outcome.indices
             image_tables.write_predictions(paths.predictions, images, indices, model.val.answers, model.val.truth)
         files.write_atomically(paths.report, page.render())
-        paths.write_results(self._results(paths.predictor, page.warnings))
+        paths.write_results(self._results(paths.predictor, page))

@@ -9,8 +9,7 @@ from dinov2_win.config.flags import REQUIRED, dataset_flag, flag
 from dinov2_win.data.datasets.specs import check_output_is_not_a_source, is_bundled
 from dinov2_win.data.manifest.account import account_of, announce
 from dinov2_win.data.manifest.csv_file import MANIFEST, write_manifest
-from dinov2_win.data.manifest.manifest import Manifest
-from dinov2_win.data.manifest.reading import read_manifest
+from dinov2_win.data.manifest.reading import read_for_any_task
 from dinov2_win.data.manifest.request import DataRequest, Purpose
 from dinov2_win.errors import UserError
 from dinov2_win.system import files, outputs
@@ -42,7 +41,7 @@ class DescribeRequest(ReadsData):
 
         channels = config.student.in_chans
         request = DataRequest(self.data, config.data, Purpose.DESCRIPTION, channels, holds_out=True)
-        manifest = _read_for_any_task(dataclasses.replace(request, masks=self.masks, output=path))
+        manifest = read_for_any_task(dataclasses.replace(request, masks=self.masks, output=path))
         parts = {
             "Training data": (manifest.is_learned, "training"),
             "Validation data": (manifest.is_scored, manifest.scored_part),
@@ -52,25 +51,12 @@ class DescribeRequest(ReadsData):
             for heading, (which, part) in parts.items()
             if which.any()
         }
-        announce(account_of(manifest, images, channels))
+        account = account_of(manifest, images, channels)
+        announce(account)
+        facts = {"task": manifest.task, "is_split_by_us": manifest.is_split_by_us, "account": account}
         if not path:
-            return Finished()
+            return Finished(facts=facts)
         with outputs.claimed(path, MANIFEST):
             write_manifest(manifest, path)
         log.info("Wrote %s. Correct whatever is wrong in it, and give it as --data.", path)
-        return Finished(files.plain(path))
-
-
-def _read_for_any_task(request: DataRequest) -> Manifest:
-    """Data that `fit` would ask about, or refuse for having one class, may still serve the other commands."""
-    if request.settings.task not in ("", "auto"):
-        return read_manifest(request.for_task(request.settings.task))
-    try:
-        return read_manifest(request.for_task("auto"))
-    except UserError as error:
-        try:
-            manifest = read_manifest(request.for_task(""))
-        except UserError:
-            raise error from None  # It names every way out.
-        log.info("For `fit`: %s", error)
-        return manifest
+        return Finished(files.plain(path), facts=facts)

@@ -3,6 +3,9 @@
 import argparse
 import functools
 import os
+import re
+import shlex
+import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -14,12 +17,14 @@ from dinov2_win.config.flags import REQUIRED, Flag, Form
 from dinov2_win.errors import UserError
 from dinov2_win.system import console
 from dinov2_win.system.events import Failed
+from dinov2_win.system.windows import WINDOWS
 
 RequestT = TypeVar("RequestT", bound=Request)
 
-_LIST_FORMS: dict[Form, dict[str, str]] = {
+_LIST_FORMS: dict[Form, dict[str, Any]] = {
     Form.LIST: {"nargs": "+"},
     Form.REPEATED: {"action": "append"},
+    Form.PAIRS: {"action": "append", "nargs": 2, "metavar": ("NAME", "ARGUMENTS")},
     Form.SOURCES: {"action": "append"},
     Form.WORDS: {"nargs": "*"},
 }
@@ -68,6 +73,8 @@ def to_words(request: Request) -> list[str]:
         items = _items(flag, value)
         if flag.form is Form.SWITCH:
             words.append(flag.spellings[0])
+        elif flag.form is Form.PAIRS:
+            words += [word for pair in value for word in (flag.spellings[0], *pair)]
         elif flag.form is Form.LIST:
             words += [flag.spellings[0], *items]
         else:
@@ -75,10 +82,37 @@ def to_words(request: Request) -> list[str]:
     return words
 
 
+def as_typed(request: Request) -> str:
+    """Return the line that a user would type in this system's terminal."""
+    words = ["dinov2-win", request.name, *to_words(request)]
+    if not WINDOWS:
+        return shlex.join(words)
+    # Unlike `subprocess.list2cmdline`, this also quotes what only cmd.exe would take for its own.
+    quoted = (subprocess.list2cmdline([word]) for word in words)
+    return " ".join(f'"{word}"' if re.search(r"[&|<>^()]", word) and word[0] != '"' else word for word in quoted)
+
+
+def split_words(arguments: str) -> list[str]:
+    """Split words as a shell would, but leave the backslashes of Windows' paths."""
+    words = shlex.shlex(arguments, posix=True)
+    words.whitespace_split = True
+    words.escape = words.commenters = ""
+    try:
+        return list(words)
+    except ValueError:
+        raise UserError(f"A quote is left open in: {arguments}") from None
+
+
+def keywords_of(request: type[Request]) -> dict[str, str]:
+    """Return the option that each of Python's keywords stands for."""
+    flags = request.flags()
+    return {word.lstrip("-").replace("-", "_"): name for name, flag in flags.items() for word in flag.spellings}
+
+
 def from_keywords(request: type[RequestT], keywords: Mapping[str, object]) -> RequestT:
     """Read a Python caller's arguments, which are named as the flags are. None and False stand for not given."""
     flags = request.flags()
-    names = {word.lstrip("-").replace("-", "_"): name for name, flag in flags.items() for word in flag.spellings}
+    names = keywords_of(request)
     values = {}
     for keyword, value in keywords.items():
         if keyword not in names:
@@ -121,6 +155,8 @@ def _parse_word(flag: Flag, word: str) -> Any:
 def _parse_keyword(flag: Flag, keyword: str, value: Any) -> Any:
     if flag.form is Form.SWITCH:
         return bool(value)
+    if flag.form is Form.PAIRS:
+        return [[str(name), str(text)] for name, text in dict(value).items()]
     is_list = isinstance(value, list | tuple)
     if is_list and flag.form not in _LIST_FORMS:
         value = [",".join(map(str, value))]  # as in gpus=[0, 2]

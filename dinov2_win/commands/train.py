@@ -23,6 +23,7 @@ from dinov2_win.launch.options import Launch
 from dinov2_win.storage.checkpoints import newest_state, saved_folders
 from dinov2_win.storage.locate import locate_weights
 from dinov2_win.storage.run_folder import CHECKPOINTS, START_AFRESH, claimed, written_config
+from dinov2_win.storage.run_status import note_run
 from dinov2_win.system import extras, files
 from dinov2_win.system.events import Finished
 from dinov2_win.training.start.run_data import Ending, RunRequest, data_request, validates_on_its_data
@@ -110,8 +111,16 @@ class TrainRequest(OnMachines):
             return Finished(files.plain(folder))
         # Slurm repeats the command line of a job that it requeues, and --no-resume is meant to act only once.
         has_started_afresh = slurm.was_requeued() and not (folder / START_AFRESH).exists()
+        note_run(folder)
         ending = train_in_folder(request, folder, options, resume=not self.no_resume or has_started_afresh)
         return finished(folder, ending)
+
+    def checked(self) -> RunRequest:
+        """Refuse the mistakes in a run that will be started later. Return what its ranks would get."""
+        request = self._with_a_preset()._for_the_ranks()
+        _check_inputs(request.config, is_new=True)
+        _check_initial_weights(request)
+        return request
 
     def _with_a_preset(self) -> Self:
         by_flag = {"distill": self.teacher, "finetune": self.init, "vits14": self.data}

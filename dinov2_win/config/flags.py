@@ -16,6 +16,7 @@ class Form(enum.Enum):
     SWITCH = enum.auto()  # --quick
     LIST = enum.auto()  # --nb-knn 10 20
     REPEATED = enum.auto()  # --exclude a --exclude b
+    PAIRS = enum.auto()  # --recipe a "x=1" --recipe b "x=2"
     SOURCES = enum.auto()  # --data a --data b, as one text with a line for each
     WORD = enum.auto()  # a word without a flag
     WORDS = enum.auto()  # any number of them

@@ -5,7 +5,7 @@ The images of one group, such as a patient's or a scene's, are right or wrong to
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -118,6 +118,17 @@ def weighted_bootstrap_interval(
     return Interval(
         *(estimate + widening * (np.array(result.confidence_interval) - estimate)).clip(lowest, highest).tolist()
     )
+
+
+def interval_over_seeds(means: Sequence[float], intervals: Sequence[Interval]) -> Interval:
+    """Return the interval of the mean of several runs' scores on the same images, of which each has its own.
+
+    The images' luck is the same for all, so it does not average out. That of training does, by Student's t.
+    """
+    of_images = statistics.fmean(high - low for low, high in intervals) / 2
+    of_seeds = scipy.stats.t.ppf(0.975, len(means) - 1) * statistics.stdev(means) / math.sqrt(len(means))
+    radius = math.hypot(of_images, of_seeds)
+    return Interval(statistics.fmean(means) - radius, statistics.fmean(means) + radius)
 
 
 class _Clustered(NamedTuple):

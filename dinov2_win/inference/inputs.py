@@ -17,7 +17,7 @@ from dinov2_win.data.manifest.request import DataRequest
 class Inputs:
     """Opens every image of `data`, and says what it has found. The command writes to `output`."""
 
-    def __init__(self, data: str, settings: Data, channels: int, output: Path, cuts_tiles: bool = True) -> None:
+    def __init__(self, data: str, settings: Data, channels: int, output: Path | None, cuts_tiles: bool = True) -> None:
         self._manifest = read_manifest(DataRequest(data, settings, channels=channels, output=output, plain_names=True))
         self._rows = np.flatnonzero(self._manifest.is_used)
         settings = settings if cuts_tiles else dataclasses.replace(settings, tile_size=0)

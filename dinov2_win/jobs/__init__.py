@@ -9,12 +9,13 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from dinov2_win.commands import request_class
 from dinov2_win.commands.base import Request
 from dinov2_win.errors import RunError, UserError
 from dinov2_win.system import events, files
@@ -22,9 +23,11 @@ from dinov2_win.system.events import Event, Failed, Finished
 
 REQUEST_FILE = "request.json"
 POLL_SECONDS = 0.1
+WAITING = events.Progress("Waiting for its turn", 0, None)
 
-_PROCESS_FILE = "process.json"
+PROCESS_FILE = "process.json"
 _OUTPUT_FILE = "output.txt"
+_LATEST_BYTES = 1 << 18
 
 
 class Job:
@@ -38,12 +41,23 @@ class Job:
     @property
     def is_running(self) -> bool:
         """Whether its process is still there."""
-        pid, created = json.loads((self.folder / _PROCESS_FILE).read_bytes())
+        pid, created = json.loads((self.folder / PROCESS_FILE).read_bytes())
         try:
             process = psutil.Process(pid)  # The number may have been given to another since.
             return abs(process.create_time() - created) < 2 and process.status() != psutil.STATUS_ZOMBIE
         except psutil.Error:
             return False
+
+    @property
+    def request(self) -> Request:
+        """What it was asked to do."""
+        content = json.loads((self.folder / REQUEST_FILE).read_bytes())
+        return request_class(content["command"]).of(content["values"])
+
+    @property
+    def working_folder(self) -> Path:
+        """The folder from which its request's paths are meant."""
+        return Path(json.loads((self.folder / REQUEST_FILE).read_bytes())["folder"])
 
     @property
     def stray_output(self) -> str:
@@ -66,6 +80,13 @@ class Job:
                 yield event
             time.sleep(POLL_SECONDS if is_running else 0)
 
+    def latest_events(self) -> list[Event]:
+        """Return the most recent events without waiting, in a time that does not grow with the job's length."""
+        with (self.folder / events.FILE).open("rb") as file:
+            start = file.seek(max(file.seek(0, os.SEEK_END) - _LATEST_BYTES, 0))
+            lines = file.read().split(b"\n")[bool(start) : -1]  # The first and the last may be cut.
+        return list(map(events.parse, lines))
+
     def stop(self) -> None:
         """Do what Ctrl+C would: a run saves and ends, and at a second call ends at once."""
         (self.folder / stop_file(len(list(self.folder.glob(stop_file("*")))) + 1)).touch()
@@ -80,9 +101,24 @@ class Job:
         return end
 
 
-def start(request: Request, folder: Path, ends_with_caller: bool = False) -> Job:
-    """Start a job in an empty `folder`. It outlives this process, or else is stopped when that ends."""
-    content = {"command": request.name, "values": request.values(), "caller": os.getpid() if ends_with_caller else None}
+def start(
+    request: Request,
+    folder: Path,
+    ends_with_caller: bool = False,
+    after: Sequence[Job] = (),
+    working_folder: Path | None = None,
+) -> Job:
+    """Start a job in an empty `folder`. It outlives this process, or else is stopped when that ends.
+
+    It waits until the jobs that it comes `after` have ended, so a queue needs no process to look after it.
+    """
+    content = {
+        "command": request.name,
+        "values": request.values(),
+        "caller": os.getpid() if ends_with_caller else None,
+        "after": [str(job.folder) for job in after],
+        "folder": files.plain(working_folder or Path.cwd()),
+    }
     files.write_atomically(folder / REQUEST_FILE, json.dumps(content))
     (folder / events.FILE).touch()
 
@@ -95,9 +131,15 @@ def start(request: Request, folder: Path, ends_with_caller: bool = False) -> Job
     words = [sys.executable, "-P", "-m", "dinov2_win.jobs.worker"]  # -P keeps the caller's folder from hiding a module.
     with (folder / _OUTPUT_FILE).open("wb") as output:
         process = psutil.Popen(
-            words, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=os.environ | variables, **group
+            words,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=os.environ | variables,
+            cwd=working_folder,
+            **group,
         )
-    files.write_atomically(folder / _PROCESS_FILE, json.dumps([process.pid, process.create_time()]))
+    files.write_atomically(folder / PROCESS_FILE, json.dumps([process.pid, process.create_time()]))
     return Job(folder)
 
 

@@ -40,7 +40,8 @@ class _Rotate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        _turn(grad.data, *ctx.saved_tensors, -1)  # Attention has just made it, and nothing else holds it.
+        (rotation,) = ctx.saved_tensors
+        _turn(grad.data, rotation, -1)  # Attention has just made it, and nothing else holds it.
         return grad, None
 
 

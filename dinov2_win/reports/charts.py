@@ -1,13 +1,15 @@
 """The geometry of the report's line charts, which its template draws as inline SVG."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 _MAX_POINTS = 300
+_COLORS = ("#1f5fbf", "#d9730d", "#2a9150", "#c2337c", "#7a4fc9", "#0f9aa8", "#8a6d3b", "#555555")
 _TICKS = 5  # at most this many gaps on an axis, before it is widened to round numbers
 
 
@@ -44,6 +46,16 @@ class Axis(NamedTuple):
         return [Tick(position, f"{value:,.8g}") for position, value in zip(self.place(self.values), self.values)]
 
 
+class Line(NamedTuple):
+    """One series of a chart."""
+
+    name: str
+    points: list[tuple[float, float]]  # (x, y)
+    band: list[tuple[float, float]]  # the outline of the 95% intervals, if there are any
+    latest_value: float
+    color: str
+
+
 @dataclass(frozen=True)
 class LineChart:
     """A metric over a run's steps, or another count. Positions are in SVG pixels, in which y grows downward."""
@@ -57,21 +69,35 @@ class LineChart:
     bottom: ClassVar[int] = 160
 
     title: str
-    points: list[tuple[float, float]]  # (x, y)
-    band: list[tuple[float, float]]  # the outline of the 95% intervals, if there are any
+    lines: list[Line]
     x_ticks: list[Tick]
     y_ticks: list[Tick]
-    latest_value: float
     x_title: str
 
     @classmethod
     def of(cls, title: str, series: Sequence[Sequence[float]], x_title: str = "step") -> "LineChart":
         """Lay out (step, value) or (step, value, low, high). In a long series, neighboring entries are averaged."""
-        groups = np.array_split(np.array(series), min(len(series), _MAX_POINTS))
-        table = np.array([group.mean(0) for group in groups]).T
-        x_axis = Axis.covering(np.append(table[0], 0), cls.left, cls.right, least_step=1)
-        y_axis = Axis.covering(table[1:], cls.bottom, cls.top)
-        x = x_axis.place(table[0]).tolist()
-        y, *edges = y_axis.place(table[1:]).tolist()
-        band = [*zip(x, edges[0]), *reversed(list(zip(x, edges[1])))] if edges else []
-        return cls(title, list(zip(x, y)), band, x_axis.ticks(), y_axis.ticks(), series[-1][1], x_title)
+        return cls.of_several(title, {"": series}, x_title)
+
+    @classmethod
+    def of_several(
+        cls, title: str, series: Mapping[str, Sequence[Sequence[float]]], x_title: str = "step"
+    ) -> "LineChart":
+        """Lay out several such series, by their names. Each keeps its color, even if some before it are empty."""
+        tables = {name: _thinned(own) for name, own in series.items() if own}
+        steps = np.concatenate([[0], *(table[0] for table in tables.values())])
+        x_axis = Axis.covering(steps, cls.left, cls.right, least_step=1)
+        y_axis = Axis.covering(np.concatenate([table[1:].ravel() for table in tables.values()]), cls.bottom, cls.top)
+        colors = dict(zip(series, itertools.cycle(_COLORS)))
+        lines = []
+        for name, table in tables.items():
+            x = x_axis.place(table[0]).tolist()
+            y, *edges = y_axis.place(table[1:]).tolist()
+            band = [*zip(x, edges[0]), *reversed(list(zip(x, edges[1])))] if edges else []
+            lines.append(Line(name, list(zip(x, y)), band, series[name][-1][1], colors[name]))
+        return cls(title, lines, x_axis.ticks(), y_axis.ticks(), x_title)
+
+
+def _thinned(series: Sequence[Sequence[float]]) -> np.ndarray:
+    groups = np.array_split(np.array(series), min(len(series), _MAX_POINTS))
+    return np.array([group.mean(0) for group in groups]).T

@@ -61,6 +61,20 @@ class ClassTables(NamedTuple):
         return cls(outcome.measure, outcome.counted, len(scores), rows, names, outcome.confusion(confused).tolist())
 
 
+class Table(NamedTuple):
+    """A table of texts."""
+
+    heading: str
+    columns: list[str]
+    rows: list[list[str]]
+
+    def without_empty_columns(self) -> "Table":
+        """Return it without the columns in which no row has anything."""
+        kept = [place for place in range(len(self.columns)) if any(row[place] for row in self.rows)]
+        columns, *rows = ([row[place] for place in kept] for row in (self.columns, *self.rows))
+        return Table(self.heading, columns, rows)
+
+
 @dataclass
 class Page:
     """What a report shows. Pictures are JPEG files in base 64, by their captions. Empty parts are left out."""
@@ -69,9 +83,11 @@ class Page:
     verdict: list[str]  # a paragraph each
     facts: dict[str, list[str]]  # lines on the dataset and the hardware, by their headings
     models: tuple[str, str] = ("Before", "After")
+    tables: list[Table] = field(default_factory=list)
     charts: list[LineChart] = field(default_factory=list)
     curve: LineChart | None = None  # the score against the number of labels
     galleries: dict[str, list[Thumbnail]] = field(default_factory=dict)  # by their headings
+    remarks: dict[str, str] = field(default_factory=dict)  # on some of those
     classes: list[ClassTables] = field(default_factory=list)
     neighbors: dict[str, list[NeighborRow]] = field(default_factory=dict)
     pictures: dict[str, dict[str, str]] = field(default_factory=dict)  # by the heading of their section

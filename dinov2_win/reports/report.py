@@ -2,7 +2,6 @@
 
 import base64
 import json
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +10,7 @@ from PIL import Image
 from dinov2_win.config import ResolvedConfig, dump_config
 from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.evaluation.features import FeatureExtractor
-from dinov2_win.reports import feature_maps, samples
-from dinov2_win.reports.charts import LineChart
+from dinov2_win.reports import curves, feature_maps, samples
 from dinov2_win.reports.image_grids import encode
 from dinov2_win.reports.page import ClassTables, Page
 from dinov2_win.reports.samples import NeighborRow, Shown
@@ -20,15 +18,6 @@ from dinov2_win.system import files
 
 _CROP_EXAMPLES = 4
 _MOMENTS = {"start": "Before", "now": "After"}
-_CHART_TITLES = {
-    "knn_top1": "k-NN accuracy, %",
-    "miou": "Patch k-NN mIoU, %",
-    "total_loss": "Loss",
-    "effective_rank": "Effective rank",
-    "feature_spread": "Feature spread",
-    "teacher_entropy": "Teacher entropy",
-    "speed": "Images per second",
-}
 
 
 class Report:
@@ -80,7 +69,7 @@ class Report:
             title=self._path.parent.name,
             verdict=verdict,
             facts={"Run": [progress]} | self._facts,
-            charts=self._charts(rows),
+            charts=curves.charts_of({"": curves.with_speed(rows, config.global_batch)}),
             classes=classes,
             neighbors={caption: found for moment, caption in _MOMENTS.items() if (found := self._neighbors(moment))},
             pictures={
@@ -99,29 +88,9 @@ class Report:
             return []
         return [[samples.Thumbnail(*fields) for fields in row] for row in rows]
 
-    def _charts(self, rows: list[dict[str, float]]) -> list[LineChart]:
-        rows = [row | {"speed": self._config.global_batch / row["iter_time"]} for row in rows]
-        charts = []
-        for metric, title in _CHART_TITLES.items():
-            if series := _series([row for row in rows if metric in row], metric):
-                charts.append(LineChart.of(title, series))
-        return charts
-
     def _keep_picture(self, name: str, image: Image.Image) -> None:
         self._keep(f"{name}.jpg", encode(image, "JPEG"))
 
     def _keep(self, name: str, content: files.Content) -> None:
         with files.best_effort("keep a picture for the report"):
             files.write_atomically(files.writable_folder(self._store) / name, content)
-
-
-def _series(rows: list[dict[str, float]], metric: str) -> list[Sequence[float]]:
-    """Return (step, value) for each row, with the ends of the interval if all rows have them."""
-    bounds = [f"{metric}_low", f"{metric}_high"]
-    columns = [metric, *bounds] if all(bound in row for row in rows for bound in bounds) else [metric]
-    return [[_step_of(row), *(row[name] for name in columns)] for row in rows]
-
-
-def _step_of(row: dict[str, float]) -> float:
-    """A row belongs after its step, unless its scores were taken before that."""
-    return row.get("scored_step", row["iteration"] + 1)

@@ -51,7 +51,7 @@ class Thumbnail(NamedTuple):
     picture: str  # a JPEG file, in base 64
     name: str
     label: str
-    relation: str  # to the first image of its row: "query", "same" or "other" by class, or "unlabeled"
+    relation: str  # to the first image of its row: "query", "same" or "other" by class, or "unlabeled"; or a "pair"
 
 
 NeighborRow = list[Thumbnail]

@@ -134,7 +134,7 @@ def saved_folders(parent: Path) -> list[Path]:
     """List the checkpoints in `parent`, oldest first. A complete one counts even if it could not be renamed."""
     renamed = [path for path in parent.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
     not_renamed = [manifest.parent for manifest in parent.glob(f"step_[0-9]*.partial/{MANIFEST}")]
-    return sorted(renamed + not_renamed, key=_step_of)
+    return sorted(renamed + not_renamed, key=step_of)
 
 
 def write(parent: Path, step: int, state: dict[str, Any], tensors: Iterable[tuple[str, Tensor]], keep: int) -> Path:
@@ -211,20 +211,20 @@ def _discard(partial: Path, error: Exception) -> UserError:
     shutil.rmtree(partial, ignore_errors=True)
     reason = files.describe(error) if isinstance(error, OSError) else error
     return UserError(
-        f"Could not save step {_step_of(partial)}. {reason} Earlier checkpoints are intact: the same command resumes."
+        f"Could not save step {step_of(partial)}. {reason} Earlier checkpoints are intact: the same command resumes."
     )
 
 
 def _set_aside_from(step: int, parent: Path, spare: Path) -> None:
     """A run repeats a step only if that step's checkpoint, and every later one, was damaged."""
     for folder in saved_folders(parent):
-        if folder != spare and _step_of(folder) >= step:
+        if folder != spare and step_of(folder) >= step:
             _rename_aside(folder, ".damaged", files.A_MINUTE)
 
 
 def _delete_old(parent: Path, step: int, keep: int) -> None:
     """Keep `keep` checkpoints, counting back from that of `step`."""
-    newest_first = [folder for folder in reversed(saved_folders(parent)) if _step_of(folder) < step]
+    newest_first = [folder for folder in reversed(saved_folders(parent)) if step_of(folder) < step]
     # Renaming comes first, so that a half-deleted checkpoint does not look like a checkpoint.
     for folder in newest_first[keep - 1 :]:
         with files.best_effort(f"remove {folder}"):
@@ -261,5 +261,6 @@ def _file_checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _step_of(folder: Path) -> int:
+def step_of(folder: Path) -> int:
+    """Return the step of the checkpoint in `folder`."""
     return int(folder.stem.removeprefix("step_"))

@@ -27,6 +27,7 @@ MEMORY = ".image*"  # of the files that the run has trained on
 MANIFESTS = ("manifest.csv", "manifest.resolved.csv")
 START_AFRESH = ".start_afresh"  # there from the submission of a job with --no-resume until that has taken effect
 
+_LOCK = ".lock"
 _MARKER_PREFIX = ".in-use-"
 _CONFIG_FILES = ("config.yaml", "config.resolved.yaml")
 _CONFIG_HEADER = "# The settings of this run, written by dinov2_win at every start.\n"
@@ -52,7 +53,7 @@ def claimed(folder: Path, resume: bool, needed: Sequence[str]) -> Iterator[Path]
     The system releases the lock when this process ends, however it does. `needed` names the weights that it reads.
     The block gets a marker: a file that tells this folder from whatever is at its path while its drive is away.
     """
-    lock = filelock.FileLock(folder / ".lock")
+    lock = filelock.FileLock(folder / _LOCK)
     try:
         lock.acquire(timeout=2)  # a run that was just killed needs a moment to let go
     except filelock.Timeout:
@@ -72,6 +73,17 @@ def claimed(folder: Path, resume: bool, needed: Sequence[str]) -> Iterator[Path]
             marker.unlink()
         with contextlib.suppress(OSError):
             lock.release()
+
+
+def is_claimed(folder: Path) -> bool:
+    """Return whether a run holds the folder now."""
+    if not any(folder.glob(f"{_MARKER_PREFIX}*")):  # A killed run leaves its marker, but not its lock.
+        return False
+    try:
+        with filelock.FileLock(folder / _LOCK, timeout=0):
+            return False
+    except OSError as error:
+        return isinstance(error, filelock.Timeout)
 
 
 def write_config(folder: Path, config: Config) -> None:

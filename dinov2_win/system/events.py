@@ -5,8 +5,9 @@ import dataclasses
 import json
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -48,6 +49,7 @@ class Finished:
     output: str | None = None  # the file or folder that it has written
     exit_code: int = 0
     is_paused: bool = False  # whether the same request would go on with a run
+    facts: dict[str, Any] = field(default_factory=dict)  # whatever else a client may want to know
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ The rule is that a command replaces only a file whose content shows it to be an 
 
 import contextlib
 import functools
+import hashlib
 import logging
 import re
 import shutil
@@ -30,6 +31,19 @@ class Kind(NamedTuple):
     name: str  # It completes "This file is not ...".
     recognizes: Callable[[Path], bool]
     advice: str = "Choose another --output."
+
+
+def keep_receipt(path: Path) -> None:
+    """Note that we wrote this very content, for files that users edit, and that must then not be replaced."""
+    with contextlib.suppress(OSError):
+        receipt = _receipt(path)
+        receipt.parent.mkdir(parents=True, exist_ok=True)
+        receipt.touch()
+
+
+def has_receipt(path: Path) -> bool:
+    """Return whether a file is just as we wrote it."""
+    return _receipt(path).exists()
 
 
 def may_replace(path: Path, is_ours: Callable[[Path], bool]) -> bool:
@@ -114,6 +128,11 @@ def remove_partial_files(paths: Iterable[Path]) -> None:
             if match and match[1] in names:
                 with files.best_effort(f"remove {leftover}"):
                     leftover.unlink()
+
+
+def _receipt(path: Path) -> Path:
+    with path.open("rb") as file:
+        return files.cache_folder() / "manifests" / hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
 def _acquire(lock: filelock.BaseFileLock) -> bool:

@@ -16,8 +16,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from dinov2_win.config import Config
-from dinov2_win.storage.migrations import upgrade_metrics_row
 from dinov2_win.storage.run_folder import METRICS, TENSORBOARD
+from dinov2_win.storage.run_status import parse_row
 from dinov2_win.system import drives, events, files
 from dinov2_win.training.trackers import MlflowSink, WandbSink
 
@@ -108,7 +108,7 @@ class JsonLinesSink:
         content = self._path.read_bytes() if self._path.exists() else b""
         kept = bytearray()
         for line in content.splitlines(keepends=True):
-            row = _parse_row(line)
+            row = parse_row(line)
             is_torn = row is None and line.startswith(b'{"i') and not line.endswith(b"\n")
             if not is_torn and (row is None or row["iteration"] < first):
                 kept += line.rstrip(b"\r\n") + b"\n"
@@ -141,22 +141,3 @@ class TensorBoardSink:
 
     def close(self, has_failed: bool) -> None:
         """Do nothing, since the file is open only while an event is added."""
-
-
-def read_rows(path: Path) -> list[dict[str, float]]:
-    """Return the rows of a `JsonLinesSink`, without the values that were not finite."""
-    lines = path.read_bytes().splitlines() if path.exists() else []
-    return [row for row in map(_parse_row, lines) if row]
-
-
-def _parse_row(line: bytes) -> dict[str, float] | None:
-    """Return None for a line that is not one of ours."""
-    try:
-        row = json.loads(line)
-    except ValueError:
-        return None
-    if not isinstance(row, dict):
-        return None
-    numbers = {name: value for name, value in row.items() if isinstance(value, int | float)}
-    is_ours = "iteration" in numbers and numbers.get("iter_time", 0) > 0
-    return upgrade_metrics_row(numbers) if is_ours else None

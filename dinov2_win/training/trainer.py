@@ -13,11 +13,12 @@ from dinov2_win.reports.report import Report
 from dinov2_win.storage import run_folder
 from dinov2_win.storage.exports.writing import write_teacher
 from dinov2_win.storage.locate import TEACHER_FILE
+from dinov2_win.storage.run_status import read_rows
 from dinov2_win.system import drives, files, hardware, logs, waiting
 from dinov2_win.training import train_state
 from dinov2_win.training.checkpointer import Checkpointer
 from dinov2_win.training.loss_scaler import Fp16Overflow
-from dinov2_win.training.metrics import MetricsLogger, build_sinks, read_rows
+from dinov2_win.training.metrics import MetricsLogger, build_sinks
 from dinov2_win.training.progress import Progress
 from dinov2_win.training.start.resume import CompleteOnOtherData
 from dinov2_win.training.start.run_data import Ending, RunRequest

@@ -2,21 +2,22 @@
 
 import ast
 import csv
-import io
 import json
 import os
 import re
-import runpy
 import shutil
 import sys
 import sysconfig
 import zipfile
-from contextlib import redirect_stdout
+from contextlib import suppress
 from pathlib import Path
-from unittest import mock
 
+import psutil
 import pytest
-from helpers import ROOT, TINY, class_folders, command_here, metrics, run
+from helpers import ROOT, TINY, background, class_folders, metrics, run, wait_until
+from page_client import APP_OPTIONS, Client
+
+from dinov2_win import jobs
 
 
 def run_script(name, *arguments, **options):
@@ -114,6 +115,30 @@ def test_the_installed_package_trains_evaluates_and_exports(tmp_path, monkeypatc
     assert json.loads(Path("out/results.json").read_text())["top1"] > 50
     assert Path("out/model.safetensors").exists()
 
+    with background([scripts / "dinov2-win", "app", *APP_OPTIONS], "app.log"):
+        client = Client.of("app.log")
+        assert "Choose images" in client.get("/").text
+        assert client.get("/static/app.js").status == 200
+
+
+@pytest.mark.windows
+@pytest.mark.skipif(os.name != "nt", reason="it is a batch file")
+def test_start_bat_opens_the_page_whose_jobs_outlive_it(photos):
+    environment = os.environ | {"DINOV2_WIN_PYTHON": sys.executable}
+    with background([ROOT / "scripts" / "start.bat", *APP_OPTIONS], "app.log", env=environment) as process:
+        client = Client.of("app.log")
+        dataset = client.post("/datasets", path=photos).location
+        wait_until(lambda: "26 images in use" in client.get(dataset).text)
+        assert client.get(f"{dataset}picture", path=photos / "red" / "0.jpg").status == 200
+        assert client.get(f"{dataset}picture", path=photos / ".." / "0.jpg").status == 403
+
+        assert client.post(f"{dataset}describe").status == 303
+        family = psutil.Process(process.pid).children(recursive=True)
+        for own in (own for own in family if "app" in own.cmdline()):
+            with suppress(psutil.NoSuchProcess):
+                own.kill()
+    assert jobs.Job(next(Path("work/.jobs").glob("2 *"))).result().exit_code == 0
+
 
 def returns_of(node):
     """Yield the `return` statements of a function itself, without those of the functions defined in it."""
@@ -131,25 +156,6 @@ def test_no_test_returns_early_instead_of_skipping():
             if isinstance(node, ast.FunctionDef) and node.name.startswith("test_"):
                 returns += [f"{path.name}:{statement.lineno}" for statement in returns_of(node)]
     assert returns == []
-
-
-def test_recipes_are_compared_by_the_scores_that_their_runs_report(photos, other_photos):
-    data = ["--data", photos, "--val-data", other_photos, "--common", f"--config '{TINY}' --device cpu --steps 2"]
-    recipes = ["--recipe", "usual", "", "--recipe", "overhead", "augment.preset=overhead"]
-    script = runpy.run_path(str(ROOT / "scripts" / "compare_recipes.py"))["main"]
-    script.__globals__["run_command"] = command_here  # which saves importing torch six times
-    with (
-        mock.patch("sys.argv", ["compare_recipes", *map(str, data + recipes)]),
-        redirect_stdout(io.StringIO()) as table,
-    ):
-        script()
-
-    _, usual, overhead = (line.split() for line in table.getvalue().splitlines())
-    scores = [metrics(f"runs/recipes/{name}")[-1]["knn_top1"] for name in ("usual", "overhead")]
-    assert [float(usual[1]), float(overhead[1])] == pytest.approx(scores, abs=0.01)
-    gain, low, high = (float(overhead[column]) for column in (5, 6, 8))
-    assert gain == pytest.approx(scores[1] - scores[0], abs=0.01)
-    assert low < gain < high
 
 
 @pytest.mark.windows

@@ -1,7 +1,6 @@
 """The reports of runs and of evaluations, in a real browser."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -18,16 +17,6 @@ from dinov2_win.reports.feature_maps import pca_picture
 from dinov2_win.storage.reading import read_weights
 
 AWKWARD = "<img src=x onerror=alert(1)> & a very long name of a class " + "w" * 60
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    program = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("Chromium is not installed")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(
-            executable_path=program, chromium_sandbox=os.getuid() != 0 and "CI" not in os.environ
-        )
 
 
 def look_at(browser, path, width):
@@ -88,8 +77,8 @@ def test_a_chart_has_round_ticks_and_a_band():
     chart = LineChart.of("k-NN", [(0, 61.8, 58.7, 64.8), (300, 71.4, 68.5, 74.1), (600, 73.9, 71.1, 76.5)])
     assert [tick.label for tick in chart.y_ticks] == ["55", "60", "65", "70", "75", "80"]
     assert [tick.label for tick in chart.x_ticks] == ["0", "200", "400", "600"]
-    assert chart.points[0] == (chart.left, pytest.approx(chart.bottom - 150 * 6.8 / 25))
-    assert len(chart.band) == 6
+    assert chart.lines[0].points[0] == (chart.left, pytest.approx(chart.bottom - 150 * 6.8 / 25))
+    assert len(chart.lines[0].band) == 6
     assert len(LineChart.of("flat", [(0, 0.0)]).y_ticks) == 2
 
 

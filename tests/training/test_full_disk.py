@@ -16,8 +16,9 @@ from run_files import SAME_BATCH, names_in, tensorboard_events
 from dinov2_win.errors import UserError
 from dinov2_win.storage import checkpoints
 from dinov2_win.storage.reading import read_weights
+from dinov2_win.storage.run_status import read_rows
 from dinov2_win.system import files
-from dinov2_win.training.metrics import MetricsLogger, build_sinks, read_rows
+from dinov2_win.training.metrics import MetricsLogger, build_sinks
 from dinov2_win.training.validation import history as best_teacher
 from dinov2_win.training.validation import validator
 

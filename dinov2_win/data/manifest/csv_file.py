@@ -1,14 +1,12 @@
 """Writing a manifest as a CSV file, which opens in a spreadsheet and is valid `--data`."""
 
-import contextlib
 import csv
 import functools
-import hashlib
 import io
+import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
@@ -28,13 +26,7 @@ NAMELESS_GROUPS = "the manifest"  # the origin of the groups that are called aft
 _NEEDS_A_QUOTE = re.compile(r"(?![+-]?[\d.]+(e[+-]\d+)?$)'*[=+\-@\s]")
 
 
-def _receipt(path: Path) -> Path:
-    """Return the file that exists if we wrote this very content. A manifest that was edited must not be replaced."""
-    with path.open("rb") as file:
-        return files.cache_folder() / "manifests" / hashlib.file_digest(file, "sha256").hexdigest()[:32]
-
-
-MANIFEST = outputs.Kind("a manifest without any edits", lambda path: _receipt(path).exists())
+MANIFEST = outputs.Kind("a manifest without any edits", outputs.has_receipt)
 
 
 def as_cell(text: str) -> str:
@@ -54,20 +46,21 @@ def path_as_cell(path: str) -> str:
 
 def write_manifest(manifest: Manifest, path: Path, folder: Path | None = None) -> None:
     """Write a row for each file. Those below `folder`, which is that of `path` by default, get relative paths."""
+    write_rows(path, itertools.chain([COLUMNS], _rows(manifest, folder or path.parent)))
+    outputs.keep_receipt(path)
 
-    def write(file: BinaryIO) -> None:
-        # The byte order mark of "utf-8-sig" tells Excel that this is UTF-8.
-        text = io.TextIOWrapper(file, "utf-8-sig", errors="backslashreplace", newline="")
-        writer = csv.writer(text)
-        writer.writerow(COLUMNS)
-        writer.writerows(_rows(manifest, folder or path.parent))
-        text.detach()  # The caller closes the file.
 
-    files.write_atomically(path, write)
-    with contextlib.suppress(OSError):
-        receipt = _receipt(path)
-        receipt.parent.mkdir(parents=True, exist_ok=True)
-        receipt.touch()
+def write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
+    """Write rows whose cells go by their `columns`, and may be lacking."""
+    write_rows(path, itertools.chain([columns], ([row.get(column, "") for column in columns] for row in rows)))
+
+
+def write_rows(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    """Write a CSV file that opens in a spreadsheet."""
+    content = io.StringIO(newline="")
+    csv.writer(content).writerows(rows)
+    # The byte order mark of "utf-8-sig" tells Excel that this is UTF-8.
+    files.write_atomically(path, content.getvalue().encode("utf-8-sig", errors="backslashreplace"))
 
 
 def _rows(manifest: Manifest, folder: Path) -> Iterator[tuple[str, ...]]:

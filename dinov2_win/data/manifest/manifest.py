@@ -69,6 +69,7 @@ class Manifest:
     questions: list[Question] = field(default_factory=list)
     class_titles: dict[str, str] = field(default_factory=dict)
     scored_split: Split = Split.VAL
+    is_split_by_us: bool = False  # and not by the data's owner
     task: str = ""  # one of `targets.TASKS`, if the command has asked which
     good_label: str = ""  # where the task is to find anomalies
     overlap: str = ""  # a warning, if a model has trained on images that it is to be scored on

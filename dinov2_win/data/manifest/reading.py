@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import logging
 from collections.abc import Iterator
 
 import numpy as np
@@ -34,6 +35,8 @@ from dinov2_win.errors import UserError
 from dinov2_win.system import logs
 from dinov2_win.system.progress import Ticker
 
+log = logging.getLogger(__name__)
+
 _STACK_EXTENSIONS = {"tif", "tiff", "btf", "tf8"}
 
 
@@ -52,7 +55,7 @@ def _collector_paused() -> Iterator[None]:
 @_collector_paused()
 def read_manifest(request: DataRequest) -> Manifest:
     """Account for every file of the request's sources. Stop where the command needs what could be read in two ways."""
-    has_task = request.purpose in (Purpose.SCORE, Purpose.DESCRIPTION)
+    has_task = request.purpose not in (Purpose.EVERY_IMAGE, Purpose.RUN)
     request, data = _settle_task(request) if has_task and request.settings.task == "auto" else (request, None)
     settings = request.settings
     is_run = request.purpose is Purpose.RUN
@@ -81,6 +84,21 @@ def read_manifest(request: DataRequest) -> Manifest:
     if request.purpose is Purpose.SCORE:
         warn_of_unscored(manifest)
     return manifest
+
+
+def read_for_any_task(request: DataRequest) -> Manifest:
+    """Settle the task if that can be done. Data that `fit` would ask about or refuse may serve other commands."""
+    if request.settings.task not in ("", "auto"):
+        return read_manifest(request.for_task(request.settings.task))
+    try:
+        return read_manifest(request.for_task("auto"))
+    except UserError as error:
+        try:
+            manifest = read_manifest(request.for_task(""))
+        except UserError:
+            raise error from None  # It names every way out.
+        log.info("For `fit`: %s", error)
+        return manifest
 
 
 def _settle_task(request: DataRequest) -> tuple[DataRequest, Manifest | None]:

@@ -21,6 +21,7 @@ class Purpose(enum.Enum):
     RUN = enum.auto()  # Training, with a score if there is anything to take it on.
     SCORE = enum.auto()  # Fitting a probe, and scoring it.
     DESCRIPTION = enum.auto()  # Showing what a score would use, as far as there are labels or masks for one.
+    INSPECTION = enum.auto()  # Looking at all images, with their labels and splits as they were given.
 
 
 @dataclass(frozen=True)

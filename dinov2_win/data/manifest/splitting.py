@@ -45,6 +45,8 @@ class Splitter:
         request = self._request
         self._follow_given_splits()
         must_hold_out = request.holds_out and not self._scorable_split(self._is_data)
+        if request.purpose is Purpose.INSPECTION:
+            return
         if self._choice:
             self._follow_choice(self._choice)
         if must_hold_out or (manifest.is_used & (manifest.splits != Split.TRAIN)).any():
@@ -128,6 +130,7 @@ class Splitter:
             is_held_out[rows] = hold_out(names, labels, manifest.groups[rows], fraction, is_seen[rows])
 
         if is_held_out.any():
+            manifest.is_split_by_us = True
             manifest.splits[is_own & manifest.in_group_with(is_held_out) & ~self._is_fixed] = Split.VAL
             among = ", among the images that the model has not trained on" if is_seen[rows].any() else ""
             kept_to = among if not is_seen[is_held_out].any() else ""

@@ -1,0 +1,84 @@
+"""Following, stopping and repeating any job."""
+
+import json
+from typing import Any
+
+import flask
+from werkzeug.wrappers import Response
+
+from dinov2_win.app.job_view import JobView
+from dinov2_win.app.views import common, models, review, runs
+from dinov2_win.app.views.common import job_numbered, labels_of, paged, workspace
+from dinov2_win.app.workspace import Project
+from dinov2_win.storage.evaluation_folder import FINE_TUNING, LATEST_FILE
+from dinov2_win.storage.run_folder import REPORT
+from dinov2_win.storage.run_status import known_runs
+
+blueprint = flask.Blueprint("jobs", __name__, url_prefix="/jobs")
+
+_MOST_LISTED = 100
+
+
+@blueprint.get("/")
+def every_job() -> str:
+    """List the latest jobs."""
+    return flask.render_template("jobs.html", jobs=workspace().jobs()[:_MOST_LISTED])
+
+
+@blueprint.get("/<int:number>")
+def job(number: int) -> str:
+    """Show how a job stands, and what it has made."""
+    view = job_numbered(number)
+    state = view.state
+    project = workspace().projects().get(view.project)
+    made: dict[str, Any] = {}
+    if view.output and view.output.is_dir():
+        made = (
+            _results(view, project)
+            if state.end
+            else {"charts": runs.charts_of(view.output) or runs.charts_of(view.output / FINE_TUNING)}
+        )
+    return flask.render_template("job.html", job=view, state=state, project=project, **made)
+
+
+@blueprint.post("/<int:number>/stop")
+def stop(number: int) -> Response:
+    """Do what Ctrl+C would."""
+    view = job_numbered(number)
+    view.job.stop()
+    return common.show(view)
+
+
+@blueprint.post("/<int:number>/repeat")
+def repeat(number: int) -> Response:
+    """Give the same command again, which resumes a run."""
+    view = job_numbered(number)
+    with workspace().lock:
+        busy = next((own for own in workspace().jobs() if own.output == view.output and own.state.is_busy), None)
+        return common.show(busy or workspace().submit(view.project, view.request, view.job.working_folder))
+
+
+def _results(view: JobView, project: Project | None) -> dict[str, Any]:
+    folder = view.output
+    assert folder, "The caller has checked that."
+    if not project:  # It has resumed a run from a terminal.
+        keys = (key for key, run in known_runs().items() if run.folder == folder)
+        return {"report": next((flask.url_for("runs.report", key=key) for key in keys), None)}
+
+    def address_of(name: str) -> str:
+        return flask.url_for(
+            "files.stored", name=project.name, path=(folder / name).relative_to(project.folder).as_posix()
+        )
+
+    results: dict[str, Any] = {"report": address_of(REPORT) if (folder / REPORT).exists() else None}
+    wanted = "*" if view.command == "export" else "*.csv"
+    results["downloads"] = {
+        path.name: address_of(path.name) for path in sorted(folder.glob(wanted)) if path.name[0] != "."
+    }
+    if view.command == "fit":
+        results |= {"verdict": json.loads((folder / LATEST_FILE).read_bytes())["verdict"], "downloads": {}}
+    elif view.command == "predict":
+        results["cards"] = paged(models.predictions_of(view))
+    elif view.command == "search":
+        results |= {"cards": paged(review.matches_of(view)), "labels": labels_of(project), "report": None}
+    return results
