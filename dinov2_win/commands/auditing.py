@@ -15,10 +15,10 @@ from dinov2_win.data.listing import reasons
 from dinov2_win.data.manifest.account import account_of, announce
 from dinov2_win.data.manifest.csv_file import as_cell, write_table
 from dinov2_win.data.manifest.layout import Split
-from dinov2_win.data.manifest.manifest import Manifest, numbered
+from dinov2_win.data.manifest.manifest import NO_MASK, Manifest, numbered
 from dinov2_win.data.manifest.reading import read_for_any_task
 from dinov2_win.data.manifest.request import DataRequest, Purpose
-from dinov2_win.data.manifest.targets import MULTILABEL, REGRESS
+from dinov2_win.data.manifest.targets import MULTILABEL, REGRESS, SEGMENT
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.evaluation import curation, setup
 from dinov2_win.evaluation.curation import Nearest
@@ -89,8 +89,12 @@ class _Auditor:
         self._images = collection
         self._task = manifest.task
         self._device = device
-        split_of = dict(zip(manifest.files.plain_locations(), manifest.splits.tolist(), strict=True))
-        self._splits = np.array([split_of[path] for path in collection.paths])
+        row_of = {path: row for row, path in enumerate(manifest.files.plain_locations())}
+        rows = [row_of[path] for path in collection.paths]
+        self._splits = manifest.splits[rows]
+        self._is_labeled = (
+            manifest.masks[rows] != NO_MASK if manifest.task == SEGMENT else collection.labels != UNLABELED
+        )
         paths, file_numbers = numbered(np.array(collection.paths, object))
         keys = file_numbers if len(paths) > 1 else np.arange(len(collection))
         self._bank = Bank(collection.features.values, torch.from_numpy(keys).long() + 1)
@@ -170,7 +174,7 @@ class _Auditor:
     def label_next(self, count: int) -> Ranking:
         images = self._images
         learned = np.flatnonzero(self._splits <= Split.TRAIN)
-        chosen = learned[curation.worth_labeling(self._bank.values[learned], images.labels[learned], count)]
+        chosen = learned[curation.worth_labeling(self._bank.values[learned], self._is_labeled[learned], count)]
         if not len(chosen):
             reason = "none, since every training image has a label" if count else "none were asked for"
             return Ranking.without_entries("To label next", reason, images)

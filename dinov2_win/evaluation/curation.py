@@ -11,7 +11,6 @@ import scipy
 import torch
 import torch.nn.functional as F
 
-from dinov2_win.data.datasets.dataset import UNLABELED
 from dinov2_win.evaluation.neighbors import Bank, neighbors
 
 NEIGHBORS = 20
@@ -81,13 +80,12 @@ def stray_scores(nearest: Nearest) -> np.ndarray:
     return np.where(found > 0, 1 - similarities, 0)
 
 
-def worth_labeling(features: torch.Tensor, labels: np.ndarray, count: int) -> list[int]:
+def worth_labeling(features: torch.Tensor, is_labeled: np.ndarray, count: int) -> list[int]:
     """Return unlabeled images that are typical of the clusters with the fewest labels (Hacohen et al., 2022).
 
     They are chosen in rounds, each of which counts those before as labeled. So the list is good wherever one stops.
     """
     rng = np.random.default_rng(0)
-    is_labeled = labels != UNLABELED
     unlabeled = rng.permutation(np.flatnonzero(~is_labeled))[:_MOST_CLUSTERED]
     rows = np.concatenate([unlabeled, rng.permutation(np.flatnonzero(is_labeled))[:_MOST_CLUSTERED]])
     points = F.normalize(features[rows], dim=1).numpy()

@@ -60,6 +60,11 @@ class Job:
         return Path(json.loads((self.folder / REQUEST_FILE).read_bytes())["folder"])
 
     @property
+    def stops(self) -> int:
+        """How often it has been told to stop."""
+        return len(list(self.folder.glob(stop_file("*"))))
+
+    @property
     def stray_output(self) -> str:
         """Whatever libraries and crashes have printed, besides the events."""
         return (self.folder / _OUTPUT_FILE).read_text("utf-8", errors="replace")
@@ -89,7 +94,7 @@ class Job:
 
     def stop(self) -> None:
         """Do what Ctrl+C would: a run saves and ends, and at a second call ends at once."""
-        (self.folder / stop_file(len(list(self.folder.glob(stop_file("*")))) + 1)).touch()
+        (self.folder / stop_file(self.stops + 1)).touch()
 
     def result(self) -> Finished:
         """Wait for the end. Raise the job's error, if it has one."""

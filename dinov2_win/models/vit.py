@@ -164,7 +164,7 @@ class VisionTransformer(nn.Module):
     def _rotations(self, images: Tensor) -> Tensor | None:
         if not self.arch.rope_base:
             return None
-        rows, columns = (side // self.arch.patch_size for side in images.shape[2:])
+        rows, columns = (int(side) // self.arch.patch_size for side in images.shape[2:])
         rescalings = self.rescalings(rows * columns) if self.rescalings else (1.0,)
         tables = upload(rotation_tables(self.arch, rows, columns, rescalings), images.device)
         return tables.to(images).expand(self.arch.depth, -1, -1, -1)

@@ -72,11 +72,12 @@ def in_a_job() -> bool:
 
 
 def emit(event: Event, at_most_every: float = 0) -> None:
-    """Add an event to the job's file, if there is a job, and if the one before is at least so many seconds old."""
+    """Add an event to the job's file, if there is a job, and if the last of the frequent ones is old enough."""
     global _latest_time
     if not (is_speaker and in_a_job()) or time.monotonic() - _latest_time < at_most_every:
         return
-    _latest_time = time.monotonic()
+    if at_most_every:
+        _latest_time = time.monotonic()
     path = Path(os.environ[FOLDER_VARIABLE], FILE)
     line = json.dumps({"kind": type(event).__name__} | dataclasses.asdict(event))
     with contextlib.suppress(OSError), FileLock(path.with_suffix(".lock")):  # A full disk must not end the work.

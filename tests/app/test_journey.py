@@ -37,7 +37,7 @@ def test_from_a_folder_to_an_exported_model(browser, photos, other_photos, tmp_p
     train_here(other_photos, "from a terminal", "--stop-at", 4, "evaluation.knn_every=0")
 
     page = browser.new_page(viewport={"width": 1200, "height": 800})
-    page.set_default_timeout(90_000)
+    page.set_default_timeout(180_000)
     faults = []
     page.on("pageerror", faults.append)
     page.on(

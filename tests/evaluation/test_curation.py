@@ -46,11 +46,14 @@ def test_two_strays_do_not_hide_each_other():
 
 def test_suggestions_go_to_the_kinds_without_labels_and_not_to_strays():
     features, kinds = clusters([80, 80, 80, 1])
-    labels = np.where((kinds == 0) & (np.arange(len(kinds)) % 8 == 0), 0, -1)
-    chosen = curation.worth_labeling(features, labels, 6)
+    is_labeled = (kinds == 0) & (np.arange(len(kinds)) % 8 == 0)
+    chosen = curation.worth_labeling(features, is_labeled, 6)
     assert {1, 2} <= set(kinds[chosen]) <= {0, 1, 2}
     assert np.count_nonzero(kinds[chosen] == 0) <= 1
-    assert sorted(curation.worth_labeling(features[:30], labels[:30], 100)) == np.flatnonzero(labels[:30] < 0).tolist()
+    assert (
+        sorted(curation.worth_labeling(features[:30], is_labeled[:30], 100))
+        == np.flatnonzero(~is_labeled[:30]).tolist()
+    )
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -59,7 +62,7 @@ def test_the_smallest_datasets_have_rankings(count):
     nearest = nearest_among(features)
     assert len(curation.likeliest_copies(nearest, np.arange(count), labels).rows) == count - 1
     assert np.isfinite([curation.stray_scores(nearest), curation.vote_on_labels(nearest, labels)[0]]).all()
-    assert sorted(curation.worth_labeling(features, labels * 0 - 1, 5)) == list(range(count))
+    assert sorted(curation.worth_labeling(features, labels < 0, 5)) == list(range(count))
 
 
 def test_an_audit_ranks_each_planted_fault_first_and_keeps_an_edited_table(finished_run):

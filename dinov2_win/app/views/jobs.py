@@ -43,9 +43,11 @@ def job(number: int) -> str:
 
 @blueprint.post("/<int:number>/stop")
 def stop(number: int) -> Response:
-    """Do what Ctrl+C would."""
+    """Do what Ctrl+C would. A second one loses unsaved work, so a double click must not count as that."""
     view = job_numbered(number)
-    view.job.stop()
+    with workspace().lock:
+        if not view.job.stops or "now" in flask.request.args:
+            view.job.stop()
     return common.show(view)
 
 

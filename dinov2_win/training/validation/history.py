@@ -77,7 +77,7 @@ class History:
     def verdict(self, total_steps: int, image_size: int, best_by: str) -> list[str]:
         """Say in a few sentences whether training has helped."""
         if not self.first or not self.latest:
-            return ["No score was taken during it."]
+            return ["No score has been taken."]
         if not _SCORES.keys() & self.latest.keys():
             first_rank, latest_rank = (scores["effective_rank"] for scores in (self.first, self.latest))
             return [
