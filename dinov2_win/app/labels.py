@@ -3,11 +3,13 @@
 import csv
 import functools
 import hashlib
+import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from dinov2_win.data.listing import reasons
 from dinov2_win.data.manifest.csv_file import COLUMNS, as_cell, from_cell, write_rows
 from dinov2_win.data.manifest.tables.rows import has_image_extension, read_rows
 from dinov2_win.errors import UserError
@@ -17,6 +19,7 @@ LABELS_FILE = "labels.csv"
 LEFT_OUT = "left out on the page"
 
 _LONGEST_LABEL = 200
+_BY_THE_SPLIT = (reasons.OTHER_SPLIT, reasons.SHARES_GROUP, reasons.NOT_KNOWN_AS_GOOD)
 
 
 class Row(NamedTuple):
@@ -38,19 +41,19 @@ class Row(NamedTuple):
 class Labels:
     """The `manifest` that `describe` has written, as the table in `folder` amends it."""
 
-    def __init__(self, manifest: Path, is_split_by_us: bool, folder: Path) -> None:
+    def __init__(self, manifest: Path, facts: Mapping[str, Any], folder: Path) -> None:
         self.path = folder / LABELS_FILE
-        self._described = _read_manifest(manifest, manifest.stat().st_mtime_ns)
-        self._is_split_by_us = is_split_by_us
+        self.task: str = facts["task"]  # as the data settled it before any edits
+        self._described = _read_manifest(manifest, manifest.stat().st_mtime_ns, facts["is_split_by_us"])
         self.edits = _read_edits(self.path) if self.path.exists() else {}
 
     @functools.cached_property
     def rows(self) -> dict[str, Row]:
         """Each file's row, by its path."""
-        rows = dict(self._described)
+        rows = dict(self._described.rows)
         for path in self.edits.keys() & rows.keys():
             edit = self.edits[path]
-            rows[path] = rows[path]._replace(label=edit.label, left_out=edit.left_out)
+            rows[path] = rows[path]._replace(label=edit.label, left_out=edit.left_out or rows[path].left_out)
         return rows
 
     @functools.cached_property
@@ -59,25 +62,45 @@ class Labels:
         counts = Counter(row.label for row in self.rows.values() if not row.left_out)
         return {from_cell(label): count for label, count in counts.most_common()}
 
+    @property
+    def classes(self) -> list[str]:
+        """The labels in an order that a new one does not disturb, since keys go by it."""
+        labels = dict.fromkeys([*self._described.labels, *(row.label for row in self.edits.values())])
+        return [from_cell(label) for label in labels if label]
+
     def give(self, paths: Iterable[str], label: str) -> None:
         """Label these images, which also takes them in again if they were left out here."""
         label = " ".join(label.split())
         if len(label) > _LONGEST_LABEL:
             raise UserError(f"A label may have up to {_LONGEST_LABEL} characters.")
-        rows = self._known(paths)
-        self._save(row._replace(label=as_cell(label), left_out=self._described[row.file].left_out) for row in rows)
+        self._save(
+            self.edits | {row.file: row._replace(label=as_cell(label), left_out="") for row in self._known(paths)}
+        )
 
     def leave_out(self, paths: Iterable[str]) -> None:
         """Keep these images from all later jobs."""
-        self._save(row._replace(left_out=LEFT_OUT) for row in self._known(paths))
+        self._save(self.edits | {row.file: row._replace(left_out=LEFT_OUT) for row in self._known(paths)})
 
-    def take_in(self, paths: Iterable[str]) -> None:
-        """Undo `leave_out`."""
-        self._save(row._replace(left_out=self._described[row.file].left_out) for row in self._known(paths))
+    def undo(self, paths: Collection[str]) -> None:
+        """Let these images be as the data has them."""
+        self._save({path: row for path, row in self.edits.items() if path not in paths})
 
-    def snapshot(self) -> Path:
-        """Return a table of all images that never changes, so that a job can be resumed whatever is labeled later."""
-        rows = list(map(self._as_data, self.rows.values()))
+    def follow(self, old_root: str, new_root: str) -> None:
+        """Keep the edits of images that have moved."""
+
+        def moved(cell: str) -> str:
+            return new_root + cell.removeprefix(old_root) if cell.startswith(f"{old_root}/") else cell
+
+        rows = (row._replace(file=moved(row.file), mask=moved(row.mask)) for row in self.edits.values())
+        self._save({row.file: row for row in rows})
+
+    def snapshot(self, holds_out: bool = False) -> Path:
+        """Return a table of all images that never changes, so that a job can be resumed whatever happens later.
+
+        A job makes its own split of the labels as they are now, unless this `holds_out` what `describe` did.
+        """
+        held_out = self._described.held_out if holds_out else frozenset()
+        rows = [row._replace(split="val") if row.file in held_out else row for row in self.rows.values()]
         digest = hashlib.sha256("\n".join(map("\t".join, rows)).encode(errors="replace")).hexdigest()
         path = files.writable_folder(self.path.with_name("tables")) / f"all-images-{digest[:8]}.csv"
         if not path.exists():
@@ -90,20 +113,29 @@ class Labels:
         except KeyError as error:
             raise UserError(f"{error.args[0]} is not among this dataset's images. Run the audit again.") from None
 
-    def _as_data(self, row: Row) -> Row:
-        """A split that we made covers only the labels that there were then."""
-        return Row(*row[:4], "", row.left_out) if self._is_split_by_us else row
-
-    def _save(self, changed: Iterable[Row]) -> None:
-        edits = self.edits | {row.file: self._as_data(row) for row in changed}
+    def _save(self, edits: Mapping[str, Row]) -> None:
         write_rows(self.path, [COLUMNS, *edits.values()])
 
 
+class _Described(NamedTuple):
+    rows: dict[str, Row]  # without what follows from a split, which edits may change
+    held_out: frozenset[str]  # the files that `describe` has chosen for a score
+    labels: list[str]
+
+
 @functools.lru_cache(maxsize=2)
-def _read_manifest(path: Path, _time_of_change: int) -> dict[str, Row]:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        _, *rows = csv.reader(file)
-    return {cells[0]: Row._make(cells) for cells in rows}
+def _read_manifest(path: Path, _time_of_change: int, is_split_by_us: bool) -> _Described:
+    rows = {}
+    held_out = []
+    with path.open(encoding="utf-8-sig", newline="") as table:
+        for file, label, mask, group, split, left_out in itertools.islice(csv.reader(table), 1, None):
+            is_our_choice = is_split_by_us and split != "test" and left_out != reasons.OTHER_SPLIT
+            if is_our_choice and split == "val":
+                held_out.append(file)
+            rows[file] = Row(
+                file, label, mask, group, "" if is_our_choice else split, "" if left_out in _BY_THE_SPLIT else left_out
+            )
+    return _Described(rows, frozenset(held_out), sorted({row.label for row in rows.values()}))
 
 
 def _read_edits(path: Path) -> dict[str, Row]:

@@ -24,7 +24,9 @@ _SIDE = 224
 def root_of(source: str) -> Path:
     """Return the folder or the file within which a source's images lie. Those of a table are beside it."""
     path = files.full_path(source)
-    return path.parent if extension(path.name) in TEXT_EXTENSIONS | SPREADSHEET_EXTENSIONS and path.is_file() else path
+    return (
+        path.parent if extension(path.name) in TEXT_EXTENSIONS | SPREADSHEET_EXTENSIONS and not path.is_dir() else path
+    )
 
 
 def is_within(path: Path, roots: Iterable[Path]) -> bool:

@@ -69,6 +69,9 @@ def create_app(workspace: Workspace, token: str) -> flask.Flask:
     for blueprint in BLUEPRINTS:
         app.register_blueprint(blueprint)
     app.register_error_handler(UserError, lambda error: _error_page(files.plain(error), 400))
+    app.register_error_handler(
+        OSError, lambda error: _error_page(f"Cannot use that file: {files.describe(error)}", 400)
+    )
     app.register_error_handler(HTTPException, lambda error: _error_page(guard.explain(error), error.code))
     return app
 

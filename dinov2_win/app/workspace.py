@@ -1,5 +1,6 @@
 """The folder that holds the page's work: a subfolder for each dataset, and one for the jobs of all."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -64,10 +65,12 @@ class Workspace:
     def projects(self) -> dict[str, Project]:
         """Return all, the latest first, by their names."""
         paths = sorted(self.folder.glob(f"*/{_PROJECT_FILE}"), key=lambda path: path.stat().st_mtime, reverse=True)
-        contents = {path.parent: json.loads(path.read_bytes()) for path in paths}
-        return {
-            folder.name: Project(folder, own["data"], own["options"], own["chosen"]) for folder, own in contents.items()
-        }
+        projects = {}
+        for path in paths:
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # It has been spoiled by hand.
+                own = json.loads(path.read_bytes())
+                projects[path.parent.name] = Project(path.parent, own["data"], own["options"], own["chosen"])
+        return projects
 
     def project_for(self, data: str) -> Project:
         """Return the project of a folder, a table or an archive, which is made if there is none."""

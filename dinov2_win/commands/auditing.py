@@ -135,7 +135,7 @@ class _Auditor:
         labeled = np.flatnonzero(images.labels != UNLABELED)
         if len(images.images.classes) < 2 or self._task in (MULTILABEL, REGRESS) or not len(labeled):
             return Ranking.without_entries(
-                "Suspect labels", "not checked, since that needs two classes or more", images
+                "Suspect labels", "not checked, since that takes classes, and at least two", images
             )
         nearest = self._nearest
         if len(labeled) < len(images):

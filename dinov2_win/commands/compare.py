@@ -16,6 +16,8 @@ from dinov2_win.commands.spelling import from_words, split_words
 from dinov2_win.commands.train import TrainRequest
 from dinov2_win.config.flags import Form, dataset_flag, flag, whole_number
 from dinov2_win.config.inheritance import Given
+from dinov2_win.data.manifest.csv_file import MANIFEST, write_manifest
+from dinov2_win.data.manifest.manifest import NONE
 from dinov2_win.data.manifest.reading import read_for_any_task
 from dinov2_win.data.manifest.request import DataRequest, Purpose
 from dinov2_win.data.manifest.targets import CLASSIFY
@@ -25,13 +27,14 @@ from dinov2_win.launch.launcher import launch
 from dinov2_win.launch.options import Launch
 from dinov2_win.storage import findings
 from dinov2_win.storage.run_status import RunStatus
-from dinov2_win.system import files, logs
+from dinov2_win.system import files, logs, outputs
 from dinov2_win.system.events import Finished
 
 log = logging.getLogger(__name__)
 
 _SETTING = re.compile(r"[\w.]+=.*", re.DOTALL)
 _RECIPE_NAME = re.compile(r"\w([\w .+=,-]{0,58}\w)?")
+_SPLIT_TABLE = "held_out.csv"
 _NOT_FOR_RECIPES = ("output_dir", "extend", "slurm", "eval_only", "nnodes")
 
 
@@ -104,7 +107,13 @@ class CompareRequest(ReadsData, OnDevices):
         if not data and self.recipes:
             raise UserError("--recipe needs --data, the images to train on.")
         if not data:
-            own = {(status.config.train.dataset_path, status.config.evaluation.dataset_path) for status in statuses}
+            own = {
+                (
+                    status.located(status.config.train.dataset_path),
+                    status.located(status.config.evaluation.dataset_path),
+                )
+                for status in statuses
+            }
             if len(own) > 1:
                 raise UserError(
                     "These runs had different data. Give the labeled images to score them all on, as --data."
@@ -152,12 +161,21 @@ class CompareRequest(ReadsData, OnDevices):
         shared = {
             name: value for name, value in self.values().items() if name in TrainRequest.flags() and name not in own
         }
-        if not self.val_data:
-            with logs.silenced():
-                manifest = read_for_any_task(dataclasses.replace(data, purpose=Purpose.DESCRIPTION, holds_out=True))
-            if manifest.task == CLASSIFY:
-                shared["val_data"] = self.data
-        return shared
+        scored = dataclasses.replace(data, data=data.val_data or data.data, val_data="", holds_out=not data.val_data)
+        with logs.silenced():
+            manifest = read_for_any_task(dataclasses.replace(scored, purpose=Purpose.DESCRIPTION))
+        if manifest.task == CLASSIFY:
+            return shared | {"val_data": scored.data}
+
+        # Only classes can score a run as it goes. With other labels, a table tells it which images to leave alone.
+        shared.pop("val_data", None)
+        if not manifest.is_split_by_us:
+            return shared | {"label_column": NONE}
+        table = files.writable_folder(self.output_dir) / _SPLIT_TABLE
+        with outputs.claimed(table, MANIFEST):
+            write_manifest(manifest, table)
+        on_devices = {name: value for name, value in shared.items() if name in OnDevices.flags()}
+        return on_devices | {"data": files.plain(table), "label_column": NONE}
 
 
 def _check_all(trainings: dict[Contender, TrainRequest]) -> None:

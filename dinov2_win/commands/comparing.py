@@ -64,7 +64,7 @@ def compare(
         for standing in standings:
             scorer.score_run(standing)
     if dist_ctx.is_main:
-        comparison = Comparison(standings, list(scorer.starts.values()), scorer.measure)
+        comparison = Comparison(standings, list(scorer.starts.values()), scorer.measure, scorer.overlap)
         page = comparison.page(scorer.account)
         page.warnings = warnings
         writers = {
@@ -82,6 +82,7 @@ class _Scorer:
         self.starts: dict[object, Standing] = {}
         self.account: Account = {}
         self.measure = ""  # what scores the models, if the images have labels
+        self.overlap = ""  # a warning, if a model has trained on those
         self._dist_ctx = dist_ctx
         self._given = given
         self._folder = folder
@@ -119,7 +120,8 @@ class _Scorer:
         self._task = RECIPES[task].task.open(manifest, ScoredSets(ScoredData("")), data.settings, data.channels)
         parts = {"Training data": self._task.train.images, "Validation data": self._task.val.images}
         self.account = account_of(manifest, parts, data.channels)
-        self.measure = "patch k-NN" if task == SEGMENT else self._probe.title
+        self.measure = {CLASSIFY: "k-NN", SEGMENT: "patch k-NN"}.get(task, self._probe.title.lower())
+        self.overlap = manifest.overlap
         announce(self.account)
 
     def score_run(self, standing: Standing) -> None:
@@ -127,7 +129,7 @@ class _Scorer:
         if standing.status is None:
             return
         config = standing.status.config
-        source = config.student.pretrained_weights
+        source = standing.status.located(config.student.pretrained_weights)
         name = Path(source).name if Path(source).exists() else source
         title = f"start: {name or f'random weights of seed {config.train.seed}'}"
         if standing.remark or not self.measure:

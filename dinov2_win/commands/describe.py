@@ -53,7 +53,12 @@ class DescribeRequest(ReadsData):
         }
         account = account_of(manifest, images, channels)
         announce(account)
-        facts = {"task": manifest.task, "is_split_by_us": manifest.is_split_by_us, "account": account}
+        facts = {
+            "task": manifest.task,
+            "is_split_by_us": manifest.is_split_by_us,
+            "account": account,
+            "doubt": manifest.task_doubt,
+        }
         if not path:
             return Finished(facts=facts)
         with outputs.claimed(path, MANIFEST):

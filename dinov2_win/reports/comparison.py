@@ -51,10 +51,11 @@ class Standing:
 class Comparison:
     """The `runs`, and their `starts`, all scored by one `measure` on the same images, if there is one."""
 
-    def __init__(self, runs: list[Standing], starts: list[Standing], measure: str) -> None:
+    def __init__(self, runs: list[Standing], starts: list[Standing], measure: str, overlap: str = "") -> None:
         self._runs = runs
         self._starts = starts
         self._measure = measure
+        self._overlap = overlap
         self._scores = {own: own.outcome.score for own in (*starts, *runs) if own.outcome}
         self._best = max((run for run in runs if run.outcome), key=self._scores.__getitem__, default=None)
         self._gains = {run: gain for run in runs if (gain := run.gain_over(run.start))}
@@ -87,7 +88,7 @@ class Comparison:
             lines.append(
                 "The best of several is flattered by that choice. A run's interval leaves out the luck of training."
             )
-        return lines
+        return [*lines, *filter(None, [self._overlap])]
 
     def page(self, facts: dict[str, list[str]]) -> Page:
         """Return the report."""

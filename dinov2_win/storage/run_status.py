@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -58,9 +59,25 @@ class RunStatus:
         return max(map(checkpoints.step_of, checkpoints.saved_folders(self.folder / run_folder.CHECKPOINTS)), default=0)
 
     @property
+    def name(self) -> str:
+        """What to call it."""
+        return name_of(self.folder)
+
+    @property
     def is_complete(self) -> bool:
         """Whether it has no step left."""
         return self.step >= self.config.total_steps
+
+    def located(self, text: str) -> str:
+        """Return the paths in one of its settings as they were meant where it was started, if that is known."""
+        start = next((run.started_in for run in known_runs().values() if run.folder == self.folder), Path.cwd())
+        lines = text.split("\n")
+        return "\n".join(files.plain(start / line) if line and os.path.exists(start / line) else line for line in lines)
+
+
+def name_of(folder: Path) -> str:
+    """Return what to call the run in a folder. The seeds of different recipes have folders of the same name."""
+    return f"{folder.parent.name}/{folder.name}" if re.fullmatch(r"seed\d+", folder.name) else folder.name
 
 
 def note_run(folder: Path) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import TINY, command_here, metrics, request, train_here
+from helpers import TINY, command_here, metrics, picture, request, train_here
 
 from dinov2_win.commands.spelling import to_words
 from dinov2_win.evaluation.intervals import Interval, interval_over_seeds
@@ -80,3 +80,12 @@ def test_finished_runs_are_scored_on_their_own_data_beside_the_model_they_began_
 def test_recipes_survive_being_spelled():
     asked = request("compare", "a", "--data", "d", "--recipe", "x", "--init y z=1", "--recipe", "w", "")
     assert request("compare", *to_words(asked)) == asked
+
+
+def test_a_recipe_leaves_alone_the_images_of_a_score_by_numbers():
+    for number in range(30):
+        picture(number, tint=(4 * number, 0, 0)).save(f"{number}.png")
+    Path("table.csv").write_text("file,area\n" + "\n".join(f"{number}.png,{number}.5" for number in range(30)))
+    printed = command_here("compare", "--data", "table.csv", *COMMON, "--recipe", "usual", "")
+    assert "over its 25 images" in printed and "has trained on" not in printed.replace("has not trained on", "")
+    assert scores()["usual"]["gain"]

@@ -21,6 +21,14 @@ async function refresh() {
 }
 if (live().length) setTimeout(refresh, POLL_MS);
 
+// The server refuses a larger upload by closing the connection, which a browser explains badly.
+for (const input of document.querySelectorAll("[data-most-bytes]")) {
+  input.addEventListener("change", () => {
+    const bytes = [...input.files].reduce((sum, file) => sum + file.size, 0);
+    input.setCustomValidity(bytes > input.dataset.mostBytes ? "That is over the limit. Choose fewer, or their folder." : "");
+  });
+}
+
 const boxes = [...document.querySelectorAll("input[name=image]")];
 
 document.getElementById("tick-all")?.addEventListener("click", () => {
@@ -33,11 +41,15 @@ document.addEventListener("keydown", (event) => {
   const place = boxes.indexOf(event.target);
   const columns = getComputedStyle(document.querySelector(".cards")).gridTemplateColumns.split(" ").length;
   const step = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns }[event.key];
+  if (event.key === "Enter" && place >= 0) {
+    event.preventDefault();
+    document.querySelector("[name=new_label]").focus();
+  }
   if (step && (place >= 0 || step === 1)) {
     event.preventDefault();
     boxes[place + step]?.focus();
   }
-  [...document.querySelectorAll("[data-key]")].find((button) => button.dataset.key === event.key)?.click();
+  [...document.querySelectorAll("[data-key]")].find((button) => button.dataset.key === event.key.toLowerCase())?.click();
 });
 
 // After a label is given, the page comes back at the same image.

@@ -15,7 +15,7 @@ from dinov2_win.app.labels import Labels
 from dinov2_win.app.workspace import Project, Workspace
 from dinov2_win.errors import UserError
 from dinov2_win.storage.locate import TEACHER_FILE
-from dinov2_win.storage.run_status import known_runs
+from dinov2_win.storage.run_status import known_runs, name_of
 from dinov2_win.system import files
 from dinov2_win.system.output_names import paths_inside
 
@@ -75,21 +75,30 @@ def labels_of(project: Project) -> Labels | None:
     described = latest_done(project, "describe")
     if not (described and described.output and (end := described.state.end)):
         return None
-    return Labels(described.output, end.facts["is_split_by_us"], project.folder)
+    return Labels(described.output, end.facts, project.folder)
+
+
+def required_labels(project: Project) -> Labels:
+    """Return the same, for an action that needs them."""
+    if labels := labels_of(project):
+        return labels
+    raise UserError("The data has not been read yet. The Data screen says why.")
 
 
 def data_keywords(project: Project) -> dict[str, Any]:
-    """Return what tells a command the project's images, with any labels from the page."""
-    labels = labels_of(project)
-    if not labels or not labels.edits:
-        return {"data": project.data, **project.options}
-    return {"data": files.plain(labels.snapshot())} | {key: project.options.get(key) for key in ("task", "good_class")}
+    """Return what tells a command the project's images as the page shows them."""
+    labels = required_labels(project)
+    return {
+        "data": files.plain(labels.snapshot()),
+        "task": labels.task,
+        "good_class": project.options.get("good_class"),
+    }
 
 
 def weights_choices() -> dict[str, str]:
     """Return what to show for each model that a job can start from."""
     folders = (run.folder for run in known_runs().values() if (run.folder / TEACHER_FILE).exists())
-    return _RELEASED | {files.plain(folder): f"Your run {folder.name}" for folder in folders}
+    return _RELEASED | {files.plain(folder): f"Your run {name_of(folder)}" for folder in folders}
 
 
 def paged(entries: Iterable[T]) -> Paged[T]:

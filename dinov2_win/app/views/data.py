@@ -8,9 +8,12 @@ import psutil
 from werkzeug.wrappers import Response
 
 from dinov2_win.app.labels import LEFT_OUT
+from dinov2_win.app.pictures import root_of
 from dinov2_win.app.views.common import Card, labels_of, latest_done, paged, project_named, workspace
 from dinov2_win.app.views.runs import listed_runs
 from dinov2_win.app.workspace import Project
+from dinov2_win.data.datasets.dataset import as_plain_location
+from dinov2_win.data.datasets.specs import locate
 from dinov2_win.data.listing.file_types import ARCHIVE_EXTENSIONS, extension
 from dinov2_win.data.listing.folders import is_folder
 from dinov2_win.data.manifest.tables.rows import SPREADSHEET_EXTENSIONS
@@ -53,7 +56,9 @@ def browse() -> str:
         folder = folder.parent
     try:
         with os.scandir(folder) as entries:
-            visible = [(entry.name, is_folder(entry)) for entry in entries if not entry.name.startswith(".")]
+            visible = [
+                (entry.name, is_folder(entry)) for entry in entries if entry.name[0] != "." and entry.name.isprintable()
+            ]
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot open {folder}. Check that it exists, and that you may read it.") from error
     subfolders = sorted((name for name, is_one in visible if is_one), key=str.casefold)
@@ -114,10 +119,21 @@ def settle(name: str) -> Response:
         for key, text in given.items()
         if text
     }
+    _follow_move(project, flask.request.form.get("data", "").strip().strip('"') or project.data)
     if given["image_folder"]:
         project.choose(given["image_folder"])
     project.save()
     return _describe(project)
+
+
+def _follow_move(project: Project, data: str) -> None:
+    (path,) = locate(data)
+    if files.plain(path) == project.data:
+        return
+    with workspace().lock:
+        if (labels := labels_of(project)) and labels.edits:
+            labels.follow(*(as_plain_location(root_of(own)) for own in (project.data, data)))
+    project.data = files.plain(path)
 
 
 def _describe(project: Project) -> Response:

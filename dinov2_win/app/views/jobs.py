@@ -1,5 +1,6 @@
 """Following, stopping and repeating any job."""
 
+import dataclasses
 import json
 from typing import Any
 
@@ -10,6 +11,7 @@ from dinov2_win.app.job_view import JobView
 from dinov2_win.app.views import common, models, review, runs
 from dinov2_win.app.views.common import job_numbered, labels_of, paged, workspace
 from dinov2_win.app.workspace import Project
+from dinov2_win.commands.train import TrainRequest
 from dinov2_win.storage.evaluation_folder import FINE_TUNING, LATEST_FILE
 from dinov2_win.storage.run_folder import REPORT
 from dinov2_win.storage.run_status import known_runs
@@ -55,9 +57,12 @@ def stop(number: int) -> Response:
 def repeat(number: int) -> Response:
     """Give the same command again, which resumes a run."""
     view = job_numbered(number)
+    request = view.request
+    if "accept" in flask.request.args and isinstance(request, TrainRequest):
+        request = dataclasses.replace(request, accept_changed_data=True)
     with workspace().lock:
         busy = next((own for own in workspace().jobs() if own.output == view.output and own.state.is_busy), None)
-        return common.show(busy or workspace().submit(view.project, view.request, view.job.working_folder))
+        return common.show(busy or workspace().submit(view.project, request, view.job.working_folder))
 
 
 def _results(view: JobView, project: Project | None) -> dict[str, Any]:

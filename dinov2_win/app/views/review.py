@@ -113,13 +113,13 @@ def label(name: str) -> Response:
     if not paths:
         raise UserError("No image was ticked. Go back, and tick some first.")
     with workspace().lock:
-        labels = labels_of(project_named(name)) or flask.abort(404)
+        labels = common.required_labels(project_named(name))
         if "label" in form:
             labels.give(paths, form["label"])
         elif form["choice"] == "leave out":
             labels.leave_out(paths)
-        elif form["choice"] == "take in":
-            labels.take_in(paths)
+        elif form["choice"] == "undo":
+            labels.undo(paths)
         elif form["new_label"].strip():
             labels.give(paths, form["new_label"])
         else:

@@ -8,11 +8,12 @@ import flask
 from werkzeug.wrappers import Response
 
 from dinov2_win.app.job_view import JobView
+from dinov2_win.app.labels import Labels
 from dinov2_win.app.views import common
-from dinov2_win.app.views.common import labels_of, latest_done, project_named, workspace
+from dinov2_win.app.views.common import labels_of, project_named, workspace
 from dinov2_win.app.views.files import stored_file
-from dinov2_win.app.workspace import Project
 from dinov2_win.commands.spelling import split_words
+from dinov2_win.data.manifest.manifest import NONE
 from dinov2_win.data.manifest.targets import CLASSIFY
 from dinov2_win.errors import UserError
 from dinov2_win.reports import curves
@@ -62,6 +63,7 @@ def charts_of(folder: Path) -> list[LineChart]:
 def train(name: str) -> str:
     """Offer a new run, and list the others."""
     project = project_named(name)
+    labels = labels_of(project)
     runs = listed_runs()
     begun = {run.status.folder for run in runs}
     return flask.render_template(
@@ -69,7 +71,7 @@ def train(name: str) -> str:
         project=project,
         weights=common.weights_choices(),
         kinds=_KINDS,
-        can_score=_can_score(project),
+        can_hold_out=labels is not None and (_has_classes(labels) or labels.task not in ("", CLASSIFY)),
         runs=runs,
         jobs=[own for own in workspace().jobs(project, "train") if own.output not in begun or own.state.is_busy],
         comparisons=workspace().jobs(project, "compare"),
@@ -81,7 +83,11 @@ def start(name: str) -> Response:
     """Queue a run."""
     project = project_named(name)
     form = flask.request.form
-    keywords = common.data_keywords(project)
+    labels = common.required_labels(project)
+    holds_out = "holds_out" in form
+    # Only classes can score a run as it goes. With other labels, it just leaves the images of a later score alone.
+    is_scored = holds_out and _has_classes(labels)
+    data = files.plain(labels.snapshot(holds_out=holds_out and not is_scored))
     overrides = [
         f"augment.preset={form['kind']}",
         *([f"crops.global_crops_size={form['size']}"] if form["size"] else []),
@@ -90,8 +96,9 @@ def start(name: str) -> Response:
     job = workspace().start(
         project,
         "train",
-        **{key: value for key, value in keywords.items() if key not in ("task", "good_class")},
-        val_data=keywords["data"] if "scores" in form else None,
+        data=data,
+        val_data=data if is_scored else None,
+        label_column=None if is_scored else NONE,
         init=form["weights"],
         config="lora" if "adapters" in form else "finetune",
         steps=form["steps"],
@@ -150,10 +157,6 @@ def _latest_job(folder: Path) -> JobView | None:
     return next((own for own in workspace().jobs(command="train") if own.output == folder), None)
 
 
-def _can_score(project: Project) -> bool:
-    """A run is scored by classes."""
-    described, labels = latest_done(project, "describe"), labels_of(project)
-    end = described.state.end if described else None
-    if not (end and labels) or end.facts["task"] not in (CLASSIFY, *([""] if labels.edits else [])):
-        return False
-    return sum(count >= _FEWEST_TO_SCORE_BY for label, count in labels.counts.items() if label) >= 2
+def _has_classes(labels: Labels) -> bool:
+    large_classes = sum(count >= _FEWEST_TO_SCORE_BY for label, count in labels.counts.items() if label)
+    return labels.task in ("", CLASSIFY) and large_classes >= 2

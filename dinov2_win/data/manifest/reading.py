@@ -32,7 +32,7 @@ from dinov2_win.data.manifest.targets import (
     warn_of_unscored,
 )
 from dinov2_win.errors import UserError
-from dinov2_win.system import logs
+from dinov2_win.system import files, logs
 from dinov2_win.system.progress import Ticker
 
 log = logging.getLogger(__name__)
@@ -97,6 +97,7 @@ def read_for_any_task(request: DataRequest) -> Manifest:
             manifest = read_manifest(request.for_task(""))
         except UserError:
             raise error from None  # It names every way out.
+        manifest.task_doubt = files.plain(error)
         log.info("For `fit`: %s", error)
         return manifest
 
@@ -154,13 +155,13 @@ def _read_dataset(text: str, request: DataRequest, settings: Data, masks_text: s
 
     if settings.include or settings.exclude:
         rows = np.flatnonzero(manifest.is_used)
-        files = manifest.files.take(rows)
+        used = manifest.files.take(rows)
         filters = {"data.include": settings.include, "data.exclude": settings.exclude}
         for key, patterns in filters.items():
             if request.given is not None and key not in request.given:  # It was inherited, perhaps from other data.
                 with logs.silenced():
-                    filters[key] = [pattern for pattern in patterns if matching(files, [pattern]).any()]
-        passes = passes_filters(files, *filters.values())
+                    filters[key] = [pattern for pattern in patterns if matching(used, [pattern]).any()]
+        passes = passes_filters(used, *filters.values())
         manifest.leave_out(rows[~passes], reasons.FILTERED)
     if has_online_only_files:  # Only those that the filters have kept matter.
         online_only.report(_online_only_paths(manifest), manifest.files.description)

@@ -136,10 +136,14 @@ def good_class(manifest: Manifest, settings: Data) -> str:
         raise UserError(f"--good-class is {settings.good_class}, but the labels are: {_some(distinct) or 'none'}.")
     trained = set(manifest.labels[manifest.is_used & (manifest.splits <= Split.TRAIN)]) - {""}
     named = {label for label in distinct if label.casefold() in _GOOD_NAMES}
-    for candidates in ({settings.good_class} - {""}, named, trained, distinct or {""}):
+    # Among images without a label, those that have the only one may as well be the defects.
+    others = [] if distinct and not all(manifest.labels[manifest.is_used]) else [trained, distinct or {""}]
+    for candidates in ({settings.good_class} - {""}, named, *others):
         if len(candidates) == 1:
             return next(iter(candidates))
-    raise UserError(f"Which of {_some(distinct)} are the good images? Name their label with --good-class.")
+    raise UserError(
+        f"Which of {_some(distinct)} are the good images? Label them, and name that label with --good-class."
+    )
 
 
 def strata(labels: np.ndarray, task: str) -> np.ndarray:

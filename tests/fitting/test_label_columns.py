@@ -61,6 +61,11 @@ def test_tags_keep_their_spelling(cells, tags):
     assert {tag for label in read_column(cells * 3, task="multilabel").labels for tag in tags_of(label)} == tags
 
 
+def test_the_only_label_among_unlabeled_images_is_not_taken_for_the_good_one():
+    with pytest.raises(UserError, match="--good-class"):
+        read_column(["scratch"] * 3 + [""] * 9, task="anomaly")
+
+
 @pytest.mark.parametrize(("name", "dtype"), [("a.tif", np.uint16), ("a.tif", np.float32), ("a.png", np.uint16)])
 @pytest.mark.parametrize("channels", [1, 3])
 def test_the_exported_example_reads_deep_colors_as_we_do(name, dtype, channels):
