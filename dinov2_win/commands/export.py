@@ -60,10 +60,11 @@ class ExportRequest(Configured):
         usual_sizes = {"hub": backbone.arch.image_size, "onnx": backbone.preprocessing.image_size}
         image_size = given.config.evaluation.image_size or usual_sizes.get(self.layout, backbone.trained_size)
         backbone = backbone.resized(image_size)
+        family = family_named(backbone.arch.family)
+        lines = family.hub_instructions(backbone.arch, HUB_FILE, self.block_chunks) if self.layout == "hub" else []
         writing.export(backbone, self.layout, folder, self.overwrite, self.block_chunks)
         log.info("Exported for %d-pixel images. To load it, see %s.", image_size, folder / EXAMPLE_FILE)
-        lines = family_named(backbone.arch.family).hub_instructions(backbone.arch, HUB_FILE, self.block_chunks)
-        if self.layout == "hub" and lines:
+        if lines:
             log.info("In the original's code:\n  %s", "\n  ".join(lines))
         return Finished(files.plain(folder))
 

@@ -115,7 +115,8 @@ def _open(
 
 
 def _at_its_size(backbone: BackboneWeights, given: Given) -> BackboneWeights:
-    is_larger = given.config.data.task == ANOMALY and 2 * backbone.trained_size > _ANOMALY_SIZE
+    stretches_to = backbone.trained_size * (2 if backbone.arch.rope_base else 1)  # Such positions are trained so.
+    is_larger = given.config.data.task == ANOMALY and stretches_to >= _ANOMALY_SIZE
     if given.config.evaluation.image_size or not is_larger:
         return backbone
     return backbone.with_eval_size(_ANOMALY_SIZE // backbone.arch.patch_size * backbone.arch.patch_size)

@@ -148,7 +148,7 @@ class Student:
     )
     licenses: list[str] = setting(
         [],
-        "The families under whose [licenses](dinov3.md#the-license) the result is. What a run reads adds its own.",
+        "The families under whose [licenses](dinov3.md#the-license) the result is. It follows the weights read.",
     )
 
     def sizes(self) -> tuple[int, int, int]:

@@ -45,6 +45,8 @@ class AnchoredDINOv2(DINOv2):
         start = super().start(config, cli_keys)
         weights = start.models.get(source) or read_weights(source)
         anchor, tensors = FrozenTeacher.of(weights, source, start.config.student.in_chans)
+        if source == config.student.pretrained_weights:  # The user may have corrected its normalization.
+            anchor = dataclasses.replace(anchor, mean=None, std=None)
         tensors = start.tensors | {f"{_ANCHOR}.{name}": tensor for name, tensor in tensors.items()}
         return Start(start.config, tensors, start.models | {source: weights}, dataclasses.asdict(anchor))
 

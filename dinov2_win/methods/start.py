@@ -39,6 +39,8 @@ class Start:
 def start_from_weights(config: Config, cli_keys: frozenset[str]) -> Start:
     """Read `--init`. What it shows wins over a preset, but not over the command line's `cli_keys`."""
     source = config.student.pretrained_weights
+    if "student.patch_size" in cli_keys:
+        config = _with_whole_patches(config, cli_keys)
     if not source:
         check_image_settings(config)
         return Start(config)

@@ -27,8 +27,8 @@ def rotation_tables(arch: Architecture, rows: int, columns: int, rescalings: tup
     centers = [(2 * np.arange(side) + 1) / side - 1 for side in (rows, columns)]
     coordinates = np.stack(np.meshgrid(*centers, indexing="ij"), axis=-1).reshape(-1, 2, 1)  # y, and then x
     of_patches = (2 * np.pi * coordinates / periods(arch.head_dim, arch.rope_base)).reshape(rows * columns, -1)
-    of_tokens = np.pad(of_patches, ((1 + arch.num_register_tokens, 0), (0, 0)))  # The other tokens do not turn.
-    angles = np.multiply.outer(rescalings, of_tokens).astype(np.float32)
+    of_others = np.zeros((1 + arch.num_register_tokens, of_patches.shape[1]))  # which do not turn
+    angles = (np.array(rescalings)[:, None, None] * np.concatenate([of_others, of_patches])).astype(np.float32)
     return np.stack([np.cos(angles), np.sin(angles)], axis=2)
 
 

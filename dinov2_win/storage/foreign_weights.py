@@ -18,7 +18,7 @@ from dinov2_win.storage.backbone import LICENSES, BackboneWeights, Tensors, buil
 
 _HEAD_DIM = 64  # of every released model
 _STATISTICS = ("mean", "std")
-_OF_PREPROCESSING = ("mean", "std", "value_range", "crop_size", "short_side", "squeezes")
+_OF_PREPROCESSING = ("mean", "std", "value_range", "crop_size", "short_side")
 _NAMES_IN_A_MESSAGE = 12
 
 
@@ -38,9 +38,7 @@ def describe(path: Path, tensors: Tensors, stated: Mapping[str, Any]) -> Backbon
 
     usual = Preprocessing.usual(arch.image_size, arch.patch_size, arch.in_chans)
     statistics = {key: stated[key] for key in _STATISTICS if key in stated and len(stated[key]) == arch.in_chans}
-    preprocessing = dataclasses.replace(
-        usual, **statistics, value_range=stated.get("value_range"), squeezes=stated.get("squeezes", False)
-    )
+    preprocessing = dataclasses.replace(usual, **statistics, value_range=stated.get("value_range"))
     if "crop_size" in stated:
         size, short_side = stated["crop_size"], stated.get("short_side", stated["crop_size"])
         check_limits(path, dataclasses.replace(arch, image_size=size))

@@ -106,6 +106,14 @@ def test_each_block_step_and_crop_size_has_its_own_rescaling_and_the_teacher_non
     assert method.teacher.module.backbone.rescalings is None
 
 
+def test_the_initial_weights_as_the_anchor_see_the_students_normalization(dinov3):
+    settings = (f"student.pretrained_weights={dinov3}", "gram.loss_weight=1", "data.std=[0.1,0.1,0.1]")
+    train_step = first_step(
+        *settings, "student.drop_path_rate=0", "student.rope_rescale=1", "ibot.mask_sample_probability=0"
+    )
+    assert train_step(next_micro_batches(train_step, "FashionMNIST:split=TEST"))["gram_loss"] < 1e-9
+
+
 def test_a_presets_crops_are_fitted_to_the_patches_but_not_the_users(dinov3, printed):
     config = tiny_config(
         f"student.pretrained_weights={dinov3}", "crops.global_crops_size=36", "crops.local_crops_size=28"

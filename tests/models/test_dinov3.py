@@ -69,6 +69,7 @@ def test_features_equal_those_of_timm(suffix, is_gated):
     Path("config.json").write_text(json.dumps(config))
     assert_same(tokens_of("."), model.forward_features(IMAGES))
     assert read_weights(".").preprocessing.mean == statistics["mean"]
+    assert read_weights(".").arch.qkv_bias  # which Meta's code expects of an export
 
 
 def test_rescaled_coordinates_equal_those_of_transformers_in_training():
@@ -79,6 +80,11 @@ def test_rescaled_coordinates_equal_those_of_transformers_in_training():
     ours.rescalings = lambda patches: (factor, factor)
     torch.manual_seed(3)
     assert_same(ours.encode([IMAGES])[0], model.train()(IMAGES).last_hidden_state)
+
+
+def test_a_loaded_model_can_be_exported_as_one_graph():
+    model = load_backbone(save(of_transformers(), "hf"))
+    assert_same(torch.export.export(model, (IMAGES,), strict=True).module()(IMAGES), model(IMAGES))
 
 
 def test_a_block_alone_refuses_tokens_without_their_positions():
@@ -105,8 +111,9 @@ def test_exports_give_the_same_features_in_their_libraries(settings):
         assert read_weights(f"to_{layout}").licenses == ["dinov3"]
     assert_same(AutoModel.from_pretrained("to_hf")(IMAGES).last_hidden_state, expected)
     assert_same(timm.create_model("local-dir:to_timm", pretrained=True).eval()(IMAGES), expected[:, 0])
-    prepared = AutoImageProcessor.from_pretrained("to_hf")(picture(0), return_tensors="pt").pixel_values[0]
-    torch.testing.assert_close(prepared, load_backbone("hf").preprocess(picture(0)), atol=0.05, rtol=0)
+    image = picture(0, (48, 48))
+    prepared = AutoImageProcessor.from_pretrained("to_hf")(image, return_tensors="pt").pixel_values[0]
+    torch.testing.assert_close(prepared, load_backbone("hf").preprocess(image), atol=0.05, rtol=0)
 
 
 @BOTH_KINDS

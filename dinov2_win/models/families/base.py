@@ -62,8 +62,7 @@ class Family(ABC):
     def import_file(self, file: WeightsFile) -> Converted | None:
         """Return the tensors under the names of `build`, or None if they are not of this family.
 
-        The settings are whatever is known of `Architecture`, and any `mean`, `std`, `crop_size`, `short_side` and
-        `squeezes`.
+        The settings are whatever is known of `Architecture`, and any `mean`, `std`, `crop_size` and `short_side`.
         """
 
     def export(self, backbone: BackboneWeights, layout: str) -> Converted:

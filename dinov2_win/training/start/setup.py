@@ -225,7 +225,7 @@ def resolve_new_run(dist_ctx: DistContext, request: RunRequest, holds_out: bool 
     start = models.get(source)
     if start:
         config = inheriting(config, lineage.passed_on(source, start), request.given, source)
-    licensed = {*config.student.licenses, *(name for model in models.values() for name in model.licenses)}
+    licensed = {name for model in models.values() for name in model.licenses}
     config = with_values(config, {"student.licenses": sorted(licensed)})
     config = _as_on_the_main_rank(dist_ctx, config)
     seen = dist_ctx.broadcast_object(lineage.seen_by(models, warns=bool(config.evaluation.dataset_path)))

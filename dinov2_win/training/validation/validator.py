@@ -179,8 +179,8 @@ class Validator:
         if not (start and is_wanted and start.preprocessing.image_size != self._image_size):
             return self._dist_ctx.broadcast_object(None)
         size, fraction = start.preprocessing.image_size, start.preprocessing.crop_fraction
-        start = start.with_channels(self._config.student.in_chans)
-        start = dataclasses.replace(start, preprocessing=Preprocessing.from_config(self._config), heads={})
+        view = dataclasses.replace(Preprocessing.from_config(self._config), squeezes=start.preprocessing.squeezes)
+        start = dataclasses.replace(start.with_channels(self._config.student.in_chans), preprocessing=view, heads={})
         return self._dist_ctx.broadcast_object(start.with_eval_size(size, fraction))
 
     def _build_extractor(self, backbone: BackboneWeights, workers: int) -> FeatureExtractor:

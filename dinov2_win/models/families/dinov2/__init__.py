@@ -42,16 +42,13 @@ class DINOv2Family(Family):
     def export(self, backbone: BackboneWeights, layout: str) -> Converted:
         from dinov2_win.models.families.dinov2 import hf_layout, timm_layout
 
-        arch = backbone.arch
-        if (arch.rope_base, arch.ffn_width, arch.norm_eps) != (None, None, Architecture.norm_eps):
-            raise UserError(
-                f"DINOv2 in the {layout} layout has no other positions, widths or norms. Use --format onnx."
-            )
+        _check_is_usual(backbone.arch)
         converter = {"timm": timm_layout, "hf": hf_layout}[layout]
         return Converted(converter.export_tensors(backbone), converter.export_settings(backbone))
 
     def hub_instructions(self, arch: Architecture, file: str, block_chunks: int) -> list[str]:
         """Its named models expect positions for 518 pixels, so these lines build the model from its class."""
+        _check_is_usual(arch)
         shared = ("patch_size", "in_chans", "embed_dim", "depth", "num_heads", "qkv_bias", "proj_bias", "ffn_bias")
         names = (*shared, "num_register_tokens", "interpolate_offset", "interpolate_antialias")
         arguments = {"img_size": arch.image_size} | {name: getattr(arch, name) for name in names}
@@ -62,3 +59,8 @@ class DINOv2Family(Family):
             f"model = DinoVisionTransformer({listing}, block_chunks={block_chunks})",
             f'model.load_state_dict(torch.load("{file}"))',
         ]
+
+
+def _check_is_usual(arch: Architecture) -> None:
+    if (arch.rope_base, arch.ffn_width, arch.norm_eps) != (None, None, Architecture.norm_eps):
+        raise UserError("Other libraries' DINOv2 has no such positions, widths or norms. Use --format onnx.")

@@ -15,11 +15,12 @@ if TYPE_CHECKING:
 
 ROPE_BASE = 100.0
 NORM_EPS = 1e-5
+WIDTH_OF_7B = 4096  # It alone has no bias in attention, and heads that are wider than 64.
 
 _MODELS = ("vits16", "vits16plus", "vitb16", "vitl16", "vith16plus", "vit7b16")
 _SATELLITE_MODELS = ("vitl16", "vit7b16")
-# The sources' own examples take 224 or 256 pixels. 224 suits DINOv2's patches too, so the two can be compared.
-_USUAL_SETTINGS = {"image_size": 256, "crop_size": 224, "squeezes": True, "rope_base": ROPE_BASE}
+# Each source prepares images in its own way. With our usual way all give one result, which compares with DINOv2's.
+_USUAL_SETTINGS = {"image_size": 224, "rope_base": ROPE_BASE}
 _NO_CONVNEXT = "DINOv3's ConvNeXt models cannot be used here. Take one of its ViTs, such as dinov3_vits16."
 
 
@@ -54,7 +55,8 @@ class DINOv3Family(Family):
         for layout in (meta_layout, hf_layout, timm_layout):
             if layout.matches(file):
                 converted = layout.import_file(file)
-                return converted._replace(settings=_USUAL_SETTINGS | _widths(converted.tensors) | converted.settings)
+                settings = _USUAL_SETTINGS | _widths(converted.tensors) | converted.settings
+                return converted._replace(settings=settings, assumed={**_heads(converted.tensors), **converted.assumed})
         return None
 
     def export(self, backbone: BackboneWeights, layout: str) -> Converted:
@@ -70,11 +72,15 @@ class DINOv3Family(Family):
     def hub_instructions(self, arch: Architecture, file: str, block_chunks: int) -> list[str]:
         """Meta's loader goes by a file's name, so it is left out."""
         if block_chunks:
-            return ["# DINOv3's code has no chunks. Export again without --block-chunks."]
+            raise UserError("DINOv3's code has no chunks. Leave out --block-chunks.")
         return [
             "# Build the model of this size without pretrained weights, and then:",
             f'model.load_state_dict(torch.load("{file}"))',
         ]
+
+
+def _heads(tensors: Tensors) -> dict[str, Any]:
+    return {"num_heads": 32} if len(tensors.get("norm.weight", ())) == WIDTH_OF_7B else {}
 
 
 def _widths(tensors: Tensors) -> dict[str, Any]:

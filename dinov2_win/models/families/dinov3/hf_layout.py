@@ -71,10 +71,10 @@ def import_file(file: WeightsFile) -> Converted:
         "norm_eps": config.get("layer_norm_eps"),
         "rope_base": config.get("rope_theta"),
         "key_bias": has_key_bias,
-        "squeezes": "shortest_edge" not in (processor.get("size") or {}),
-    }
+    } | {key: value for key, value in import_processor(processor).items() if key in ("mean", "std", "value_range")}
     notices = [] if processor else [f"It has no {PROCESSOR_FILE}, so the normalization of web images is assumed."]
-    return Converted(tensors, without_unknown(settings) | import_processor(processor), {"norm_eps": NORM_EPS}, notices)
+    notices += [] if config else [f"It has no {CONFIG_FILE}, so its heads and its norms are taken to be as released."]
+    return Converted(tensors, without_unknown(settings), {"norm_eps": NORM_EPS}, notices)
 
 
 def export(backbone: BackboneWeights) -> Converted:

@@ -9,7 +9,7 @@ import torch
 from dinov2_win.errors import UserError
 from dinov2_win.models.families.base import Converted, WeightsFile
 from dinov2_win.models.families.conversions import fuse_layers, rename, split_layers
-from dinov2_win.models.families.dinov3 import NORM_EPS, ROPE_BASE
+from dinov2_win.models.families.dinov3 import NORM_EPS, ROPE_BASE, WIDTH_OF_7B
 from dinov2_win.models.rotary import periods
 
 if TYPE_CHECKING:
@@ -19,7 +19,6 @@ _PERIODS = "rope_embed.periods"
 _SWIGLU_NAMES = ("mlp.w1", "mlp.w2")
 _PERIODS_TOLERANCE = 0.01  # The releases hold them rounded to bf16, which is up to 0.2% off.
 _WIDTH_OF_L = 1024
-_WIDTH_OF_7B = 4096
 _SATELLITE_STATISTICS = {"mean": [0.430, 0.411, 0.296], "std": [0.213, 0.156, 0.143]}
 _TRAINERS_EPS = 1e-6  # of its ImageNet configuration, which shows in a key bias that is not masked
 
@@ -46,7 +45,7 @@ def import_file(file: WeightsFile) -> Converted:
     assumed |= _SATELLITE_STATISTICS if is_satellite else {}
     notices = [
         f"Assuming the normalization of {'satellite' if is_satellite else 'web'} images, and a LayerNorm epsilon of "
-        f"{assumed['norm_eps']:g}, unless data.mean, data.std or student.norm_eps say otherwise."
+        f"{assumed['norm_eps']:g}. Except for a teacher, data.mean, data.std and student.norm_eps overrule that."
     ]
     if unused:
         notices.append(
@@ -66,7 +65,7 @@ def export_tensors(backbone: BackboneWeights) -> Tensors:
     if arch.qkv_bias and not arch.key_bias:
         mask = torch.tensor([1.0, 0.0, 1.0]).repeat_interleave(arch.embed_dim)
         tensors |= {f"blocks.{index}.attn.qkv.bias_mask": mask.clone() for index in range(arch.depth)}
-    if arch.embed_dim == _WIDTH_OF_7B:
+    if arch.embed_dim == WIDTH_OF_7B:
         tensors |= {f"local_cls_norm.{part}": tensors[f"norm.{part}"].clone() for part in ("weight", "bias")}
     return tensors
 

@@ -17,7 +17,7 @@ from dinov2_win.models.families.conversions import (
     split_layers,
     without_unknown,
 )
-from dinov2_win.models.families.dinov3 import NORM_EPS
+from dinov2_win.models.families.dinov3 import NORM_EPS, WIDTH_OF_7B
 
 if TYPE_CHECKING:
     from dinov2_win.storage.backbone import BackboneWeights
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 _NAMES = [("register_tokens", "reg_token"), ("ls1.gamma", "gamma_1"), ("ls2.gamma", "gamma_2")]
 _SWIGLU_NAMES = [("mlp.w3", "mlp.fc2")]
 _SWIGLU_PARTS = ("mlp.fc1_g", "mlp.fc1_x")
-_HEADS_BY_WIDTH = {4096: 32}  # Those of the other models are 64 wide.
 
 
 def matches(file: WeightsFile) -> bool:
@@ -49,13 +48,17 @@ def import_file(file: WeightsFile) -> Converted:
             tensors[f"{block}qkv.bias"] = torch.cat([queries, torch.zeros_like(queries), values])
     width = len(tensors["blocks.0.ls1.gamma"])
     tensors["mask_token"] = torch.zeros(1, width)
+    if width != WIDTH_OF_7B:  # timm's usual files leave out the biases, which are 0 in the releases.
+        for name in [name for name in tensors if name.endswith(".qkv.weight")]:
+            tensors.setdefault(name.replace(".weight", ".bias"), torch.zeros(3 * width))
 
     config = flat_timm_config(file.json_beside(CONFIG_FILE))
+    if unknown := [key for key in config if key.startswith("rope_") and key != "rope_temperature"]:
+        raise UserError(f"{CONFIG_FILE} sets {unknown[0]}, and only the rotary positions of the releases can be read.")
     settings = {key: config.get(key) for key in ("num_heads", "depth", "mean", "std", "value_range")}
     settings |= {"rope_base": config.get("rope_temperature"), "key_bias": False}
-    assumed = without_unknown({"norm_eps": NORM_EPS, "num_heads": _HEADS_BY_WIDTH.get(width)})
     notices = [] if config else [f"It has no {CONFIG_FILE}, so it is taken for a DINOv3 of web images."]
-    return Converted(tensors, without_unknown(settings), assumed, notices)
+    return Converted(tensors, without_unknown(settings), {"norm_eps": NORM_EPS}, notices)
 
 
 def export(backbone: BackboneWeights) -> Converted:
