@@ -53,10 +53,12 @@ def main() -> None:
 
     graded, features, labels, is_train = fit(label_column="severity", task="regress")
     numbers = np.array(labels, float)
-    ridge = make_pipeline(StandardScaler(), RidgeCV(np.logspace(-1, 5, 13))).fit(features[is_train], numbers[is_train])
-    r2 = r2_score(numbers[~is_train], ridge.predict(features[~is_train]))
     print(f"mAP: ours {tagged['map']:.2f}, scikit-learn's {100 * np.mean(precisions):.2f}")
-    print(f"R²: ours {graded['r2']:.3f}, scikit-learn's {r2:.3f}")
+    print(f"R²: ours {graded['r2']:.4f}")
+    for title, scalers in {"as they are": [], "each standardized": [StandardScaler()]}.items():
+        ridge = make_pipeline(*scalers, RidgeCV(np.logspace(-1, 5, 13))).fit(features[is_train], numbers[is_train])
+        r2 = r2_score(numbers[~is_train], ridge.predict(features[~is_train]))
+        print(f"R²: scikit-learn's {r2:.4f}, with the features {title}")
 
 
 if __name__ == "__main__":
