@@ -17,8 +17,8 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from dinov2_win.app.server import create_app
-from dinov2_win.app.workspace import Workspace
+from dinov2_win.web.server import create_app
+from dinov2_win.web.workspace import Workspace
 
 ADDRESS = "http://127.0.0.1:8642"
 

@@ -32,5 +32,5 @@ class AppRequest(OnDevices):
             raise UserError("The page chooses each job's preset. Give any settings as key=value.")
         self.launch_options(self.given().config)  # A mistake shows now, and not in every job.
         # The page is a client of the commands, so it lies above them, and goes by its name.
-        importlib.import_module("dinov2_win.app.server").serve(self)
+        importlib.import_module("dinov2_win.web.server").serve(self)
         return Finished()

@@ -127,7 +127,7 @@ class _Auditor:
             f"Near-duplicates: {counted(are_near.sum(), 'pair')} above a similarity of {curation.NEAR_COPY}, of which "
             f"{pairs.are_identical.sum():,} identical, and {(are_near & pairs.cross_splits).sum():,} across a split."
         )
-        advice = "A pair across a split flatters every score. Identical files are kept on one side; others are not."
+        advice = "A copy across a split flatters every score. Only identical files are kept on one side by themselves."
         return Ranking("Near-duplicates", summary, advice, images, len(pairs.rows), entry, ["other"])
 
     def suspect_labels(self) -> Ranking:
@@ -141,7 +141,7 @@ class _Auditor:
         if len(labeled) < len(images):
             nearest = Nearest.among(Bank(self._bank.values[labeled], self._bank.keys[labeled]), self._device)
         shares, winners = curation.vote_on_labels(nearest, images.labels[labeled])
-        order = np.argsort(shares, kind="stable")
+        order = np.lexsort((-nearest.similarities[:, 0], shares))  # Of those without any vote, the surest come first.
 
         def entry(place: int) -> Entry:
             row, share, winner = labeled[order[place]], shares[order[place]], images.title(winners[order[place]])

@@ -52,6 +52,6 @@ def test_another_client_follows_and_stops_a_job(photos, tmp_path):
             logged.append(event.values["total_loss"])
             if len(logged) == 2:
                 job.stop()
-    assert job.result() == events.Finished(str(tmp_path / "run"), exit_code=130)
+    assert job.result() == events.Finished(str(tmp_path / "run"), exit_code=130, is_paused=True)
     assert logged == [row["total_loss"] for row in metrics("run")]
     assert Path(f"run/checkpoints/step_{len(logged):07d}").is_dir()

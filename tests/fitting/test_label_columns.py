@@ -16,7 +16,6 @@ from dinov2_win.data.manifest.reading import read_manifest
 from dinov2_win.data.manifest.request import DataRequest, Purpose
 from dinov2_win.data.manifest.targets import as_number, tags_of
 from dinov2_win.errors import UserError
-from dinov2_win.inference import onnx_example
 
 
 def read_column(cells, heading="label", task="auto"):
@@ -69,6 +68,9 @@ def test_the_only_label_among_unlabeled_images_is_not_taken_for_the_good_one():
 @pytest.mark.parametrize(("name", "dtype"), [("a.tif", np.uint16), ("a.tif", np.float32), ("a.png", np.uint16)])
 @pytest.mark.parametrize("channels", [1, 3])
 def test_the_exported_example_reads_deep_colors_as_we_do(name, dtype, channels):
+    pytest.importorskip("onnxruntime")
+    from dinov2_win.inference import onnx_example
+
     values = 700 + 10 * np.array(picture(0), dtype)
     if name.endswith(".tif"):
         tifffile.imwrite(name, values, photometric="rgb")

@@ -3,8 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -86,7 +84,8 @@ def test_the_license_travels_from_a_teacher_to_a_whole_exported_model(photos, di
 
 
 def test_adapters_on_a_dinov3_merge_into_an_onnx_model_without_trigonometry(photos, dinov3):
-
+    onnx = pytest.importorskip("onnx")
+    onnxruntime = pytest.importorskip("onnxruntime")
     train_here(photos, "run", "--init", dinov3, "adapt.lora_rank=2", "--steps", 2, "evaluation.knn_every=0")
     command_here("export", "--weights", "run", "--format", "onnx", "--output-dir", "onnx")
     assert not {"If", "Cos", "Sin"} & {node.op_type for node in onnx.load("onnx/model.onnx").graph.node}

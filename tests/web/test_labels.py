@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 from helpers import class_folders, picture, request
 
-from dinov2_win.app.labels import Labels
 from dinov2_win.config.schema import Data
 from dinov2_win.data.datasets.dataset import as_plain_location
 from dinov2_win.data.manifest.reading import read_manifest
 from dinov2_win.data.manifest.request import DataRequest, Purpose
+from dinov2_win.web.labels import Labels
 
 
 def described(data, *arguments):

@@ -16,12 +16,12 @@ import jinja2
 import waitress.server
 from werkzeug.exceptions import HTTPException
 
-from dinov2_win.app import guard
-from dinov2_win.app.views import BLUEPRINTS, WORKSPACE
-from dinov2_win.app.workspace import Workspace
 from dinov2_win.commands.app import AppRequest
 from dinov2_win.errors import UserError
 from dinov2_win.system import files
+from dinov2_win.web import guard
+from dinov2_win.web.views import BLUEPRINTS, WORKSPACE
+from dinov2_win.web.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
@@ -57,11 +57,11 @@ def serve(request: AppRequest) -> None:
 
 def create_app(workspace: Workspace, token: str) -> flask.Flask:
     """Return the WSGI application."""
-    app = flask.Flask("dinov2_win.app")
+    app = flask.Flask(__name__)
     app.config |= {WORKSPACE: workspace, "MAX_CONTENT_LENGTH": guard.MAX_UPLOAD_BYTES}
     app.config["MAX_FORM_PARTS"] = guard.MAX_UPLOADS + 10
     # The charts and the styles are the reports' own.
-    loaders = [jinja2.PackageLoader("dinov2_win", path) for path in ("app/templates", "reports")]
+    loaders = [jinja2.PackageLoader("dinov2_win", path) for path in ("web/templates", "reports")]
     app.jinja_options = {"loader": jinja2.ChoiceLoader(loaders), "autoescape": True, "trim_blocks": True}
     app.jinja_env.filters["plain"] = files.plain
     app.jinja_env.globals["upload_limit"] = guard.UPLOAD_LIMIT
@@ -82,9 +82,11 @@ def _error_page(message: str, status: int) -> tuple[str, int]:
 
 def _listen(app: flask.Flask, port: int | None) -> Any:
     def listen_at(own: int) -> Any:
+        listener = socket.create_server(("127.0.0.1", own))
         # With this limit, a request that announces more is refused before any of it is read.
-        limits = {"threads": _THREADS, "max_request_body_size": guard.MAX_UPLOAD_BYTES}
-        return waitress.server.create_server(app, sockets=[socket.create_server(("127.0.0.1", own))], **limits)
+        return waitress.server.create_server(
+            app, sockets=[listener], threads=_THREADS, max_request_body_size=guard.MAX_UPLOAD_BYTES
+        )
 
     if port is None:
         with contextlib.suppress(OSError):

@@ -10,8 +10,8 @@ import pytest
 from helpers import class_folders, command_in_background, picture, wait_until
 from page_client import APP_OPTIONS, Client
 
-from dinov2_win.app.guard import MAX_UPLOAD_BYTES
 from dinov2_win.data.manifest.reading import open_dataset
+from dinov2_win.web.guard import MAX_UPLOAD_BYTES
 
 
 @pytest.fixture

@@ -7,14 +7,14 @@ from typing import Any
 import flask
 from werkzeug.wrappers import Response
 
-from dinov2_win.app.job_view import JobView
-from dinov2_win.app.views import common, models, review, runs
-from dinov2_win.app.views.common import job_numbered, labels_of, paged, workspace
-from dinov2_win.app.workspace import Project
 from dinov2_win.commands.train import TrainRequest
 from dinov2_win.storage.evaluation_folder import FINE_TUNING, LATEST_FILE
 from dinov2_win.storage.run_folder import REPORT
 from dinov2_win.storage.run_status import known_runs
+from dinov2_win.web.job_view import JobView
+from dinov2_win.web.views import common, models, review, runs
+from dinov2_win.web.views.common import job_numbered, labels_of, paged, workspace
+from dinov2_win.web.workspace import Project
 
 blueprint = flask.Blueprint("jobs", __name__, url_prefix="/jobs")
 

@@ -5,11 +5,11 @@ from pathlib import Path
 import flask
 from werkzeug.wrappers import Response
 
-from dinov2_win.app import pictures
-from dinov2_win.app.guard import STORED_FILE_POLICY
-from dinov2_win.app.views.common import project_named
 from dinov2_win.data.images.image_ref import UnreadableImage
 from dinov2_win.system import files
+from dinov2_win.web import pictures
+from dinov2_win.web.guard import STORED_FILE_POLICY
+from dinov2_win.web.views.common import project_named
 
 blueprint = flask.Blueprint("files", __name__, url_prefix="/datasets/<name>")
 

@@ -7,11 +7,6 @@ from typing import NamedTuple
 import flask
 from werkzeug.wrappers import Response
 
-from dinov2_win.app.job_view import JobView
-from dinov2_win.app.labels import Labels
-from dinov2_win.app.views import common
-from dinov2_win.app.views.common import labels_of, project_named, workspace
-from dinov2_win.app.views.files import stored_file
 from dinov2_win.commands.spelling import split_words
 from dinov2_win.data.manifest.manifest import NONE
 from dinov2_win.data.manifest.targets import CLASSIFY
@@ -21,6 +16,11 @@ from dinov2_win.reports.charts import LineChart
 from dinov2_win.storage import run_folder
 from dinov2_win.storage.run_status import KnownRun, RunStatus, known_runs
 from dinov2_win.system import files
+from dinov2_win.web.job_view import JobView
+from dinov2_win.web.labels import Labels
+from dinov2_win.web.views import common
+from dinov2_win.web.views.common import labels_of, project_named, workspace
+from dinov2_win.web.views.files import stored_file
 
 blueprint = flask.Blueprint("runs", __name__)
 

@@ -9,15 +9,15 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import flask
 from werkzeug.wrappers import Response
 
-from dinov2_win.app.guard import MAX_UPLOADS
-from dinov2_win.app.job_view import JobView
-from dinov2_win.app.labels import Labels
-from dinov2_win.app.workspace import Project, Workspace
 from dinov2_win.errors import UserError
 from dinov2_win.storage.locate import TEACHER_FILE
 from dinov2_win.storage.run_status import known_runs, name_of
 from dinov2_win.system import files
 from dinov2_win.system.output_names import paths_inside
+from dinov2_win.web.guard import MAX_UPLOADS
+from dinov2_win.web.job_view import JobView
+from dinov2_win.web.labels import Labels
+from dinov2_win.web.workspace import Project, Workspace
 
 T = TypeVar("T")
 

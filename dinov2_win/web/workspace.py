@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from dinov2_win import jobs
-from dinov2_win.app.job_view import JobView
 from dinov2_win.commands import request_class
 from dinov2_win.commands.base import Request
 from dinov2_win.commands.spelling import from_keywords, keywords_of
 from dinov2_win.data.datasets.specs import locate
 from dinov2_win.errors import UserError
 from dinov2_win.system import files
+from dinov2_win.web.job_view import JobView
 
 _PROJECT_FILE = "project.json"
 _JOBS = ".jobs"

@@ -7,11 +7,6 @@ import flask
 import psutil
 from werkzeug.wrappers import Response
 
-from dinov2_win.app.labels import LEFT_OUT
-from dinov2_win.app.pictures import root_of
-from dinov2_win.app.views.common import Card, labels_of, latest_done, paged, project_named, workspace
-from dinov2_win.app.views.runs import listed_runs
-from dinov2_win.app.workspace import Project
 from dinov2_win.data.datasets.dataset import as_plain_location
 from dinov2_win.data.datasets.specs import locate
 from dinov2_win.data.listing.file_types import ARCHIVE_EXTENSIONS, extension
@@ -21,6 +16,11 @@ from dinov2_win.data.manifest.targets import TASKS
 from dinov2_win.errors import UserError
 from dinov2_win.system import files
 from dinov2_win.system.windows import WINDOWS
+from dinov2_win.web.labels import LEFT_OUT
+from dinov2_win.web.pictures import root_of
+from dinov2_win.web.views.common import Card, labels_of, latest_done, paged, project_named, workspace
+from dinov2_win.web.views.runs import listed_runs
+from dinov2_win.web.workspace import Project
 
 blueprint = flask.Blueprint("data", __name__)
 

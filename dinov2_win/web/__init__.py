@@ -2,7 +2,3 @@
 
 `server.py` starts it, `guard.py` decides whom it answers, and `views/` has a module for each screen.
 """
-
-from dinov2_win.commands.spelling import command_line
-
-main = command_line("app")

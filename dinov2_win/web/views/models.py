@@ -6,14 +6,14 @@ from pathlib import Path
 import flask
 from werkzeug.wrappers import Response
 
-from dinov2_win.app.job_view import JobView
-from dinov2_win.app.pictures import root_of
-from dinov2_win.app.views import common
-from dinov2_win.app.views.common import Card, job_numbered, project_named, table_rows, workspace
 from dinov2_win.data.datasets.specs import locate
 from dinov2_win.data.manifest.csv_file import from_cell
 from dinov2_win.inference.output_kinds import PREDICTIONS_FILE
 from dinov2_win.system import files
+from dinov2_win.web.job_view import JobView
+from dinov2_win.web.pictures import root_of
+from dinov2_win.web.views import common
+from dinov2_win.web.views.common import Card, job_numbered, project_named, table_rows, workspace
 
 blueprint = flask.Blueprint("models", __name__)
 

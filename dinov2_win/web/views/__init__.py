@@ -1,7 +1,7 @@
 """The screens, in the order in which a user meets them."""
 
-from dinov2_win.app.views import data, files, jobs, models, review, runs
-from dinov2_win.app.views.common import WORKSPACE
+from dinov2_win.web.views import data, files, jobs, models, review, runs
+from dinov2_win.web.views.common import WORKSPACE
 
 __all__ = ["BLUEPRINTS", "WORKSPACE"]
 

@@ -9,15 +9,15 @@ import flask
 import numpy as np
 from werkzeug.wrappers import Response
 
-from dinov2_win.app.job_view import JobView
-from dinov2_win.app.views import common
-from dinov2_win.app.views.common import Card, labels_of, latest_done, paged, project_named, table_rows, workspace
 from dinov2_win.commands.search import SearchRequest
 from dinov2_win.commands.spelling import as_typed
 from dinov2_win.data.manifest.csv_file import from_cell
 from dinov2_win.errors import UserError
 from dinov2_win.storage import findings
 from dinov2_win.system import files
+from dinov2_win.web.job_view import JobView
+from dinov2_win.web.views import common
+from dinov2_win.web.views.common import Card, labels_of, latest_done, paged, project_named, table_rows, workspace
 
 blueprint = flask.Blueprint("review", __name__, url_prefix="/datasets/<name>")
 
