@@ -14,8 +14,9 @@ import time
 import uuid
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from dinov2_win.distributed.placement import Placement, TcpAddress
@@ -66,6 +67,8 @@ def _tcp_store(address: TcpAddress, first: bool, timeout: float) -> dist.Store:
     host, port = address
     if not first:
         _await_listener(address, timeout)
+    # Before torch 2.16, the Windows build lacks libuv. Since then, turning it off only earns a warning.
+    backend: dict[str, Any] = {"use_libuv": False} if windows.WINDOWS and torch.__version__ < "2.16" else {}
     try:
         # Left to itself, the store listens on every adapter, even for a meeting on loopback.
         private = first and host in ("127.0.0.1", "localhost")
@@ -77,7 +80,7 @@ def _tcp_store(address: TcpAddress, first: bool, timeout: float) -> dist.Store:
             timeout=timedelta(seconds=timeout),
             wait_for_workers=False,
             master_listen_fd=listener,
-            use_libuv=not windows.WINDOWS,  # the Windows build lacks it
+            **backend,
         )
     except (OSError, RuntimeError) as error:
         advice = "Is another run using that port? Choose another in --dist-url." if first else _ADVICE

@@ -133,10 +133,13 @@ def test_start_bat_opens_the_page_whose_jobs_outlive_it(photos):
         assert client.get(f"{dataset}picture", path=photos / ".." / "0.jpg").status == 403
 
         assert client.post(f"{dataset}describe").status == 303
-        family = psutil.Process(process.pid).children(recursive=True)
-        for own in (own for own in family if "app" in own.cmdline()):
-            with suppress(psutil.NoSuchProcess):
-                own.kill()
+        for own in psutil.Process(process.pid).children(recursive=True):
+            with suppress(psutil.Error):  # A virtual environment's launcher takes its Python with it.
+                if "app" in own.cmdline():
+                    own.kill()
+                    own.wait()
+        with pytest.raises(ConnectionError):
+            client.get("/")
     assert jobs.Job(next(Path("work/.jobs").glob("2 *"))).result().exit_code == 0
 
 
