@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from dinov2_win.kernels.packing import PackedLayout
-from dinov2_win.system.compilation import fusible_in_place
+from dinov2_win.models.rotary import rotate
+from dinov2_win.system.compilation import fusible, is_compiling
+
+_fused_rotate = fusible(rotate)
 
 
 class PackedRotations:
@@ -25,7 +28,9 @@ class PackedRotations:
 
 
 def rotate_(qkv: Tensor, rotation: Tensor) -> Tensor:
-    """Return what `models.rotary.rotate` would, in the memory of `qkv`."""
+    """Return what `models.rotary.rotate` would. It may overwrite `qkv`."""
+    if is_compiling():  # The plain form is one pass. In place, the compiler would fill a copy and then write it back.
+        return _fused_rotate(qkv, rotation)
     return _Rotate.apply(qkv, rotation)
 
 
@@ -45,13 +50,9 @@ class _Rotate(torch.autograd.Function):
         return grad, None
 
 
-@fusible_in_place
 def _turn(qkv: Tensor, rotation: Tensor, direction: int) -> None:
     cos, sin = rotation[:, :, None, None].unbind(1)
     u, v = qkv[:, :2].chunk(2, dim=-1)[::direction]  # With the halves swapped, it turns back.
     u_cos, u_sin = (u[..., None, :] * rotation[:, None, None]).unbind(-2)
-    for half, of_u, factor, sign in ((u, u_cos, sin, -1), (v, u_sin, cos, 1)):
-        if torch.compiler.is_compiling():  # It takes no `out` with gaps, and fuses the copy.
-            half.copy_(torch.addcmul(of_u, v, factor, value=sign))
-        else:
-            torch.addcmul(of_u, v, factor, value=sign, out=half)
+    torch.addcmul(u_cos, v, sin, value=-1, out=u)
+    torch.addcmul(u_sin, v, cos, out=v)

@@ -127,10 +127,11 @@ def test_a_trial_overwrites_nothing_and_is_repeated_after_an_overflow(graphs):
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.cuda)]
 )
-def test_a_whole_compiled_step_has_the_same_gradients(device, photos, printed):
+@pytest.mark.parametrize("family", ["dinov2", "dinov3"])
+def test_a_whole_compiled_step_has_the_same_gradients(device, family, photos, printed):
     """This takes the real code generator, for the augmentation, the blocks and the losses."""
     settings = ("train.num_workers=0", "train.precision=fp32", "student.drop_path_rate=0.3")
-    settings += ("train.centering=sinkhorn_knopp", "crops.local_crops_number=0")
+    settings += ("train.centering=sinkhorn_knopp", "crops.local_crops_number=0", f"student.family={family}")
     if not choose_compile(tiny_config("train.compile=true"), torch.device(device), torch.float32):
         pytest.skip("no compiler")
     eager, compiled = (
