@@ -38,9 +38,10 @@ def test_a_perfect_ranking_of_few_images_has_a_wide_interval():
     assert outcome(Detection, truth, truth + 0.0, 0.5).interval().low < 50
 
 
-def test_each_linear_head_is_scikit_learns():
+@pytest.mark.parametrize("width", [6, 120, 200])
+def test_each_linear_head_is_scikit_learns(width):
     generator = torch.Generator().manual_seed(0)
-    features = torch.randn(90, 6, generator=generator).double() * torch.arange(1, 7) + 3
+    features = torch.randn(90, width, generator=generator).double() * torch.linspace(1, 6, width) + 3
     noisy = features[:, :3] - 3 + torch.randn(90, 3, generator=generator)
     logistic = linear_model.LogisticRegression(C=0.1, tol=1e-10, max_iter=1000)
     cases = [

@@ -29,14 +29,11 @@ class LinearModel:
         # along their principal axes the curvature is known, and the solver needs far fewer steps.
         self._mean = features.mean(0)
         centered = features - self._mean
-        variances, axes = torch.linalg.eigh((centered.T @ centered / len(features)).double().cpu())
-        rank = min(centered.shape)
-        self._axes = axes[:, -rank:].to(features)
-        self._variances = variances[-rank:].clamp(min=0).to(features)
+        self._variances, self._axes = (own.to(features) for own in _principal_axes(centered))
         self._features = centered @ self._axes
         self._targets = targets.to(features.device)
         self._objective = objective
-        self._weights = features.new_zeros(len(objective.names), rank)
+        self._weights = features.new_zeros(len(objective.names), len(self._variances))
         self._intercept = features.new_zeros(len(objective.names))
 
     @torch.enable_grad()
@@ -72,6 +69,16 @@ class LinearModel:
         self._intercept = intercept.detach() / curvature**0.5
         weight = self._weights @ self._axes.T
         return weight, self._intercept - weight @ self._mean
+
+
+def _principal_axes(centered: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the variances [rank] of centered features [images, D] along their principal axes, and those [D, rank]."""
+    images, width = centered.shape
+    if 2 * images < width:  # With so few labels, this is much quicker than a matrix of D x D.
+        axes, lengths, _ = torch.linalg.svd(centered.T.cpu().double(), full_matrices=False)
+        return lengths.square() / images, axes
+    variances, axes = torch.linalg.eigh((centered.T @ centered / images).cpu().double())
+    return variances[-images:].clamp(min=0), axes[:, -images:]
 
 
 class Examples(NamedTuple):
