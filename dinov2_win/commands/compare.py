@@ -18,7 +18,7 @@ from dinov2_win.config.flags import Form, dataset_flag, flag, whole_number
 from dinov2_win.config.inheritance import Given
 from dinov2_win.data.manifest.csv_file import MANIFEST, write_manifest
 from dinov2_win.data.manifest.manifest import NONE
-from dinov2_win.data.manifest.reading import read_for_any_task
+from dinov2_win.data.manifest.reading import read_for_scoring
 from dinov2_win.data.manifest.request import DataRequest, Purpose
 from dinov2_win.data.manifest.targets import CLASSIFY
 from dinov2_win.distributed.placement import Connection
@@ -27,7 +27,7 @@ from dinov2_win.launch.launcher import launch
 from dinov2_win.launch.options import Launch
 from dinov2_win.storage import findings
 from dinov2_win.storage.run_status import RunStatus
-from dinov2_win.system import files, logs, outputs
+from dinov2_win.system import files, outputs
 from dinov2_win.system.events import Finished
 
 log = logging.getLogger(__name__)
@@ -162,8 +162,7 @@ class CompareRequest(ReadsData, OnDevices):
             name: value for name, value in self.values().items() if name in TrainRequest.flags() and name not in own
         }
         scored = dataclasses.replace(data, data=data.val_data or data.data, val_data="", holds_out=not data.val_data)
-        with logs.silenced():
-            manifest = read_for_any_task(dataclasses.replace(scored, purpose=Purpose.DESCRIPTION))
+        manifest = read_for_scoring(scored)
         if manifest.task == CLASSIFY:
             return shared | {"val_data": scored.data}
 

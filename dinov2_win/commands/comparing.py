@@ -11,8 +11,8 @@ from dinov2_win.commands.compare import CompareRequest, Contender
 from dinov2_win.config.inheritance import Given
 from dinov2_win.data.datasets.specs import is_same_dataset
 from dinov2_win.data.manifest.account import Account, account_of, announce
-from dinov2_win.data.manifest.reading import read_for_any_task, read_manifest
-from dinov2_win.data.manifest.request import DataRequest, Purpose
+from dinov2_win.data.manifest.reading import read_for_scoring, read_manifest
+from dinov2_win.data.manifest.request import DataRequest
 from dinov2_win.data.manifest.targets import CLASSIFY, SEGMENT
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
@@ -103,14 +103,14 @@ class _Scorer:
 
         val_data = "" if data.val_data and is_same_dataset(data.data, data.val_data) else data.val_data
         data = dataclasses.replace(data, val_data=val_data, holds_out=not val_data, channels=max(channels, default=3))
-        with logs.silenced():
-            task = read_for_any_task(dataclasses.replace(data, purpose=Purpose.DESCRIPTION)).task
-        if not task and val_data:  # The runs have trained on unlabeled images.
+        manifest = read_for_scoring(data)
+        if not manifest.task and val_data:  # The runs have trained on unlabeled images.
             data = dataclasses.replace(data, data=val_data, val_data="", holds_out=True)
-            with logs.silenced():
-                task = read_for_any_task(dataclasses.replace(data, purpose=Purpose.DESCRIPTION)).task
+            manifest = read_for_scoring(data)
+        task = manifest.task
         if not task:
-            log.warning("The images have no labels to score the runs by. Give labeled ones as --data.")
+            cause = files.plain(manifest.task_doubt or "The images have no labels. Give labeled ones as --data.")
+            log.warning("The runs cannot be scored. %s", cause)
             return
 
         data = dataclasses.replace(data.for_task(task), seen=self._dist_ctx.broadcast_object(seen))

@@ -11,6 +11,7 @@ from dinov2_win.data.manifest.account import account_of, announce
 from dinov2_win.data.manifest.csv_file import MANIFEST, write_manifest
 from dinov2_win.data.manifest.reading import read_for_any_task
 from dinov2_win.data.manifest.request import DataRequest, Purpose
+from dinov2_win.data.manifest.targets import TwoTasks
 from dinov2_win.errors import UserError
 from dinov2_win.system import files, outputs
 from dinov2_win.system.events import Finished
@@ -57,7 +58,9 @@ class DescribeRequest(ReadsData):
             "task": manifest.task,
             "is_split_by_us": manifest.is_split_by_us,
             "account": account,
-            "doubt": manifest.task_doubt,
+            "doubt": files.plain(manifest.task_doubt or ""),
+            "has_two_tasks": isinstance(manifest.task_doubt, TwoTasks),
+            "label_origins": manifest.origins.get("label", []),
         }
         if not path:
             return Finished(facts=facts)

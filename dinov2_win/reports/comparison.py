@@ -70,10 +70,12 @@ class Comparison:
             return ["No run could be scored, so only their settings and curves are compared."]
         gains = list(self._gains.values())
         lines = []
-        if gains and all(gain.points < 0 for gain in gains):
+        if gains and all(gain.interval.high < 0 for gain in gains):
             lines.append(
                 "Every run is worse than the model that it started from. Keep that model, or try a lower rate."
             )
+        elif gains and all(gain.points < 0 for gain in gains):
+            lines.append("Every run scores below the model that it started from, though that may be noise for some.")
         elif gains and not any(gain.interval.low > 0 for gain in gains):
             lines.append("No run beats the model that it started from by more than noise.")
         sentence = f"The best run is {best.name}: {best.outcome.word} {best.outcome.score:.2f}%, by {self._measure}."

@@ -18,6 +18,7 @@ from dinov2_win.data.datasets.specs import locate
 from dinov2_win.errors import UserError
 from dinov2_win.system import files
 from dinov2_win.web.job_view import JobView
+from dinov2_win.web.pictures import root_of
 
 _PROJECT_FILE = "project.json"
 _JOBS = ".jobs"
@@ -37,6 +38,12 @@ class Project:
     def name(self) -> str:
         """What it is called in addresses."""
         return self.folder.name
+
+    @property
+    def image_folder(self) -> Path:
+        """The folder in which its images lie, or else their archive."""
+        root = root_of(self.options.get("image_folder") or self.data)
+        return root.parent if root.is_file() else root
 
     def save(self) -> None:
         """Write its file."""

@@ -29,7 +29,12 @@ def standing(name, right, start=None):
 
 @pytest.mark.parametrize(
     ("rights", "words"),
-    [((120, 140), "Every run is worse"), ((120, 151), "No run beats"), ((120, 180), "The best run is second")],
+    [
+        ((120, 140), "Every run is worse"),
+        ((120, 149), "Every run scores below"),
+        ((120, 151), "No run beats"),
+        ((120, 180), "The best run is second"),
+    ],
 )
 def test_the_verdict_begins_with_whether_any_run_has_helped(rights, words):
     start = standing("start", 150)
@@ -89,3 +94,11 @@ def test_a_recipe_leaves_alone_the_images_of_a_score_by_numbers():
     printed = command_here("compare", "--data", "table.csv", *COMMON, "--recipe", "usual", "")
     assert "over its 25 images" in printed and "has trained on" not in printed.replace("has not trained on", "")
     assert scores()["usual"]["gain"]
+
+
+def test_labels_that_may_be_classes_or_grades_are_asked_about_before_any_training():
+    for number in range(12):
+        picture(number).save(f"{number}.png")
+    Path("table.csv").write_text("file,severity\n" + "\n".join(f"{number}.png,{number % 4}" for number in range(12)))
+    assert "--task regress" in command_here("compare", "--data", "table.csv", *COMMON, "--recipe", "a", "", status=2)
+    assert not Path("runs/compare/a").exists()

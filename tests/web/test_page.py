@@ -1,6 +1,7 @@
 """What the page refuses, and what it does with labels, over real connections to a real server."""
 
 import csv
+import json
 import shutil
 import socket
 import zipfile
@@ -101,6 +102,26 @@ def test_an_ambiguous_table_is_settled_on_the_page(client, photos):
     assert "--label-column" in client.get(address).text.partition("It has failed")[2].partition("</div>")[0]
     client.post(f"{address}describe", label_column="color")
     wait_until(lambda: "x (5)" in client.get(address).text)
+
+
+def test_a_fit_that_asks_for_its_task_is_tried_again_with_the_answer(client, photos, finished_run):
+    shutil.copytree(photos / "red", "data")
+    address = chosen(client, "data")
+    client.post(f"{address}labels", all_labeled="", label="2")
+    for grade in (3, 4):
+        client.post(
+            f"{address}labels", image=[Path(f"data/{own}.jpg").resolve() for own in (grade, grade + 2)], label=grade
+        )
+    first = client.post(f"{address}fit", weights=finished_run, title="").location
+    wait_until(lambda: "Pass --task classify or --task regress" in client.get(first).text)
+
+    client.post(f"{address}describe", task="regress", settings="evaluation.image_size=8")
+    wait_until(lambda: "3 (2)" in client.get(address).text)
+    second = client.post(f"{first}/repeat").location
+    wait_until(lambda: 'data-live="running"' not in client.get(second).text)
+    results = json.loads(next(Path("work").glob("*/models/*/results.json")).read_bytes())
+    assert results["task"] == "regress"
+    assert "at 8 pixels" in results["verdict"][0]
 
 
 def test_the_images_of_an_archive_have_thumbnails(client, photos):

@@ -71,7 +71,7 @@ class Manifest:
     scored_split: Split = Split.VAL
     is_split_by_us: bool = False  # and not by the data's owner
     task: str = ""  # one of `targets.TASKS`, if the command has asked which
-    task_doubt: str = ""  # why there is none, if the labels would not settle it
+    task_doubt: UserError | None = None  # why there is none, if the labels would not settle it
     good_label: str = ""  # where the task is to find anomalies
     overlap: str = ""  # a warning, if a model has trained on images that it is to be scored on
 

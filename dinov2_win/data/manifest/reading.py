@@ -26,13 +26,15 @@ from dinov2_win.data.manifest.targets import (
     ANOMALY,
     MULTILABEL,
     SEGMENT,
+    TwoTasks,
     check_labels,
     good_class,
     settle_task,
+    take_training_images_for_good,
     warn_of_unscored,
 )
 from dinov2_win.errors import UserError
-from dinov2_win.system import files, logs
+from dinov2_win.system import logs
 from dinov2_win.system.progress import Ticker
 
 log = logging.getLogger(__name__)
@@ -77,6 +79,7 @@ def read_manifest(request: DataRequest) -> Manifest:
     if has_task and settings.task:
         manifest.task = settings.task
         manifest.good_label = good_class(manifest, settings) if manifest.task == ANOMALY else ""
+        take_training_images_for_good(manifest)
         check_labels(manifest)
     _count_frames(manifest, request)
     if request.purpose is not Purpose.EVERY_IMAGE:
@@ -97,9 +100,18 @@ def read_for_any_task(request: DataRequest) -> Manifest:
             manifest = read_manifest(request.for_task(""))
         except UserError:
             raise error from None  # It names every way out.
-        manifest.task_doubt = files.plain(error)
+        manifest.task_doubt = error.with_traceback(None)  # which would hold the first reading in memory
         log.info("For `fit`: %s", error)
         return manifest
+
+
+def read_for_scoring(request: DataRequest) -> Manifest:
+    """Do the same for a command that gives scores if the labels allow any. It may not guess between two tasks."""
+    with logs.silenced():
+        manifest = read_for_any_task(dataclasses.replace(request, purpose=Purpose.DESCRIPTION))
+    if isinstance(manifest.task_doubt, TwoTasks):
+        raise manifest.task_doubt
+    return manifest
 
 
 def _settle_task(request: DataRequest) -> tuple[DataRequest, Manifest | None]:

@@ -25,12 +25,17 @@ NO_TAGS = "(none)"  # An empty label would mean that nobody has looked at the im
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?|\d*[.,]\d+)(e[+-]?\d+)?( ?%)?", re.IGNORECASE)
 _IN_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_WITH_A_UNIT = re.compile(r"[+-]?\d+([.,]\d+)? ?(?P<unit>[^\d\s.,]{1,4})")
 _TWO_IDS = re.compile(r"(\d+),(\d+)")
 _GOOD_NAMES = {"good", "ok", "normal", "healthy", "pass", "nominal", "intact"}
 _CLASS_ORIGINS = re.compile(r"the folders|the one-hot|the column (label|class|category|digit)", re.IGNORECASE)
 _MOST_CLASSES_THAT_NEED_NO_REPEATS = 20
 _NUMBER_STRATA = 5
 _NAMED = 5
+
+
+class TwoTasks(UserError):
+    """The labels would serve either of two tasks, and only the user knows which is meant."""
 
 
 def is_number(text: str) -> bool:
@@ -89,6 +94,12 @@ def settle_task(manifest: Manifest) -> str:
         if not are_from_classes or min(map(as_number, numbers)) > 1:  # Classes are counted from 0 or 1.
             finding = f"has the labels {_some(distinct)}, which may be classes or grades"
             raise _two_readings(manifest, finding, CLASSIFY, REGRESS)
+    units = {match["unit"] if (match := _WITH_A_UNIT.fullmatch(label)) else "" for label in distinct}
+    if len(units) == 1 and all(units) and len(distinct) > 2 and not are_from_classes:
+        raise TwoTasks(
+            f"{manifest.files.description} has the labels {_some(distinct)}. If they are classes, pass --task "
+            f"{CLASSIFY}. If they are measurements, write them without the unit."
+        )
     return CLASSIFY
 
 
@@ -144,6 +155,14 @@ def good_class(manifest: Manifest, settings: Data) -> str:
     raise UserError(
         f"Which of {_some(distinct)} are the good images? Label them, and name that label with --good-class."
     )
+
+
+def take_training_images_for_good(manifest: Manifest) -> None:
+    """Where only the images to be scored on have labels, all others are the good ones to learn from."""
+    is_training = manifest.is_used & (manifest.roles == Role.DATA) & (manifest.splits <= Split.TRAIN)
+    if manifest.good_label and is_training.any() and not any(manifest.labels[is_training]):
+        manifest.labels[is_training] = manifest.good_label
+        manifest.note("label", f"taking the training images, which have none, for {manifest.good_label}")
 
 
 def strata(labels: np.ndarray, task: str) -> np.ndarray:
@@ -209,5 +228,5 @@ def _some(labels: Iterable[str]) -> str:
     return ", ".join(ordered[:_NAMED]) + (", ..." if len(ordered) > _NAMED else "")
 
 
-def _two_readings(manifest: Manifest, finding: str, first: str, second: str) -> UserError:
-    return UserError(f"{manifest.files.description} {finding}. Pass --task {first} or --task {second}.")
+def _two_readings(manifest: Manifest, finding: str, first: str, second: str) -> TwoTasks:
+    return TwoTasks(f"{manifest.files.description} {finding}. Pass --task {first} or --task {second}.")

@@ -75,7 +75,8 @@ def labels_of(project: Project) -> Labels | None:
     described = latest_done(project, "describe")
     if not (described and described.output and (end := described.state.end)):
         return None
-    return Labels(described.output, end.facts, project.folder)
+    task = project.options.get("task") or end.facts["task"]
+    return Labels(described.output, end.facts | {"task": task}, project.folder)
 
 
 def required_labels(project: Project) -> Labels:
@@ -85,14 +86,19 @@ def required_labels(project: Project) -> Labels:
     raise UserError("The data has not been read yet. The Data screen says why.")
 
 
-def data_keywords(project: Project) -> dict[str, Any]:
-    """Return what tells a command the project's images as the page shows them."""
+def start_on_data(project: Project, command: str, **keywords: Any) -> JobView:
+    """Start or queue a command on the project's images, as the page shows them."""
     labels = required_labels(project)
-    return {
-        "data": files.plain(labels.snapshot()),
+    if labels.question and command in ("fit", "compare"):  # In a table of ours, they would pass for classes.
+        raise UserError(f"{labels.question} That is set on the Data screen, under How to read it.")
+    keywords |= {
+        "data": files.plain(labels.snapshot(project.image_folder)),
+        "image_folder": files.plain(project.image_folder),
         "task": labels.task,
         "good_class": project.options.get("good_class"),
+        "overrides": project.options.get("overrides", []),
     }
+    return workspace().start(project, command, **keywords)
 
 
 def weights_choices() -> dict[str, str]:

@@ -1,22 +1,24 @@
 """Choosing data, and seeing how it is understood."""
 
 import os
+import shlex
 from pathlib import Path
 
 import flask
 import psutil
 from werkzeug.wrappers import Response
 
-from dinov2_win.data.datasets.dataset import as_plain_location
+from dinov2_win.commands.spelling import split_words
 from dinov2_win.data.datasets.specs import locate
 from dinov2_win.data.listing.file_types import ARCHIVE_EXTENSIONS, extension
 from dinov2_win.data.listing.folders import is_folder
 from dinov2_win.data.manifest.tables.rows import SPREADSHEET_EXTENSIONS
-from dinov2_win.data.manifest.targets import TASKS
+from dinov2_win.data.manifest.targets import SEGMENT, TASKS
 from dinov2_win.errors import UserError
 from dinov2_win.system import files
 from dinov2_win.system.windows import WINDOWS
-from dinov2_win.web.labels import LEFT_OUT
+from dinov2_win.web.labels import Row
+from dinov2_win.web.moves import follow_move
 from dinov2_win.web.pictures import root_of
 from dinov2_win.web.views.common import Card, labels_of, latest_done, paged, project_named, workspace
 from dinov2_win.web.views.runs import listed_runs
@@ -91,10 +93,10 @@ def account(name: str) -> str:
     wanted = flask.request.args.get("label")
     shows_left_out = "left_out" in flask.request.args
     rows = labels.rows.values() if labels else ()
-    if shows_left_out:
-        cards = (Card(row.file) for row in rows if row.left_out == LEFT_OUT)
+    if labels and shows_left_out:
+        cards = (Card(path, labels.edits[path].left_out) for path in labels.edited if labels.edits[path].left_out)
     else:
-        cards = (Card(row.file, row.split) for row in rows if not row.left_out and wanted in (None, row.title))
+        cards = (Card(row.file, _caption_of(row)) for row in rows if not row.left_out and wanted in (None, row.title))
     return flask.render_template(
         "data.html",
         project=project,
@@ -106,6 +108,7 @@ def account(name: str) -> str:
         shows_left_out=shows_left_out,
         options=_OPTIONS,
         tasks=TASKS,
+        settings=shlex.join(project.options.get("overrides", [])),
     )
 
 
@@ -119,24 +122,30 @@ def settle(name: str) -> Response:
         for key, text in given.items()
         if text
     }
-    _follow_move(project, flask.request.form.get("data", "").strip().strip('"') or project.data)
+    if settings := split_words(flask.request.form.get("settings", "")):
+        project.options["overrides"] = settings
+    (data,) = locate(flask.request.form.get("data", "").strip().strip('"') or project.data)
+    if files.plain(data) != project.data:
+        with workspace().lock:
+            follow_move(project.folder, root_of(project.data), root_of(files.plain(data)))
+        project.data = files.plain(data)
     if given["image_folder"]:
         project.choose(given["image_folder"])
     project.save()
     return _describe(project)
 
 
-def _follow_move(project: Project, data: str) -> None:
-    (path,) = locate(data)
-    if files.plain(path) == project.data:
-        return
-    with workspace().lock:
-        if (labels := labels_of(project)) and labels.edits:
-            labels.follow(*(as_plain_location(root_of(own)) for own in (project.data, data)))
-    project.data = files.plain(path)
+def _caption_of(row: Row) -> str:
+    mask = f"mask: {row.mask.rpartition('/')[2]}" if row.mask else ""
+    return "; ".join(filter(None, [row.split, mask]))
 
 
 def _describe(project: Project) -> Response:
+    options = project.options
+    labels = labels_of(project)
+    # These two are about the labels that jobs get, and this reading sees none that are given on the page.
+    if labels and (labels.edits or not labels.classes) and options.get("task") != SEGMENT:
+        options = {key: value for key, value in options.items() if key not in ("task", "good_class")}
     output = project.new_folder("manifests", "reading") / "manifest.csv"
-    workspace().start(project, "describe", data=project.data, output=files.plain(output), **project.options)
+    workspace().start(project, "describe", data=project.data, output=files.plain(output), **options)
     return flask.redirect(flask.url_for("data.account", name=project.name), 303)

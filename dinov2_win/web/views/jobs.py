@@ -7,18 +7,21 @@ from typing import Any
 import flask
 from werkzeug.wrappers import Response
 
+from dinov2_win.commands.datasets import ReadsData
 from dinov2_win.commands.train import TrainRequest
 from dinov2_win.storage.evaluation_folder import FINE_TUNING, LATEST_FILE
 from dinov2_win.storage.run_folder import REPORT
 from dinov2_win.storage.run_status import known_runs
+from dinov2_win.system import files
 from dinov2_win.web.job_view import JobView
 from dinov2_win.web.views import common, models, review, runs
-from dinov2_win.web.views.common import job_numbered, labels_of, paged, workspace
+from dinov2_win.web.views.common import job_numbered, labels_of, paged, project_named, workspace
 from dinov2_win.web.workspace import Project
 
 blueprint = flask.Blueprint("jobs", __name__, url_prefix="/jobs")
 
 _MOST_LISTED = 100
+_ON_THE_DATA = ("audit", "search", "compare", "fit")
 
 
 @blueprint.get("/")
@@ -55,14 +58,21 @@ def stop(number: int) -> Response:
 
 @blueprint.post("/<int:number>/repeat")
 def repeat(number: int) -> Response:
-    """Give the same command again, which resumes a run."""
+    """Give the same command again, which resumes a run. One that has failed gets the data as it is now."""
     view = job_numbered(number)
     request = view.request
     if "accept" in flask.request.args and isinstance(request, TrainRequest):
         request = dataclasses.replace(request, accept_changed_data=True)
+    if isinstance(request, ReadsData) and request.image_folder and not files.full_path(request.image_folder).exists():
+        request = dataclasses.replace(request, image_folder=files.plain(project_named(view.project).image_folder))
     with workspace().lock:
         busy = next((own for own in workspace().jobs() if own.output == view.output and own.state.is_busy), None)
-        return common.show(busy or workspace().submit(view.project, request, view.job.working_folder))
+        if busy:
+            return common.show(busy)
+        has_begun_a_run = view.output and (view.output / FINE_TUNING).exists()
+        if view.state.word == "failed" and view.command in _ON_THE_DATA and not has_begun_a_run:
+            return common.show(common.start_on_data(project_named(view.project), view.command, **request.values()))
+        return common.show(workspace().submit(view.project, request, view.job.working_folder))
 
 
 def _results(view: JobView, project: Project | None) -> dict[str, Any]:

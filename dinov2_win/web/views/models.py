@@ -37,7 +37,7 @@ def start(name: str) -> Response:
     form = flask.request.form
     folder = files.plain(project.new_folder("models", form["title"] or "model"))
     choices = {"weights": form["weights"], "train_backbone": "train_backbone" in form, "output_dir": folder}
-    return common.show(workspace().start(project, "fit", **choices, **common.data_keywords(project)))
+    return common.show(common.start_on_data(project, "fit", **choices))
 
 
 @blueprint.post("/jobs/<int:number>/predict")

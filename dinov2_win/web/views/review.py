@@ -66,7 +66,7 @@ def start_audit(name: str) -> Response:
     project = project_named(name)
     folder = files.plain(project.new_folder("audits", "audit"))
     weights = flask.request.form["weights"]
-    workspace().start(project, "audit", weights=weights, output_dir=folder, **common.data_keywords(project))
+    common.start_on_data(project, "audit", weights=weights, output_dir=folder)
     return flask.redirect(flask.url_for(".audit", name=name), 303)
 
 
@@ -98,28 +98,29 @@ def search(name: str) -> Response:
     """Look for images like some uploaded ones, by the latest audit's model, whose features are cached."""
     project = project_named(name)
     done = latest_done(project, "audit")
-    keywords = common.data_keywords(project) | {"weights": done.request.values().get("weights") if done else None}
-    query, folder = common.save_uploads(project), project.new_folder("searches", "search")
-    return common.show(
-        workspace().start(project, "search", query=files.plain(query), output_dir=files.plain(folder), **keywords)
-    )
+    weights = done.request.values().get("weights") if done else None
+    query = files.plain(common.save_uploads(project))
+    folder = files.plain(project.new_folder("searches", "search"))
+    return common.show(common.start_on_data(project, "search", weights=weights, query=query, output_dir=folder))
 
 
 @blueprint.post("/labels")
 def label(name: str) -> Response:
     """Apply a label, or another choice, to the ticked images, and go back to where they were."""
     form = flask.request.form
-    paths = form.getlist("image")
-    if not paths:
-        raise UserError("No image was ticked. Go back, and tick some first.")
     with workspace().lock:
         labels = common.required_labels(project_named(name))
+        paths = form.getlist("image")
+        if "all_labeled" in form:
+            paths = [row.file for row in labels.rows.values() if row.title == form["all_labeled"] and not row.left_out]
+        if not paths:
+            raise UserError("No image was ticked. Go back, and tick some first.")
         if "label" in form:
             labels.give(paths, form["label"])
         elif form["choice"] == "leave out":
             labels.leave_out(paths)
         elif form["choice"] == "undo":
-            labels.undo(paths)
+            labels.undo(set(paths))
         elif form["new_label"].strip():
             labels.give(paths, form["new_label"])
         else:

@@ -87,16 +87,17 @@ def start(name: str) -> Response:
     holds_out = "holds_out" in form
     # Only classes can score a run as it goes. With other labels, it just leaves the images of a later score alone.
     is_scored = holds_out and _has_classes(labels)
-    data = files.plain(labels.snapshot(holds_out=holds_out and not is_scored))
+    data = files.plain(labels.snapshot(project.image_folder, holds_out=holds_out and not is_scored))
     overrides = [
         f"augment.preset={form['kind']}",
         *([f"crops.global_crops_size={form['size']}"] if form["size"] else []),
     ]
-    overrides += split_words(form["settings"])
+    overrides += [*project.options.get("overrides", []), *split_words(form["settings"])]
     job = workspace().start(
         project,
         "train",
         data=data,
+        image_folder=files.plain(project.image_folder),
         val_data=data if is_scored else None,
         label_column=None if is_scored else NONE,
         init=form["weights"],
@@ -116,9 +117,7 @@ def compare(name: str) -> Response:
     if not runs:
         raise UserError("No run was ticked. Go back, and tick some first.")
     folder = files.plain(project.new_folder("comparisons", "comparison"))
-    return common.show(
-        workspace().start(project, "compare", runs=runs, output_dir=folder, **common.data_keywords(project))
-    )
+    return common.show(common.start_on_data(project, "compare", runs=runs, output_dir=folder))
 
 
 @blueprint.get("/runs/<key>")
