@@ -226,7 +226,7 @@ class Assessment:
         settings = {key: value for key, value in flatten(self.config).items() if key in SETTINGS_TO_REPEAT}
         if model.val.masks:  # Blank tiles have been scored, so they are predicted too.
             settings["data.min_tile_contrast"] = 0
-        head = task.finished_head(model.fitted.head, model.val)
+        head = task.finished_head(model.fitted.head, model.outcome)
         stored = StoredModel(model.extractor.backbone, head, settings=settings, **task.for_predicting())
         stored.save(paths.predictor)
         if not any(map(is_bundled, filter(None, [self.data.data, self.data.val_data]))):

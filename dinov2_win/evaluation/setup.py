@@ -15,6 +15,7 @@ from dinov2_win.config.schema import Data
 from dinov2_win.config.validation import check_channel_settings, check_normalization_scale
 from dinov2_win.data.channel_statistics import measure_value_range
 from dinov2_win.data.datasets.dataset import Dataset
+from dinov2_win.data.transforms.preprocessing import Preprocessing
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import RunError, UserError
 from dinov2_win.evaluation.features import Resources
@@ -30,8 +31,15 @@ T = TypeVar("T")
 
 
 def load_for_eval(weights: str, given: Given) -> BackboneWeights:
-    """Read `weights`, `with_image_settings`."""
-    return with_image_settings(read_weights(weights, given.arch_overrides), given.config)
+    """Read `weights`, `with_image_settings`. A model for three bands is spread over any others that are asked for."""
+    backbone = read_weights(weights, given.arch_overrides)
+    channels = given.config.student.in_chans
+    if "student.in_chans" in given.keys and channels not in (1, 3) and backbone.arch.in_chans == 3:
+        log.info("Spreading the first layer of %s over %d bands, as `train` would.", weights, channels)
+        usual = Preprocessing.usual(backbone.arch.image_size, backbone.arch.patch_size, channels)
+        view = dataclasses.replace(backbone.preprocessing, mean=usual.mean, std=usual.std, value_range=None)
+        backbone = dataclasses.replace(backbone.with_channels(channels), preprocessing=view)
+    return with_image_settings(backbone, given.config)
 
 
 def with_inherited(given: Given, weights: str, backbone: BackboneWeights, keys: Collection[str]) -> Config:
@@ -103,7 +111,7 @@ def load_baseline(name: str, given: Given, probe: Probe) -> BackboneWeights:
 def with_range_of(images: Dataset, backbone: BackboneWeights, settings: Data) -> BackboneWeights:
     """Give a backbone that has never seen deep images one range for all of them, which its predictor then keeps."""
     preprocessing = backbone.preprocessing
-    if preprocessing.value_range or preprocessing.stretch_each_image:
+    if preprocessing.knows_deep_images:
         return backbone
     value_range = measure_value_range(images, backbone.arch.in_chans, settings)
     return dataclasses.replace(backbone, preprocessing=dataclasses.replace(preprocessing, value_range=value_range))

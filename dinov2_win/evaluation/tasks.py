@@ -97,7 +97,7 @@ class Task(ABC, Generic[PartT]):
         ]
         return [*curve, (len(self.train.indices), findings.outcome)]
 
-    def finished_head(self, head: Any, scored: Scored) -> Any:
+    def finished_head(self, head: Any, outcome: Outcome) -> Any:
         """Return the head to be stored, which may know how well it has done."""
         return head
 

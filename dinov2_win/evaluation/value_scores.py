@@ -153,32 +153,37 @@ class Regression(_Values):
 
 @dataclass(frozen=True)
 class Detection(_Ranked):
-    """An anomaly score for each image. The score is the area under the ROC curve, which needs both kinds of image."""
+    """An anomaly score for each image. The score is the area under the ROC curve, which needs both kinds of image.
+
+    A label is for a whole file, and most tiles or frames of a faulty one are good. So only its oddest counts.
+    """
 
     key: ClassVar[str] = "auroc"
     word: ClassVar[str] = "AUROC"
 
     threshold: float
+    is_oddest: np.ndarray  # of the images in its file
 
     def errors(self) -> np.ndarray:
         excess = self.predicted[:, 0] - self.threshold
-        return np.where(self.truth[:, 0], -excess, excess).clip(min=0)
+        return np.where(self.truth[:, 0], -excess, excess).clip(min=0) * self.is_oddest
 
     def side_score(self) -> str:
         words = {"false_alarms": "of the good images", "detected": "of the anomalies"}
         rates = " and ".join(f"{rate:.1f}% {words[name]}" for name, rate in self._rates().items())
-        return f"with an alarm above {self.threshold:.3f}, for {rates}"
+        by_file = "" if self.is_oddest.all() else f"by the oddest part of each of {self.is_oddest.sum():,} files, "
+        return f"{by_file}with an alarm above {self.threshold:.3f}, for {rates}"
 
     def as_results(self) -> dict[str, Any]:
         return super().as_results() | {"threshold": self.threshold, **self._rates()}
 
     def _rates(self) -> dict[str, float]:
         is_anomaly = self.truth[:, 0].astype(bool)
-        kinds = {"detected": is_anomaly, "false_alarms": ~is_anomaly}
+        kinds = {"detected": is_anomaly & self.is_oddest, "false_alarms": ~is_anomaly & self.is_oddest}
         is_alarm = self.predicted[:, 0] > self.threshold
         return {name: float(100 * is_alarm[own].mean()) for name, own in kinds.items() if own.any()}
 
     def _weighted(self, weights: np.ndarray) -> np.ndarray:
-        true, false = self._counts_by_rank(0, weights)
+        true, false = self._counts_by_rank(0, weights * self.is_oddest)
         with np.errstate(invalid="ignore"):  # A tie counts as half a right pair.
             return 100 * (false * (true.cumsum(1) - true / 2)).sum(1) / (true.sum(1) * false.sum(1))

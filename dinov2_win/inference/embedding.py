@@ -10,8 +10,6 @@ from typing import IO, Any, BinaryIO
 import numpy as np
 
 from dinov2_win.config.inheritance import TILES, Given
-from dinov2_win.config.schema import Data
-from dinov2_win.data.channel_statistics import deep_samples
 from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
@@ -19,9 +17,8 @@ from dinov2_win.evaluation.features import FeatureExtractor
 from dinov2_win.evaluation.frozen_model import FeatureKind
 from dinov2_win.evaluation.setup import load_for_eval, resources_for, with_inherited, within_free_memory
 from dinov2_win.inference import image_tables
-from dinov2_win.inference.inputs import Inputs
+from dinov2_win.inference.inputs import Inputs, warn_of_stretching
 from dinov2_win.inference.output_kinds import FEATURES, LEFT_OUT
-from dinov2_win.storage.backbone import BackboneWeights
 from dinov2_win.system import files, outputs, waiting
 
 log = logging.getLogger(__name__)
@@ -38,7 +35,7 @@ def write_embeddings(
         backbone = load_for_eval(weights, given)
         config = with_inherited(given, weights, backbone, TILES)
         inputs = Inputs(data, config.data, backbone.arch.in_chans, output=path)
-        _warn_of_stretching(backbone, inputs.images, config.data)
+        warn_of_stretching(backbone, inputs.images, config.data)
         extractor = FeatureExtractor(dist_ctx, backbone, resources_for(dist_ctx, config, batch_size), config.data)
         write = _write_with_patches if with_patches else _write_class_tokens
         write(extractor, inputs, path)
@@ -59,18 +56,6 @@ def _write_class_tokens(extractor: FeatureExtractor, inputs: Inputs, path: Path)
             path, lambda file: np.savez(file, **_arrays(extractor, inputs, features.indices, values))
         )
     log.info("Wrote %d x %d features to %s.", len(values), values.shape[1], path)
-
-
-def _warn_of_stretching(backbone: BackboneWeights, dataset: Dataset, settings: Data) -> None:
-    """A range that was measured here would make an image's features depend on the others that came with it."""
-    preprocessing = backbone.preprocessing
-    if preprocessing.value_range or preprocessing.stretch_each_image:
-        return
-    if deep_samples(dataset, backbone.arch.in_chans, settings):
-        log.warning(
-            "These weights have no range for deep images, so each is stretched by itself, and its level is lost. To "
-            "keep that, set data.value_range, such as to [0,65535]."
-        )
 
 
 def _write_left_out(table: Path, dataset: Dataset, left_out: list[tuple[str, str]]) -> None:

@@ -1,17 +1,23 @@
 """The images of a command that takes them all, such as `embed`, and the account of those that it leaves out."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from dinov2_win.config.schema import Data
+from dinov2_win.data.channel_statistics import deep_samples
+from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.listing import reasons
 from dinov2_win.data.loading.corrupt_images import Skipped
 from dinov2_win.data.manifest.account import account_of, announce
 from dinov2_win.data.manifest.reading import read_manifest
 from dinov2_win.data.manifest.request import DataRequest
+from dinov2_win.storage.backbone import BackboneWeights
+
+log = logging.getLogger(__name__)
 
 
 class Inputs:
@@ -39,3 +45,12 @@ class Inputs:
             names = map(manifest.files.name, self._rows.tolist())
             found += [(name, reasons.BLANK) for name in names if name not in with_tiles]
         return sorted(entry for entry in found if entry[1] not in reasons.GO_WITHOUT_SAYING)
+
+
+def warn_of_stretching(backbone: BackboneWeights, dataset: Dataset, settings: Data) -> None:
+    """A range that was measured here would make an image's result depend on the others that came with it."""
+    if not backbone.preprocessing.knows_deep_images and deep_samples(dataset, backbone.arch.in_chans, settings):
+        log.warning(
+            "These weights have no range for deep images, so each is stretched by itself, and its level is lost. To "
+            "keep that, set data.value_range, such as to [0,65535]."
+        )

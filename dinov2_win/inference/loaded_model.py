@@ -7,6 +7,7 @@ from typing import cast
 
 import numpy as np
 import torch
+from PIL import Image
 
 from dinov2_win.config import Config, with_values
 from dinov2_win.data.datasets.dataset import Dataset
@@ -22,6 +23,7 @@ from dinov2_win.evaluation.features import FeatureExtractor, Features, Resources
 from dinov2_win.evaluation.fitting.anomalies import AnomalyDetector, heat_map
 from dinov2_win.evaluation.segmentation.segmenters import Segmenter, likeliest
 from dinov2_win.evaluation.stored_model import StoredModel
+from dinov2_win.inference.inputs import warn_of_stretching
 from dinov2_win.inference.records import Prediction
 from dinov2_win.inference.scenes import Scene
 from dinov2_win.storage.evaluation_folder import locate_predictor
@@ -62,9 +64,9 @@ class Model:
 
         An image that cannot be used raises `UserError`.
         """
-        is_one = isinstance(images, str) or (isinstance(images, np.ndarray) and images.ndim < 4)
+        is_one = isinstance(images, str) or (isinstance(images, np.ndarray | torch.Tensor) and images.ndim < 4)
         listed = images if isinstance(images, Iterable) and not is_one else [images]
-        refs = [as_ref(image, name=str(position)) for position, image in enumerate(listed)]
+        refs = [self._as_it_was_fitted(as_ref(image, str(position))) for position, image in enumerate(listed)]
         if not refs:
             return []
         settings = self._extractor.limits
@@ -72,9 +74,22 @@ class Model:
         frames = np.array([self._frames_of(ref) for ref in refs])
         pieces = dataclasses.replace(settings, tile_size=0) if self._stored.legend else settings  # Masks stay whole.
         dataset = cut_into_pieces(_GivenImages(refs), frames, pieces, channels, keeps_every_file=True)
+        warn_of_stretching(self._stored.backbone, dataset, settings)
         if self._stored.legend:
             return [self._segment(dataset, index) for index in range(len(dataset))]
         return self._label(dataset)
+
+    def _as_it_was_fitted(self, ref: ImageRef) -> ImageRef:
+        """Programs hold 8-bit images in many types. For a model that knows no others, these keep their level."""
+        pixels = ref.pixels
+        preprocessing = self._extractor.preprocessing
+        if pixels is None:
+            return ref
+        if not preprocessing.knows_deep_images and pixels.min() >= 0 and pixels.max() <= 255:
+            are_shares = pixels.dtype.kind == "f" and pixels.max() <= 1
+            pixels = (pixels * 255 if are_shares else pixels).round().astype(np.uint8)
+        has_opacity = pixels.dtype == np.uint8 and pixels.shape[2:] == (4,) and len(preprocessing.mean) != 4
+        return as_ref(Image.fromarray(pixels) if has_opacity else pixels, ref.name)
 
     def _frames_of(self, ref: ImageRef) -> int:
         if ref.path and not os.path.isfile(ref.path):

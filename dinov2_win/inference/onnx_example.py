@@ -8,6 +8,7 @@ the model takes and gives.
 """
 
 import csv
+import glob
 import io
 import itertools
 import json
@@ -64,7 +65,7 @@ class Model:
         if task == "multilabel":
             return "|".join(name for name, probability in zip(classes, outputs) if probability > 0.5) or "(none)"
         if task == "regress":
-            return f"{outputs[0]:.7g}"
+            return f"{outputs[0]:.7g}" if abs(outputs[0]) < 1000 else f"{outputs[0]:.4f}"
         if task == "anomaly":
             return classes[int(outputs[0] > self.settings["threshold"])]
         return classes[outputs.argmax()]
@@ -182,10 +183,22 @@ def free_path(folder: Path, stem: str) -> Path:
     return next(path for path in paths if not path.exists())
 
 
+def files_named(words: list[str]) -> list[str]:
+    """Expand patterns such as `*.png`, which Windows leaves to the program."""
+    names = []
+    for word in words:
+        found = [word] if Path(word).is_file() else sorted(glob.glob(word))
+        if not found or not all(Path(name).is_file() for name in found):
+            sys.exit(f"{word} is not a file, or a pattern of files.")
+        names += found
+    return names
+
+
 def main() -> None:
     """Print a row for each image that the command line names, or for each of its tiles."""
     if len(sys.argv) < 2:
         sys.exit(__doc__)
+    names = files_named(sys.argv[1:])
     Image.MAX_IMAGE_PIXELS = None
     model = Model()
     is_segmenter = model.settings["task"] == "segment"
@@ -196,7 +209,7 @@ def main() -> None:
     table.writerow(
         ["file", "mask"] if is_segmenter else ["file", "label", "x", "y"] if has_tiles else ["file", "label"]
     )
-    for name in sys.argv[1:]:
+    for name in names:
         if is_segmenter:
             path = free_path(Path("masks"), Path(name).stem)
             model.write_mask(model.read(Path(name)), path)

@@ -27,7 +27,7 @@ from dinov2_win.evaluation.setup import resources_for, with_image_settings, with
 from dinov2_win.evaluation.stored_model import StoredModel
 from dinov2_win.inference import image_tables
 from dinov2_win.inference.heat_maps import painted
-from dinov2_win.inference.inputs import Inputs
+from dinov2_win.inference.inputs import Inputs, warn_of_stretching
 from dinov2_win.inference.mask_files import mask_paths, save_mask, write_tiff
 from dinov2_win.inference.output_kinds import PREDICTIONS, PREDICTIONS_FILE
 from dinov2_win.inference.scenes import Scene
@@ -50,6 +50,7 @@ def write_predictions(
     config = inheriting(given.config, model.settings, given.keys, "the model")
     backbone = with_image_settings(model.backbone, config)
     inputs = Inputs(data, config.data, backbone.arch.in_chans, output=table.parent, cuts_tiles=not model.legend)
+    warn_of_stretching(backbone, inputs.images, config.data)
     extractor = FeatureExtractor(dist_ctx, backbone, resources_for(dist_ctx, config, batch_size), config.data)
 
     folder = files.writable_folder(table.parent)

@@ -56,7 +56,7 @@ def seen_by(models: Mapping[str, BackboneWeights], warns: bool = True) -> np.nda
 
 
 def origin_of(name: str, backbone: BackboneWeights) -> str | None:
-    """Return the released model that the weights `name` were adapted from, if that is known."""
+    """Return the released model that the weights `name` were adapted from, or its file, if that is known."""
     origin = backbone.notes.get(ORIGIN)
     for _ in range(_LONGEST_LINEAGE):
         run = None if origin else _find_run(name, backbone)
@@ -68,8 +68,10 @@ def origin_of(name: str, backbone: BackboneWeights) -> str | None:
         try:
             backbone = read_weights(name)
         except UserError:
+            log.info("%s, from which the run started, cannot be read, so it is no baseline.", name)
             break
-        origin = backbone.notes.get(ORIGIN)
+        is_ours = RUN_ID in backbone.notes or _find_run(name, backbone)
+        origin = backbone.notes.get(ORIGIN) if is_ours else name
     return origin
 
 

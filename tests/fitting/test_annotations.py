@@ -14,6 +14,7 @@ from dinov2_win.data.manifest.manifest import EMPTY_MASK, NO_MASK
 from dinov2_win.data.manifest.reading import read_manifest
 from dinov2_win.data.manifest.request import DataRequest, Purpose
 from dinov2_win.data.transforms.masked_views import read_labels
+from dinov2_win.errors import UserError
 from dinov2_win.evaluation.scored_data import ScoredData, ScoredSets
 from dinov2_win.evaluation.tasks import SegmentationTask
 from dinov2_win.training.start.run_data import RunData
@@ -119,3 +120,48 @@ def test_a_corrected_polygon_changes_the_fingerprint_by_which_fine_tuning_resume
     path = Path("data/instances.json")
     path.write_text(path.read_text().replace(" 24", " 25"))
     assert fingerprint().labels != before.labels
+
+
+def yolo_images(splits=("",)):
+    for split in splits:
+        Path("data/images", split).mkdir(parents=True)
+        for number in NUMBERS:
+            picture(number + 10 * len(split), (WIDTH, HEIGHT)).save(Path("data/images", split, f"{number}.png"))
+    write_yolo()
+
+
+def read_for_fit():
+    return read_manifest(DataRequest("data", Data(task="auto"), Purpose.SCORE, holds_out=True))
+
+
+@pytest.mark.parametrize("line", ["0 0.5 0.5", "rust 0.1 0.1 0.5 0.1 0.5 0.5", "0 4 8 30 8 30 24"])
+def test_a_faulty_line_is_named_and_does_not_make_background(line):
+    yolo_images()
+    path = Path("data/labels/2.txt")
+    path.write_text(f"{path.read_text()}\n{line}")
+    with pytest.raises(UserError, match=r"2\.txt: .*line 2"):
+        read_for_fit()
+
+
+def test_poses_are_no_polygons():
+    yolo_images()
+    Path("data/data.yaml").write_text("names: [person]\nkpt_shape: [2, 2]")
+    with pytest.raises(UserError, match="no labels"):
+        read_for_fit()
+
+
+def test_an_image_with_only_a_box_is_not_background_and_one_without_anything_is(printed):
+    yolo_images()
+    Path("data/labels/0.txt").write_text("0 0.5 0.5 0.2 0.2")
+    Path("data/labels/1.txt").unlink()
+    assert read_for_fit().masks[:2].tolist() == [NO_MASK, EMPTY_MASK]
+    assert "1.png, for all background" in printed()
+
+
+def test_a_split_without_any_shape_is_not_scored_on():
+    yolo_images(("train", "val"))
+    Path("data/labels").rename("data/train")
+    Path("data/labels").mkdir()
+    Path("data/train").rename("data/labels/train")
+    manifest = read_for_fit()
+    assert {manifest.files.name(row).split("/")[1] for row in np.flatnonzero(manifest.is_scored)} == {"train"}

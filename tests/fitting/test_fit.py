@@ -10,11 +10,15 @@ import numpy as np
 import pytest
 import tifffile
 import torch
+from dinov3_models import save_small
 from forking import forked_ranks
-from helpers import class_folders, command_here, command_on_ranks, metrics, picture, request, run
+from helpers import class_folders, command_here, command_on_ranks, metrics, picture, request, run, train_here
 from PIL import Image
+from sklearn.metrics import roc_auc_score
 
 import dinov2_win
+from dinov2_win.storage.lineage import origin_of
+from dinov2_win.storage.reading import read_weights
 from dinov2_win.storage.tensor_files import read_tensor_file
 
 WITHOUT_TORCH = (
@@ -185,3 +189,49 @@ def test_a_geotiff_gives_one_mask_in_its_place(finished_run):
     with tifffile.TiffFile("predicted/scene.tif") as predicted:
         assert [predicted.pages[0].tags[code].value for code, *_ in place] == [own[3] for own in place]
         assert (predicted.asarray() == mask).mean() > 0.97
+
+
+def test_a_tiled_file_is_an_anomaly_by_its_oddest_tile_and_training_images_need_no_label(finished_run):
+    write_defects()
+    for path in Path("data/train/good").iterdir():
+        path.rename(Path("data/train", path.name))
+    fit(finished_run, "--task", "anomaly", "data.tile_size=20")
+    rows = list(csv.DictReader(io.StringIO(Path("model/predictions.csv").read_text("utf-8-sig"))))
+    highest = {row["file"]: 0 for row in rows}
+    for row in rows:
+        highest[row["file"]] = max(highest[row["file"]], float(row["anomaly_score"]))
+    assert len(rows) > len(highest) == 12
+    expected = 100 * roc_auc_score(["spot" in name for name in highest], list(highest.values()))
+    assert results()["auroc"] == pytest.approx(expected) and results()["detected"] == 100
+
+
+def test_arrays_keep_their_level_in_any_type_and_large_numbers_their_digits(finished_run):
+    write_table([(1_700_000_000.5 + number, (3 * number, 0, 0)) for number in range(50)], "time")
+    fit(finished_run)
+    row = next(csv.DictReader(io.StringIO(Path("model/predictions.csv").read_text("utf-8-sig"))))
+    assert float(row["typical_error"]) == pytest.approx(results()["mae"], abs=1e-4)
+
+    model = dinov2_win.load_model("model")
+    pixels = np.array(Image.open("data/40.png"))
+    opaque = np.dstack([pixels, np.full_like(pixels[..., 0], 255)])
+    forms = ["data/40.png", pixels / 255, pixels.astype("f4"), pixels.astype(int), torch.tensor(pixels), opaque]
+    values = [own.value - 1_700_000_000 for form in forms for own in model.predict(form)]
+    assert values == [values[0]] * len(forms) and values[0] > 25
+
+
+def test_a_model_for_three_bands_is_spread_over_more(finished_run):
+    for number in range(20):
+        bands = np.dstack([np.array(picture(number)), np.full((40, 48, 2), 4000 * (number % 2))]).astype(np.uint16)
+        Path("data", "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        tifffile.imwrite(
+            f"data/{'ab'[number % 2]}/{number}.tif", bands, photometric="minisblack", planarconfig="contig"
+        )
+    fit(finished_run, "student.in_chans=5")
+    assert [own.label for own in dinov2_win.load_model("model").predict(["data/a/0.tif", "data/b/1.tif"])] == ["a", "b"]
+
+
+def test_the_file_of_another_maker_that_a_run_started_from_is_the_baseline(photos):
+    start = save_small("dinov3")
+    train_here(photos, "adapted", "--init", start, "--steps", 1)
+    assert Path(origin_of("adapted", read_weights("adapted"))).samefile(start)
+    assert origin_of(str(start), read_weights(str(start))) is None

@@ -24,7 +24,7 @@ def test_each_score_is_scikit_learns_also_with_ties(seed):
     tagging = outcome(Tagging, truth, predicted)
     assert tagging.score == pytest.approx(100 * metrics.average_precision_score(truth, predicted))
     assert tagging.f1 == pytest.approx(100 * metrics.f1_score(truth, predicted > 0.5, average="macro"))
-    detection = outcome(Detection, truth[:, 1:2], predicted[:, 1:2], 0.5)
+    detection = outcome(Detection, truth[:, 1:2], predicted[:, 1:2], 0.5, np.ones(len(truth), bool))
     assert detection.score == pytest.approx(100 * metrics.roc_auc_score(truth[:, 1], predicted[:, 1]))
     regression = outcome(Regression, predicted[:, :1] + truth[:, :1], predicted[:, :1])
     assert regression.score == pytest.approx(100 * metrics.r2_score(regression.truth, regression.predicted))
@@ -35,7 +35,7 @@ def test_each_score_is_scikit_learns_also_with_ties(seed):
 
 def test_a_perfect_ranking_of_few_images_has_a_wide_interval():
     truth = np.array([[0], [0], [0], [1], [1]])
-    assert outcome(Detection, truth, truth + 0.0, 0.5).interval().low < 50
+    assert outcome(Detection, truth, truth + 0.0, 0.5, np.ones(len(truth), bool)).interval().low < 50
 
 
 @pytest.mark.parametrize("width", [6, 120, 200])

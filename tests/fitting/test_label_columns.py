@@ -47,6 +47,16 @@ def test_numbers_with_two_readings_are_asked_about(cells, words):
         read_column(cells * 3)
 
 
+def test_numbers_with_a_unit_are_not_taken_for_classes():
+    with pytest.raises(UserError, match="without the unit"):
+        read_column(["5 g", "7.5 g", "12g"] * 4, "weight")
+
+
+def test_a_slip_in_a_column_of_any_name_is_found():
+    with pytest.raises(UserError, match="#DIV/0!"):
+        read_column([f"{number}.25" for number in range(20)] + ["#DIV/0!"], "area")
+
+
 @pytest.mark.parametrize(
     ("cells", "tags"),
     [

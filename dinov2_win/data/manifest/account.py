@@ -79,7 +79,7 @@ def _describe_files(manifest: Manifest) -> list[str]:
         and manifest.is_scored.any()
         and manifest.is_in(Split.TEST, Role.DATA, Role.VAL).any()
     ):
-        lines.append("The test split is neither learned from nor scored, unless `evaluate` is given --test.")
+        lines.append("The test split is neither learned from nor scored, unless `evaluate` or `fit` is given --test.")
     return lines + _describe_left_out(manifest)
 
 

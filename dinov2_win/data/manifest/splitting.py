@@ -147,6 +147,11 @@ class Splitter:
         description = manifest.files.description
         if self._has_classes and len(classes) < 2:
             return too_few_classes(description, len(classes))
+        if len(rows) == 1:
+            return UserError(
+                f"{description} has one labeled file, whose tiles all stay on one side of a split. Give another as "
+                "--val-data, or cut it into several."
+            )
         if len(np.unique(manifest.groups[rows])) == len(rows):
             return UserError(f"{description} is too small to split: it needs two images in a class.")
         origins = " and ".join(manifest.origins["group"])

@@ -94,6 +94,11 @@ class Preprocessing:
         """Return the length of an image's short side before the central crop."""
         return round(self.image_size / self.crop_fraction)
 
+    @property
+    def knows_deep_images(self) -> bool:
+        """Whether it is settled how an image with over 8 bits is to be stretched."""
+        return bool(self.value_range or self.stretch_each_image)
+
     def decoding(self, max_pixels: int = Decoding.max_pixels) -> Decoding:
         """Return how to decode images for this model."""
         return Decoding(channels=len(self.mean), value_range=self.value_range, max_pixels=max_pixels)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dinov2_win.config.schema import Data
 from dinov2_win.data.datasets.dataset import Dataset
-from dinov2_win.data.manifest.manifest import Manifest
+from dinov2_win.data.manifest.manifest import Manifest, numbered
 from dinov2_win.data.manifest.targets import ANOMALY
 from dinov2_win.errors import UserError
 from dinov2_win.evaluation.answers import Answers
@@ -34,7 +34,7 @@ _MOST_CANDIDATES = 1 << 18  # patches, which are a random share of each image's
 _LARGEST_BANK = 1 << 15
 _LANES = 256
 _THRESHOLD_QUANTILE = 0.95
-_THRESHOLD_IMAGES = 200
+_THRESHOLD_FILES = 200
 _BLUR_PIXELS = 4
 _KEPT_BYTES = 1 << 30  # of a part's tokens, so that they need not be computed again
 
@@ -105,7 +105,8 @@ class AnomalyTask(Task[LabeledDataset]):
         labels = part.label_texts(indices)
         truth = np.array([[label != self.good_label] for label in labels], float)
         scores = answers.columns[SCORE_COLUMN][:, None]
-        outcome = Detection(NAMES, indices, part.images.groups[indices], truth, scores, head.threshold)
+        is_oddest = _is_oddest(scores[:, 0], _files_of(part.images, indices))
+        outcome = Detection(NAMES, indices, part.images.groups[indices], truth, scores, head.threshold, is_oddest)
         return Scored(outcome, answers, [label or NAMES[0] for label in labels], patch_scores=patch_scores)
 
     def for_predicting(self) -> dict[str, Any]:
@@ -154,13 +155,27 @@ def thinned(patches: Bank, device: torch.device) -> Bank:
 
 
 def threshold_for(bank: Bank, extractor: FeatureExtractor, good: LabeledDataset) -> float:
-    """Return what few good images score above, when each is held against the patches of the other groups."""
-    indices = np.sort(np.random.default_rng(0).permutation(good.indices)[:_THRESHOLD_IMAGES])
-    scores = []
-    for chunk in tokens_of(extractor, good.images, indices):
+    """Return what few good files score above, when each is held against the patches of the other groups."""
+    file_numbers = _files_of(good.images, good.indices)
+    sampled = np.random.default_rng(0).permutation(file_numbers.max() + 1)[:_THRESHOLD_FILES]
+    indices, scores = [], []
+    for chunk in tokens_of(extractor, good.images, good.indices[np.isin(file_numbers, sampled)]):
         keys = torch.from_numpy(good.images.groups[chunk.indices]).long() + 1
         scores += _of_images(_distances(bank, chunk.values, keys, extractor.dist_ctx.device)).tolist()
-    return float(np.quantile(scores, _THRESHOLD_QUANTILE, method="higher"))
+        indices += chunk.indices.tolist()
+    of_files = np.compress(_is_oddest(np.array(scores), _files_of(good.images, np.array(indices))), scores)
+    return float(np.quantile(of_files, _THRESHOLD_QUANTILE, method="higher"))
+
+
+def _files_of(images: Dataset, indices: np.ndarray) -> np.ndarray:
+    """Return a number for each image, which the tiles and the frames of one file share."""
+    return numbered(np.array([images.file_name(index) for index in indices.tolist()], object))[1]
+
+
+def _is_oddest(scores: np.ndarray, file_numbers: np.ndarray) -> np.ndarray:
+    oddest_first = np.argsort(-scores, kind="stable")
+    _, first_mentions = np.unique(file_numbers[oddest_first], return_index=True)
+    return np.isin(np.arange(len(scores)), oddest_first[first_mentions])
 
 
 def _distances(bank: Bank, tokens: Tensor, keys: Tensor | None, device: torch.device) -> Tensor:

@@ -58,9 +58,8 @@ class NumberPredictor:
 
     def answers(self, features: Features, names: Sequence[str], device: torch.device) -> Answers:
         numbers = self.outputs(features.values)[:, 0].tolist()
-        return Answers(
-            [f"{number:.7g}" for number in numbers], {"typical_error": np.full(len(numbers), self.typical_error)}
-        )
+        labels = [f"{number:.7g}" if abs(number) < 1000 else f"{number:.4f}" for number in numbers]
+        return Answers(labels, {"typical_error": np.full(len(numbers), self.typical_error)})
 
 
 class Objective(ABC):

@@ -15,6 +15,7 @@ from dinov2_win.evaluation.features import FeatureExtractor
 from dinov2_win.evaluation.fitting.objectives import Number, NumberPredictor, Objective, TagPredictor, Tags
 from dinov2_win.evaluation.labeled import LabeledDataset
 from dinov2_win.evaluation.scored_data import ScoredSets
+from dinov2_win.evaluation.scores import Outcome
 from dinov2_win.evaluation.tasks import Scored, Task, open_parts
 from dinov2_win.evaluation.value_scores import Regression, Tagging
 
@@ -55,16 +56,16 @@ class ValueTask(Task[LabeledDataset]):
         names = self.objective.names
         predicted = head.outputs(own.values).double().numpy()
         outcome = (Tagging if is_tagging else Regression)(names, indices, part.images.groups[indices], truth, predicted)
-        answers = head.answers(own.features, names, torch.device("cpu"))
+        answers = self.finished_head(head, outcome).answers(own.features, names, torch.device("cpu"))
         return Scored(outcome, answers, part.label_texts(indices))
 
     def for_predicting(self) -> dict[str, Any]:
         return {"classes": self.objective.names, "task": self.objective.task}
 
-    def finished_head(self, head: Any, scored: Scored) -> Any:
+    def finished_head(self, head: Any, outcome: Outcome) -> Any:
         if not isinstance(head, NumberPredictor):
             return head
-        return replace(head, typical_error=cast(Regression, scored.outcome).mae)
+        return replace(head, typical_error=cast(Regression, outcome).mae)
 
 
 def _numbers(part: LabeledDataset, indices: np.ndarray) -> np.ndarray:

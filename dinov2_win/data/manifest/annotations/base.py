@@ -12,6 +12,7 @@ class Annotated(NamedTuple):
     file: str  # the image's path, or its name without an extension
     shapes: Sequence[Shape]
     size: tuple[int, int] | None  # its width and height; without them, the points are shares of those
+    unused: int = 0  # annotations that mark no area, such as points and a detector's boxes
 
 
 class Annotations(NamedTuple):
@@ -20,4 +21,4 @@ class Annotations(NamedTuple):
     format: str
     images: Sequence[Annotated]
     classes: Sequence[str] = ()  # in the file's own order, if it has one
-    unused: int = 0  # shapes that mark no area, such as points and a detector's boxes
+    fault: str = ""  # if the file is not in the format after all, which matters only if an image needs it

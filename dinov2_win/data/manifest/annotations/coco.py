@@ -1,6 +1,6 @@
 """COCO's JSON: one file for many images, with polygons or runs of pixels."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 from dinov2_win.data.images.drawings import Shape
@@ -14,14 +14,15 @@ def read(content: Any) -> Annotations | None:
     names = {own["id"]: str(own["name"]) for own in content["categories"]}
     sizes = {own["id"]: (int(own["width"]), int(own["height"])) for own in content["images"]}
     shapes: dict[Any, list[Shape]] = defaultdict(list)
-    unused = 0
+    unused: Counter[Any] = Counter()
     for annotation in content["annotations"]:
         image = annotation["image_id"]
         own = _shapes_of(annotation.get("segmentation"), names[annotation["category_id"]], sizes[image])
         shapes[image] += own
-        unused += not own
-    images = [Annotated(own["file_name"], shapes[own["id"]], sizes[own["id"]]) for own in content["images"]]
-    return Annotations("COCO", images, [names[key] for key in sorted(names)], unused)
+        unused[image] += not own
+    file_names = {own["id"]: own["file_name"] for own in content["images"]}
+    images = [Annotated(name, shapes[key], sizes[key], unused[key]) for key, name in file_names.items()]
+    return Annotations("COCO", images, [names[key] for key in sorted(names)])
 
 
 def _shapes_of(segmentation: Any, label: str, size: tuple[int, int]) -> list[Shape]:

@@ -22,7 +22,7 @@ def read(content: Any, stem: str) -> Annotations | None:
         if len(corners) >= 3:
             shapes.append(Shape(label, corners.flatten().tolist()))
     size = (int(content["imageWidth"]), int(content["imageHeight"]))
-    return Annotations("LabelMe", [Annotated(stem, shapes, size)], unused=len(content["shapes"]) - len(shapes))
+    return Annotations("LabelMe", [Annotated(stem, shapes, size, unused=len(content["shapes"]) - len(shapes))])
 
 
 def _corners(kind: str, points: np.ndarray) -> np.ndarray:

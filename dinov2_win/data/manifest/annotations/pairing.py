@@ -1,11 +1,12 @@
 """Finding the annotation file of each image, and later its shapes."""
 
+import dataclasses
 import json
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -30,6 +31,11 @@ _MOST_BYTES = 1 << 30
 
 T = TypeVar("T")
 _Fit = tuple[int, ...]  # A greater one is better.
+
+
+class _Pair(NamedTuple):
+    location: str  # of an annotation file
+    image: Annotated
 
 
 class _AnnotationFiles(Listing):
@@ -79,27 +85,52 @@ def with_annotations(manifest: Manifest, candidates: Mapping[str, ImageRef]) -> 
         ticker.advance()
         if content := read_annotations(ref, location):
             contents[location] = content
-    pairs = _pair(manifest, contents)
-    used = {location: contents[location] for location in sorted(set(pairs.values()))}
-    if unused := sum(content.unused for content in used.values()):
+    pairs = _pair(manifest, {location: own for location, own in contents.items() if not own.fault})
+    if unused := sum(pair.image.unused for pair in pairs.values()):
         log.warning("Ignoring %s that mark no area, such as points and boxes.", counted(unused, "annotation"))
-    if not any(image.shapes for content in used.values() for image in content.images):
+    if not any(pair.image.shapes for pair in pairs.values()):
         return manifest
+    used = sorted({pair.location for pair in pairs.values()})
+    formats = sorted({contents[location].format for location in used})
+    if yolo.FORMAT in formats:
+        faulty = _pair(
+            dataclasses.replace(manifest, questions=[]),
+            {location: own for location, own in contents.items() if own.fault},
+        )
+        if needed := [pair.location for row, pair in faulty.items() if row not in pairs]:
+            raise _unusable(needed[0], contents[needed[0]].fault)
 
     own = Manifest.of(_AnnotationFiles({location: candidates[location] for location in used}))
     own.left_out[:] = reasons.MASK
     whole = Manifest.join([manifest, own])
     whole.files.description = manifest.files.description
-    whole.others = [other for other in whole.others if as_plain_location(other.location) not in used]
     rows = {location: row for row, location in enumerate(used, start=len(manifest.files))}
-    whole.masks[list(pairs)] = [rows[location] for location in pairs.values()]
-    formats = sorted({content.format for content in used.values()})
+    whole.others = [other for other in whole.others if as_plain_location(other.location) not in rows]
+    whole.masks[list(pairs)] = [rows[pair.location] for pair in pairs.values()]
     whole.note("mask", f"the shapes in {counted(len(used), 'file')} of {' and '.join(formats)}")
-    if formats == [yolo.FORMAT] and (lacking := whole.is_used & (whole.masks == NO_MASK)).any():
-        whole.masks[lacking] = EMPTY_MASK
-        whole.note("mask", f"taking {counted(lacking.sum(), 'image')} without a file for background, as YOLO does")
+    if formats == [yolo.FORMAT]:  # It needs no file for an image that has only background.
+        whole.masks[whole.is_used & (whole.masks == NO_MASK)] = EMPTY_MASK
     _take_splits_from_names(whole, pairs, contents)
+    _settle_images_without_shapes(whole, pairs)
     return whole
+
+
+def _settle_images_without_shapes(manifest: Manifest, pairs: Mapping[int, _Pair]) -> None:
+    """These are all background, unless they have boxes or points, or nobody has drawn on any of their split."""
+    rows = np.arange(len(manifest.files))
+    is_drawn = np.isin(rows, [row for row, pair in pairs.items() if pair.image.shapes])
+    has_objects = np.isin(rows, [row for row, pair in pairs.items() if pair.image.unused])
+    is_bare = (manifest.masks != NO_MASK) & ~is_drawn
+    is_unknown = is_bare & (has_objects | ~np.isin(manifest.splits, manifest.splits[is_drawn]))
+    manifest.masks[is_unknown] = NO_MASK
+
+    def warn(which: np.ndarray, meaning: str) -> None:
+        if which.any():
+            example = manifest.files.name(int(which.argmax()))
+            log.warning("Taking %s without a shape, such as %s, %s.", counted(which.sum(), "image"), example, meaning)
+
+    warn(is_unknown, "for unlabeled: they have boxes or points, or their whole split has no shape")
+    warn(is_bare & ~is_unknown, "for all background. Leave out any that are not annotated yet")
 
 
 def read_annotations(ref: ImageRef, location: str) -> Annotations | None:
@@ -124,7 +155,11 @@ def read_annotations(ref: ImageRef, location: str) -> Annotations | None:
         return coco.read(content) or labelme.read(content, path.stem)
     except (KeyError, TypeError, ValueError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise UserError(f"Cannot use the annotations in {location}: {problem}.") from error
+        raise _unusable(location, problem) from error
+
+
+def _unusable(location: str, problem: object) -> UserError:
+    return UserError(f"Cannot use the annotations in {location}: {problem}.")
 
 
 def draw_masks(manifest: Manifest, rows: Sequence[int], channels: int) -> tuple[dict[int, Drawing], Legend]:
@@ -132,10 +167,11 @@ def draw_masks(manifest: Manifest, rows: Sequence[int], channels: int) -> tuple[
     files = manifest.files
     contents = {}
     for mask in np.unique(manifest.masks[rows]).tolist():
-        contents[mask] = read_annotations(files.ref(mask), files.location(mask))
-        if contents[mask] is None:
-            raise UserError(f"{files.location(mask)} is in none of the formats of COCO, YOLO and LabelMe.")
-    by_stem = {mask: _by_stem(content.images) for mask, content in contents.items() if content}
+        content = read_annotations(files.ref(mask), files.location(mask))
+        if content is None or content.fault:
+            raise _unusable(files.location(mask), content.fault if content else "it is not of COCO, YOLO or LabelMe")
+        contents[mask] = content
+    by_stem = {mask: _by_stem(content.images) for mask, content in contents.items()}
     annotated = {}
     for row in rows:
         location = as_plain_location(files.location(row))
@@ -146,7 +182,7 @@ def draw_masks(manifest: Manifest, rows: Sequence[int], channels: int) -> tuple[
         annotated[row] = max(named, key=lambda image: _shared_ending(image.file, location))
 
     drawn = {shape.label for image in annotated.values() for shape in image.shapes} - {BACKGROUND, UNLABELED_AREA}
-    declared = [name for content in contents.values() if content for name in content.classes]
+    declared = [name for content in contents.values() for name in content.classes]
     names = [BACKGROUND, *dict.fromkeys(name for name in [*declared, *sorted(drawn)] if name in drawn)]
     if not 2 <= len(names) <= MAX_CLASSES:
         raise UserError(f"The annotations have {len(names) - 1} classes, and need from 1 to {MAX_CLASSES - 1}.")
@@ -166,7 +202,7 @@ def _drawing(image: Annotated, codes: Mapping[str, int], ref: ImageRef, channels
     return Drawing(*size, [(codes[shape.label], shape) for shape in shapes])
 
 
-def _pair(manifest: Manifest, contents: Mapping[str, Annotations]) -> dict[int, str]:
+def _pair(manifest: Manifest, contents: Mapping[str, Annotations]) -> dict[int, _Pair]:
     """Return the file that speaks of each image. Names recur between folders, so each must suit the other best."""
     locations = manifest.files.plain_locations()
     namesakes = defaultdict(list)
@@ -177,6 +213,7 @@ def _pair(manifest: Manifest, contents: Mapping[str, Annotations]) -> dict[int, 
         manifest.questions.append(Question("mask", text))
 
     speakers: dict[int, dict[str, _Fit]] = defaultdict(dict)
+    annotated: dict[tuple[int, str], Annotated] = {}
     for location, content in contents.items():
         for image in content.images:
             rows = namesakes.get(_stem(image.file, is_stem=content.format != "COCO"), ())
@@ -188,14 +225,14 @@ def _pair(manifest: Manifest, contents: Mapping[str, Annotations]) -> dict[int, 
                 )
             if best:
                 speakers[best[0]][location] = fits[best[0]]
+                annotated[best[0], location] = image
 
     pairs = {}
     for row in sorted(speakers):
-        pairs[row], *others = _best_of(speakers[row])
+        location, *others = _best_of(speakers[row])
+        pairs[row] = _Pair(location, annotated[row, location])
         if others:
-            ask(
-                f"{locations[row]} is annotated in both {pairs[row]} and {others[0]}. Name the right ones with --masks."
-            )
+            ask(f"{locations[row]} is annotated in both {location} and {others[0]}. Name the right ones with --masks.")
     return pairs
 
 
@@ -217,9 +254,11 @@ def _fit(annotation: str, file: str, image: str) -> _Fit | None:
     return _shared_ending(file, image), common, is_of_the_split, shared_folders, "keypoints" not in own.name
 
 
-def _take_splits_from_names(manifest: Manifest, pairs: Mapping[int, str], contents: Mapping[str, Annotations]) -> None:
+def _take_splits_from_names(
+    manifest: Manifest, pairs: Mapping[int, _Pair], contents: Mapping[str, Annotations]
+) -> None:
     """`train.json` beside `val.json` are splits, unless the folders have others."""
-    splits = {row: split_in_name(Path(own).stem) for row, own in pairs.items() if contents[own].format == "COCO"}
+    splits = {row: split_in_name(Path(own).stem) for row, (own, _) in pairs.items() if contents[own].format == "COCO"}
     if len(set(splits.values())) > 1 and all(splits.values()) and not manifest.splits.any():
         manifest.splits[list(splits)] = list(splits.values())
         manifest.note("split", "the names of the annotation files")

@@ -30,6 +30,7 @@ _NOT_AVAILABLE = {"NA", "N/A", "n/a", "NaN", "nan", "#N/A", "#NV", "<NA>", "NULL
 _TRUTHS = dict.fromkeys(["1", "1.0", "true", "yes", "wahr", "vrai", "verdadero", "vero", "waar"], True)
 _TRUTHS |= dict.fromkeys(["", "0", "0.0", "false", "no", "falsch", "faux", "falso", "onwaar"], False)
 _WHOLE_NUMBER = re.compile(r"([+-]?\d+)(?!,000$)[.,]0+")  # That one may be in thousands.
+_LEAST_SHARE_OF_NUMBERS = 0.9
 _FEW_ROWS = 10  # Up to this many, each row may have a class of its own.
 
 
@@ -183,14 +184,20 @@ def _could_be_labels(table: Table, column: int) -> bool:
         return False
     if len(values) <= _FEW_ROWS:
         return len(distinct) < 3 or values not in ([str(n + first) for n in range(len(values))] for first in (0, 1))
-    is_measured = all(map(is_number, distinct)) and not all(map(str.isdecimal, distinct))
+    is_measured = not all(map(str.isdecimal, _numbers_among(distinct)))
     return len(distinct) > 1 and (len(distinct) < len(values) or is_measured)
+
+
+def _numbers_among(distinct: set[str]) -> set[str]:
+    """Return the numbers of a column that has nothing else, but for the odd slip such as `#DIV/0!`."""
+    numbers = set(filter(is_number, distinct))
+    return numbers if len(numbers) >= _LEAST_SHARE_OF_NUMBERS * len(distinct) else set()
 
 
 def _other_than_classes(distinct: set[str], rows: int) -> str:
     """Return what a column with these values holds, if that is not classes."""
-    if distinct and all(map(is_number, distinct)):
-        return "measured numbers" if are_measured(distinct, rows) else ""
+    if numbers := _numbers_among(distinct):
+        return "measured numbers" if are_measured(numbers, rows) else ""
     return "lists of tags" if _separator_of_tags(distinct) else ""
 
 
