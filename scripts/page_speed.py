@@ -80,6 +80,8 @@ def measure(folder: Path, count: int) -> None:
         "fit",
     ):
         visit(dataset + screen)
+    visit(f"{dataset}labels", all_labeled="class 1", label="renamed")
+    visit(dataset)
     visit(f"{dataset}audit", weights="dinov2_vits14")
     workspace.jobs()[0].job.stop()
     await_job(workspace)

@@ -70,7 +70,7 @@ def origin_of(name: str, backbone: BackboneWeights) -> str | None:
         except UserError:
             log.info("%s, from which the run started, cannot be read, so it is no baseline.", name)
             break
-        is_ours = RUN_ID in backbone.notes or _find_run(name, backbone)
+        is_ours = backbone.notes.get(RUN_ID) or _find_run(name, backbone)
         origin = backbone.notes.get(ORIGIN) if is_ours else name
     return origin
 

@@ -10,13 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from dinov2_win.config import ResolvedConfig, build_config, read_settings, resolve
+import yaml
+
+from dinov2_win.config import Config, ResolvedConfig, build_config, read_settings, resolve, with_values
 from dinov2_win.errors import UserError
 from dinov2_win.storage import checkpoints, run_folder
 from dinov2_win.storage.migrations import upgrade_metrics_row
 from dinov2_win.system import files
 
 Row = dict[str, float]
+
+_IN_BRIEF = [("train", "dataset_path"), ("train", "steps"), ("train", "OFFICIAL_EPOCH_LENGTH"), ("optim", "epochs")]
 
 
 class KnownRun(NamedTuple):
@@ -34,12 +38,12 @@ class RunStatus:
     config: ResolvedConfig
 
     @classmethod
-    def of(cls, folder: Path) -> "RunStatus":
-        """Read a run's settings."""
+    def of(cls, folder: Path, in_brief: bool = False) -> "RunStatus":
+        """Read a run's settings, or `in_brief` only its data and its length, which is ten times as quick."""
         written = run_folder.written_config(folder)
         if not written:
             raise UserError(f"{folder} is not the folder of a run: it has no config.yaml that `train` wrote.")
-        return cls(folder, _read_config(written, written.stat().st_mtime_ns))
+        return cls(folder, (_read_in_brief if in_brief else _read_config)(written, written.stat().st_mtime_ns))
 
     @functools.cached_property
     def rows(self) -> list[Row]:
@@ -121,6 +125,16 @@ def parse_row(line: bytes) -> Row | None:
 @functools.lru_cache(maxsize=256)
 def _read_config(path: Path, _time_of_change: int) -> ResolvedConfig:
     return resolve(build_config(read_settings(path)))
+
+
+@functools.lru_cache(maxsize=256)
+def _read_in_brief(path: Path, _time_of_change: int) -> ResolvedConfig:
+    try:
+        sections = yaml.load(path.read_bytes(), yaml.CSafeLoader)
+        values = {f"{section}.{name}": sections[section][name] for section, name in _IN_BRIEF}
+    except (yaml.YAMLError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is no longer as `train` wrote it.") from error
+    return resolve(with_values(Config(), values))
 
 
 def _notes_folder() -> Path:

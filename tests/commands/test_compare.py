@@ -8,9 +8,12 @@ import pytest
 from helpers import TINY, command_here, metrics, picture, request, train_here
 
 from dinov2_win.commands.spelling import to_words
+from dinov2_win.config import build_config, parse_overrides, resolve
 from dinov2_win.evaluation.intervals import Interval, interval_over_seeds
 from dinov2_win.evaluation.scores import Classification
 from dinov2_win.reports.comparison import Comparison, Standing
+from dinov2_win.storage.run_folder import write_config
+from dinov2_win.storage.run_status import RunStatus
 
 COMMON = ("--common", f'--config "{TINY}" --steps 2', "--device", "cpu", "train.num_workers=0")
 
@@ -102,3 +105,11 @@ def test_labels_that_may_be_classes_or_grades_are_asked_about_before_any_trainin
     Path("table.csv").write_text("file,severity\n" + "\n".join(f"{number}.png,{number % 4}" for number in range(12)))
     assert "--task regress" in command_here("compare", "--data", "table.csv", *COMMON, "--recipe", "a", "", status=2)
     assert not Path("runs/compare/a").exists()
+
+
+@pytest.mark.parametrize("length", ["train.steps=7", "optim.epochs=3"])
+def test_a_run_in_brief_has_its_data_and_its_length(length):
+    config = build_config(parse_overrides([length, "optim.warmup_epochs=1", "train.dataset_path=first\nsecond"]))
+    write_config(Path.cwd(), config)
+    brief = RunStatus.of(Path.cwd(), in_brief=True).config
+    assert (brief.total_steps, brief.train.dataset_path) == (resolve(config).total_steps, "first\nsecond")

@@ -47,7 +47,7 @@ def listed_runs() -> list[ListedRun]:
     listed = []
     for key, run in list(known_runs().items())[:_MOST_LISTED]:
         with contextlib.suppress(UserError, OSError):  # Its settings have been spoiled by hand.
-            listed.append(ListedRun(key, RunStatus.of(run.folder)))
+            listed.append(ListedRun(key, RunStatus.of(run.folder, in_brief=True)))
     return listed
 
 
