@@ -85,7 +85,8 @@ class Model:
         preprocessing = self._extractor.preprocessing
         if pixels is None:
             return ref
-        if not preprocessing.knows_deep_images and pixels.min() >= 0 and pixels.max() <= 255:
+        may_hold_8_bits = pixels.dtype != np.uint8 and not preprocessing.knows_deep_images
+        if may_hold_8_bits and pixels.min() >= 0 and pixels.max() <= 255:
             are_shares = pixels.dtype.kind == "f" and pixels.max() <= 1
             pixels = (pixels * 255 if are_shares else pixels).round().astype(np.uint8)
         has_opacity = pixels.dtype == np.uint8 and pixels.shape[2:] == (4,) and len(preprocessing.mean) != 4

@@ -43,7 +43,8 @@ class RunStatus:
         written = run_folder.written_config(folder)
         if not written:
             raise UserError(f"{folder} is not the folder of a run: it has no config.yaml that `train` wrote.")
-        return cls(folder, (_read_in_brief if in_brief else _read_config)(written, written.stat().st_mtime_ns))
+        read = _read_in_brief if in_brief else _read_config
+        return cls(folder, read(written, written.stat().st_mtime_ns))
 
     @functools.cached_property
     def rows(self) -> list[Row]:

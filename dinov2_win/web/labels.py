@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dinov2_win.data.datasets.dataset import as_plain_location
+from dinov2_win.data.datasets.dataset import as_prefix
 from dinov2_win.data.listing import reasons
 from dinov2_win.data.manifest.csv_file import COLUMNS, as_cell, from_cell, path_as_cell, write_rows
 from dinov2_win.data.manifest.tables.rows import has_image_extension, read_rows
@@ -50,7 +50,7 @@ class Labels:
         self.task: str = facts["task"]  # as the user chose it, or as the data settled it before any edits
         self.question: str = facts["doubt"] if facts["has_two_tasks"] and not self.task else ""
         self._described = _read_manifest(manifest, manifest.stat().st_mtime_ns, facts["is_split_by_us"])
-        self.edits = dict(read_table(self.path)) if self.path.exists() else {}
+        self.edits = dict(read_edits(self.path)) if self.path.exists() else {}
 
     @functools.cached_property
     def rows(self) -> dict[str, Row]:
@@ -119,7 +119,7 @@ class Labels:
         they are now, unless this `holds_out` what `describe` did.
         """
         held_out = self._described.held_out if holds_out else frozenset()
-        prefix = as_plain_location(image_folder).rstrip("/") + "/"
+        prefix = as_prefix(image_folder)
 
         def relative(cell: str) -> str:
             return path_as_cell(cell.removeprefix(prefix)) if cell.startswith(prefix) else cell
@@ -142,7 +142,7 @@ class Labels:
 
     def _save(self, edits: Mapping[str, Row]) -> None:
         files.write_atomically(self.path.with_name(_KEYS_FILE), json.dumps(self.keys))
-        write_table(self.path, edits.values())
+        write_edits(self.path, edits.values())
 
 
 def tables_in(folder: Path) -> list[Path]:
@@ -150,13 +150,13 @@ def tables_in(folder: Path) -> list[Path]:
     return sorted(folder.glob("labels*.csv"))
 
 
-def read_table(path: Path) -> Mapping[str, Row]:
+def read_edits(path: Path) -> Mapping[str, Row]:
     """Return the rows of one of those, by their files. The user may have saved it from a spreadsheet."""
-    return _parse_table(path, path.read_bytes())
+    return _parse_edits(path, path.read_bytes())
 
 
-def write_table(path: Path, rows: Iterable[Row]) -> None:
-    """Undo `read_table`."""
+def write_edits(path: Path, rows: Iterable[Row]) -> None:
+    """Undo `read_edits`."""
     write_rows(path, [COLUMNS, *rows])
 
 
@@ -188,7 +188,7 @@ def _read_manifest(path: Path, _time_of_change: int, is_split_by_us: bool) -> _D
 
 
 @functools.lru_cache(maxsize=2)
-def _parse_table(path: Path, content: bytes) -> dict[str, Row]:
+def _parse_edits(path: Path, content: bytes) -> dict[str, Row]:
     header, *rows = [row.cells for row in read_rows(content, path.name, has_image_extension)] or [[]]
     if header != list(COLUMNS) or any(len(cells) > len(COLUMNS) for cells in rows):
         raise UserError(f"{path} must have exactly these columns: {', '.join(COLUMNS)}. Restore them.")

@@ -2,14 +2,15 @@
 
 from pathlib import Path
 
-from dinov2_win.data.datasets.dataset import as_plain_location
+from dinov2_win.data.datasets.dataset import as_prefix
 from dinov2_win.system import files
-from dinov2_win.web.labels import read_table, tables_in, write_table
+from dinov2_win.web.labels import read_edits, tables_in, write_edits
 
 
 def follow_move(folder: Path, old_root: Path, new_root: Path) -> None:
     """Point the labels in a dataset's `folder` to their images' new place."""
-    old_prefix, new_prefix = (f"{as_plain_location(root).rstrip('/')}/" for root in (old_root, new_root))
+    old_prefix = as_prefix(old_root)
+    new_prefix = as_prefix(new_root)
 
     def moved(cell: str) -> str:
         if not cell.startswith(old_prefix):
@@ -18,10 +19,10 @@ def follow_move(folder: Path, old_root: Path, new_root: Path) -> None:
         return new_cell if _has_moved(files.full_path(cell), files.full_path(new_cell), new_root) else cell
 
     for path in tables_in(folder):
-        rows = list(read_table(path).values())
+        rows = list(read_edits(path).values())
         new_rows = [row._replace(file=moved(row.file), mask=moved(row.mask), group=moved(row.group)) for row in rows]
         if new_rows != rows:
-            write_table(path, new_rows)
+            write_edits(path, new_rows)
 
 
 def _has_moved(old: Path, new: Path, new_root: Path) -> bool:

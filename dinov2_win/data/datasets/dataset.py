@@ -210,5 +210,10 @@ def as_plain_location(path: str | Path) -> str:
     return files.plain(path).replace(os.sep, "/")
 
 
+def as_prefix(folder: str | Path) -> str:
+    """Return what the plain locations of the files in a folder begin with."""
+    return as_plain_location(folder).rstrip("/") + "/"
+
+
 def _encode(text: str) -> bytes:
     return text.encode(errors="surrogatepass")

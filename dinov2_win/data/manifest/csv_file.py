@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dinov2_win.data.datasets.dataset import as_plain_location
+from dinov2_win.data.datasets.dataset import as_plain_location, as_prefix
 from dinov2_win.data.listing import reasons
 from dinov2_win.data.listing.file_types import folder_order
 from dinov2_win.data.manifest.groups import IDENTICAL
@@ -64,7 +64,7 @@ def write_rows(path: Path, rows: Iterable[Iterable[object]]) -> None:
 
 
 def _rows(manifest: Manifest, folder: Path) -> Iterator[tuple[str, ...]]:
-    prefix = as_plain_location(folder).rstrip("/") + "/"
+    prefix = as_prefix(folder)
 
     def cells_of(locations: Iterable[str]) -> list[str]:
         waiting.heartbeat()

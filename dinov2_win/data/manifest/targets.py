@@ -94,8 +94,7 @@ def settle_task(manifest: Manifest) -> str:
         if not are_from_classes or min(map(as_number, numbers)) > 1:  # Classes are counted from 0 or 1.
             finding = f"has the labels {_some(distinct)}, which may be classes or grades"
             raise _two_readings(manifest, finding, CLASSIFY, REGRESS)
-    units = {match["unit"] if (match := _WITH_A_UNIT.fullmatch(label)) else "" for label in distinct}
-    if len(units) == 1 and all(units) and len(distinct) > 2 and not are_from_classes:
+    if not are_from_classes and len(distinct) > 2 and _are_numbers_of_one_unit(distinct):
         raise TwoTasks(
             f"{manifest.files.description} has the labels {_some(distinct)}. If they are classes, pass --task "
             f"{CLASSIFY}. If they are measurements, write them without the unit."
@@ -205,6 +204,12 @@ def warn_of_unscored(manifest: Manifest) -> None:
             counted(len(unscored), "class", "classes"),
             _some(unscored),
         )
+
+
+def _are_numbers_of_one_unit(labels: set[str]) -> bool:
+    matches = [_WITH_A_UNIT.fullmatch(label) for label in labels]
+    units = {match["unit"] for match in matches if match}
+    return all(matches) and len(units) == 1
 
 
 def _may_be_lists_of_ids(numbers: set[str]) -> bool:

@@ -163,8 +163,9 @@ def threshold_for(bank: Bank, extractor: FeatureExtractor, good: LabeledDataset)
         keys = torch.from_numpy(good.images.groups[chunk.indices]).long() + 1
         scores += _of_images(_distances(bank, chunk.values, keys, extractor.dist_ctx.device)).tolist()
         indices += chunk.indices.tolist()
-    of_files = np.compress(_is_oddest(np.array(scores), _files_of(good.images, np.array(indices))), scores)
-    return float(np.quantile(of_files, _THRESHOLD_QUANTILE, method="higher"))
+    is_oddest = _is_oddest(np.array(scores), _files_of(good.images, np.array(indices)))
+    file_scores = np.array(scores)[is_oddest]
+    return float(np.quantile(file_scores, _THRESHOLD_QUANTILE, method="higher"))
 
 
 def _files_of(images: Dataset, indices: np.ndarray) -> np.ndarray:

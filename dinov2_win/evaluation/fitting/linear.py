@@ -75,8 +75,8 @@ def _principal_axes(centered: Tensor) -> tuple[Tensor, Tensor]:
     """Return the variances [rank] of centered features [images, D] along their principal axes, and those [D, rank]."""
     images, width = centered.shape
     if 2 * images < width:  # With so few labels, this is much quicker than a matrix of D x D.
-        axes, lengths, _ = torch.linalg.svd(centered.T.cpu().double(), full_matrices=False)
-        return lengths.square() / images, axes
+        axes, singular_values, _ = torch.linalg.svd(centered.T.cpu().double(), full_matrices=False)
+        return singular_values.square() / images, axes
     variances, axes = torch.linalg.eigh((centered.T @ centered / images).cpu().double())
     return variances[-images:].clamp(min=0), axes[:, -images:]
 

@@ -93,12 +93,7 @@ def with_annotations(manifest: Manifest, candidates: Mapping[str, ImageRef]) -> 
     used = sorted({pair.location for pair in pairs.values()})
     formats = sorted({contents[location].format for location in used})
     if yolo.FORMAT in formats:
-        faulty = _pair(
-            dataclasses.replace(manifest, questions=[]),
-            {location: own for location, own in contents.items() if own.fault},
-        )
-        if needed := [pair.location for row, pair in faulty.items() if row not in pairs]:
-            raise _unusable(needed[0], contents[needed[0]].fault)
+        _refuse_faulty_files(manifest, contents, pairs)
 
     own = Manifest.of(_AnnotationFiles({location: candidates[location] for location in used}))
     own.left_out[:] = reasons.MASK
@@ -113,6 +108,15 @@ def with_annotations(manifest: Manifest, candidates: Mapping[str, ImageRef]) -> 
     _take_splits_from_names(whole, pairs, contents)
     _settle_images_without_shapes(whole, pairs)
     return whole
+
+
+def _refuse_faulty_files(manifest: Manifest, contents: Mapping[str, Annotations], pairs: Mapping[int, _Pair]) -> None:
+    """An image whose only file is faulty would pass for background. Other faulty files may be any text."""
+    faulty = {location: content for location, content in contents.items() if content.fault}
+    scratch = dataclasses.replace(manifest, questions=[])  # Doubts about those files are not put to the user.
+    for row, pair in _pair(scratch, faulty).items():
+        if row not in pairs:
+            raise _unusable(pair.location, faulty[pair.location].fault)
 
 
 def _settle_images_without_shapes(manifest: Manifest, pairs: Mapping[int, _Pair]) -> None:

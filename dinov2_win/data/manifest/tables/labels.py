@@ -184,7 +184,7 @@ def _could_be_labels(table: Table, column: int) -> bool:
         return False
     if len(values) <= _FEW_ROWS:
         return len(distinct) < 3 or values not in ([str(n + first) for n in range(len(values))] for first in (0, 1))
-    is_measured = not all(map(str.isdecimal, _numbers_among(distinct)))
+    is_measured = any(not number.isdecimal() for number in _numbers_among(distinct))
     return len(distinct) > 1 and (len(distinct) < len(values) or is_measured)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from dinov2_win.config.schema import Data
-from dinov2_win.data.datasets.dataset import Listing, as_plain_location
+from dinov2_win.data.datasets.dataset import Listing, as_prefix
 from dinov2_win.data.images.image_ref import ImageRef
 from dinov2_win.data.listing import reasons
 from dinov2_win.data.listing.file_types import folder_of, folder_order
@@ -42,7 +42,7 @@ class _TableFiles(Listing):
         return self._disk.path(self.name(index))[1]
 
     def plain_locations(self) -> list[str]:
-        plain_folder = functools.cache(lambda own: as_plain_location(self._disk.path_of_folder(own)).rstrip("/") + "/")
+        plain_folder = functools.cache(lambda own: as_prefix(self._disk.path_of_folder(own)))
         parts = (name.rpartition("/") for name in self.names())
         return [plain_folder(folder + slash) + file for folder, slash, file in parts]
 
