@@ -8,12 +8,12 @@ import threading
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection as Pipe
-from types import FrameType
 from typing import Any, NamedTuple
 
 from dinov2_win.distributed.placement import Connection, Placement
 from dinov2_win.errors import CardsLeftOut, RunError
 from dinov2_win.system import console, explanations, interrupts, logs, processes, waiting
+from dinov2_win.system.stacks import stacks_of_threads
 
 # A thread with a frame in one of these packages or modules is waiting for other ranks.
 _COLLECTIVE_PACKAGES = (
@@ -108,8 +108,7 @@ def supervised(orders: Pipe, reports: Pipe, job: Pipe, place: Placement, options
 
 
 def _status() -> Status:
-    # No variable may keep the frames: with our own among them, that cycle would keep other threads' tensors alive.
-    stacks = {thread: _locations(frame) for thread, frame in sys._current_frames().items()}
+    stacks = stacks_of_threads()
     modules = {location.module for stack in stacks.values() for location in stack}
     main_stack = stacks[threading.main_thread().ident or 0]
     return Status(
@@ -117,17 +116,3 @@ def _status() -> Status:
         in_collective=any(module.startswith(_COLLECTIVE_PACKAGES) for module in modules),
         stack="".join(f"\n  {location.description}" for location in main_stack[:_FRAMES_SHOWN]),
     )
-
-
-class _Location(NamedTuple):
-    module: str
-    description: str
-
-
-def _locations(innermost: FrameType) -> list[_Location]:
-    """Return where each frame of a thread's stack stands, from the innermost outward."""
-    locations = []
-    for frame, line in traceback.walk_stack(innermost):
-        module = frame.f_globals.get("__name__") or ""
-        locations.append(_Location(module, f"{frame.f_code.co_filename}, line {line}, in {frame.f_code.co_name}"))
-    return locations
