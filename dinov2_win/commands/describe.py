@@ -60,7 +60,7 @@ class DescribeRequest(ReadsData):
             "account": account,
             "doubt": files.plain(manifest.task_doubt or ""),
             "has_two_tasks": isinstance(manifest.task_doubt, TwoTasks),
-            "label_origins": manifest.origins.get("label", []),
+            "label_columns": [title for origin in manifest.origins.get("label", []) for title in origin.titles],
         }
         if not path:
             return Finished(facts=facts)

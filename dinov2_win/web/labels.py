@@ -21,7 +21,6 @@ from dinov2_win.system import files
 _LEFT_OUT = "left out on the page"
 _KEYS_FILE = ".keys.json"
 _KEYS = "1234567890"
-_COLUMN_ORIGIN = re.compile(r"the (one-hot )?columns? (?P<titles>.*?)( of ((?! of ).)*\.\w+)?")  # perhaps of a table
 _LONGEST_LABEL = 200
 _BY_THE_SPLIT = (reasons.OTHER_SPLIT, reasons.SHARES_GROUP, reasons.NOT_KNOWN_AS_GOOD)
 
@@ -46,7 +45,7 @@ class Labels:
     """The `manifest` that `describe` has written, as the table in `folder` amends it."""
 
     def __init__(self, manifest: Path, facts: Mapping[str, Any], folder: Path) -> None:
-        self.path = folder / _table_name(facts["label_origins"])
+        self.path = folder / _table_name(facts["label_columns"])
         self.task: str = facts["task"]  # as the user chose it, or as the data settled it before any edits
         self.question: str = facts["doubt"] if facts["has_two_tasks"] and not self.task else ""
         self._described = _read_manifest(manifest, manifest.stat().st_mtime_ns, facts["is_split_by_us"])
@@ -160,9 +159,8 @@ def write_edits(path: Path, rows: Iterable[Row]) -> None:
     write_rows(path, [COLUMNS, *rows])
 
 
-def _table_name(label_origins: list[str]) -> str:
+def _table_name(columns: list[str]) -> str:
     """Each column of the user's table means something else, so it has edits of its own."""
-    columns = [match["titles"] for own in label_origins if (match := _COLUMN_ORIGIN.fullmatch(own))]
     return "-".join(["labels", *re.findall(r"[^\W_]+", " ".join(columns))])[:80] + ".csv"
 
 

@@ -119,3 +119,13 @@ def test_each_column_of_labels_has_its_own_edits_and_grades_are_asked_about():
     assert [path.name for path in grades.other_tables] == ["labels-kind-of-leaf.csv"]
     assert "--task regress" in grades.question
     assert described("data/red/table.csv", "--label-column", "kind of leaf")().counts["c"] == 1
+
+
+def test_a_columns_edits_do_not_depend_on_what_its_table_is_called():
+    class_folders(Path("data"), {"red": 4})
+    rows = [f"{number}.jpg,{'ab'[number % 2]}" for number in range(4)]
+    table = Path("data/red/table.csv")
+    table.write_text("\n".join(["file,kind", *rows]))
+    described("data/red", "--label-column", "kind")().give([at("data/red/0.jpg")], "c")
+    table.rename("data/red/list of leaves.csv")
+    assert described("data/red", "--label-column", "kind")().counts["c"] == 1

@@ -14,6 +14,7 @@ from dinov2_win.data.images.raw_image import Header
 from dinov2_win.data.listing import reasons
 from dinov2_win.data.manifest.layout import Split
 from dinov2_win.data.manifest.manifest import NO_MASK, Manifest, Role
+from dinov2_win.data.manifest.origin import in_words
 from dinov2_win.data.manifest.targets import ANOMALY, MULTILABEL, REGRESS, describe_labels
 from dinov2_win.system import files, waiting
 from dinov2_win.system.text import counted
@@ -48,7 +49,7 @@ def _describe_files(manifest: Manifest) -> list[str]:
     groups = len(np.unique(manifest.groups[is_used]))
 
     def origins(column: str) -> str:
-        return " and ".join(manifest.origins[column])
+        return in_words(manifest.origins[column])
 
     total = len(manifest.files) + len(manifest.others)
     lines = [f"{total:,} in {manifest.files.description}, with {counted(is_used.sum(), 'image')} in use."]

@@ -13,6 +13,7 @@ from dinov2_win.data.manifest import scan
 from dinov2_win.data.manifest.layout import IMAGE_FOLDERS, split_named
 from dinov2_win.data.manifest.manifest import FOLDERS, NONE, Manifest, Role, no_texts, numbered
 from dinov2_win.data.manifest.mask_names import names_no_defect
+from dinov2_win.data.manifest.origin import Origin
 from dinov2_win.system.text import counted
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,8 @@ def find_groups(manifest: Manifest, settings: Data, by_masks: bool, is_scored_ap
     manifest.groups = _connected(len(manifest.files), list(key_ids.values()))
     for origin, ids in key_ids.items():
         if joined := np.count_nonzero(ids >= 0) - len(np.unique(ids[ids >= 0])):
-            manifest.note("group", counted(joined, "exact copy", "exact copies") if origin == IDENTICAL else origin)
+            words = counted(joined, "exact copy", "exact copies") if origin == IDENTICAL else origin
+            manifest.note("group", Origin(words))
 
 
 def _connected(count: int, key_ids: list[np.ndarray]) -> np.ndarray:

@@ -13,6 +13,7 @@ from dinov2_win.data.datasets.dataset import UNLABELED, Concatenation, Dataset
 from dinov2_win.data.datasets.pieces import cut_into_pieces
 from dinov2_win.data.images.image_ref import ImageRef
 from dinov2_win.data.manifest.layout import Split
+from dinov2_win.data.manifest.origin import Origin
 from dinov2_win.errors import UserError
 
 # In the column of masks, which otherwise holds rows.
@@ -65,7 +66,7 @@ class Manifest:
     annotations: dict[str, ImageRef] = field(default_factory=dict)  # those that may hold shapes, by their locations
     # Rows with the same text in one of these belong to one group. The key says where the texts are from.
     group_keys: dict[str, np.ndarray] = field(default_factory=dict)
-    origins: dict[str, list[str]] = field(default_factory=dict)  # where each column has come from
+    origins: dict[str, list[Origin]] = field(default_factory=dict)  # where each column has come from
     questions: list[Question] = field(default_factory=list)
     class_titles: dict[str, str] = field(default_factory=dict)
     scored_split: Split = Split.VAL
@@ -149,8 +150,8 @@ class Manifest:
         """Give `reason` to the files that a mask or a list of rows selects, unless they have one."""
         self.left_out[which] = np.where(self.left_out[which] == "", np.array(reason, object), self.left_out[which])
 
-    def note(self, column: str, *origins: str) -> None:
-        """Record where a column's values come from, in words that follow "from"."""
+    def note(self, column: str, *origins: Origin) -> None:
+        """Record where a column's values come from."""
         self.origins[column] = list(dict.fromkeys([*self.origins.get(column, []), *origins]))
 
     def require(self, column: str, *roles: int) -> None:

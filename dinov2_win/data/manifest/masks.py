@@ -28,6 +28,7 @@ from dinov2_win.data.manifest.mask_names import (
     place_of,
     stem_of,
 )
+from dinov2_win.data.manifest.origin import Origin
 from dinov2_win.data.manifest.scan import stamp_of
 
 Pairs = dict[int, int]  # the image's row by the mask's
@@ -101,7 +102,7 @@ def assign_masks(manifest: Manifest, pairs: Pairs) -> None:
     manifest.masks[images] = masks
     manifest.left_out[masks] = reasons.MASK
     if masks:
-        manifest.note("mask", f"files such as {files.name(masks[0])}, for {files.name(images[0])}")
+        manifest.note("mask", Origin(f"files such as {files.name(masks[0])}, for {files.name(images[0])}"))
         _give_empty_masks(manifest)
 
 
@@ -115,7 +116,7 @@ def _give_empty_masks(manifest: Manifest) -> None:
     folders = {row: posixpath.basename(folder_of(manifest.files.name(row))) for row in rows}
     if sound := [row for row in rows if names_no_defect(folders[row])]:
         manifest.masks[sound] = EMPTY_MASK
-        manifest.note("mask", f"the folder {folders[sound[0]]}, whose images have empty ones")
+        manifest.note("mask", Origin(f"the folder {folders[sound[0]]}, whose images have empty ones"))
 
 
 def _without_shared_folder(names: dict[int, str]) -> dict[int, str]:

@@ -19,6 +19,7 @@ from dinov2_win.data.manifest.given_masks import may_have_masks, require_masks, 
 from dinov2_win.data.manifest.groups import PATIENTS
 from dinov2_win.data.manifest.layout import Split
 from dinov2_win.data.manifest.manifest import FOLDERS, NO_MASK, NONE, Manifest, Role, no_texts
+from dinov2_win.data.manifest.origin import THE_FOLDERS
 from dinov2_win.data.manifest.request import DataRequest, Purpose
 from dinov2_win.data.manifest.sources import list_source
 from dinov2_win.data.manifest.splitting import Splitter
@@ -227,10 +228,13 @@ def _require_answers(manifest: Manifest, request: DataRequest) -> None:
 def _require_named_columns(manifest: Manifest, request: DataRequest) -> None:
     settings = request.settings
     named = {"label": settings.label_column, "group": settings.group_column}
-    origins = {"label": manifest.origins.get("label", []), "group": list(manifest.group_keys)}
+    is_read = {
+        "label": any(origin != THE_FOLDERS for origin in manifest.origins.get("label", [])),
+        "group": bool(manifest.group_keys),
+    }
     for column, name in named.items():
         is_inherited = request.given is not None and f"data.{column}_column" not in request.given
-        if name not in ("", NONE, FOLDERS) and not is_inherited and set(origins[column]) <= {"the folders"}:
+        if name not in ("", NONE, FOLDERS) and not is_inherited and not is_read[column]:
             manifest.require(column)
             raise UserError(f"--{column}-column is {name}, but no table in {manifest.files.description} was read.")
 

@@ -25,6 +25,7 @@ from dinov2_win.data.manifest.annotations.pairing import annotations_in
 from dinov2_win.data.manifest.layout import Place, places_in_archives, read_layout
 from dinov2_win.data.manifest.manifest import NONE, Manifest, Other
 from dinov2_win.data.manifest.masks import find_masks
+from dinov2_win.data.manifest.origin import THE_FOLDERS
 from dinov2_win.data.manifest.scan import stamp_of
 from dinov2_win.data.manifest.tables.beside import read_tables_beside
 from dinov2_win.data.manifest.tables.listed import manifest_of_table
@@ -150,7 +151,7 @@ def _place(manifest: Manifest, places: list[Place]) -> None:
     manifest.splits[:] = [place.split for place in places]
     for column, values in (("label", manifest.labels), ("split", manifest.splits)):
         if values[manifest.is_used].astype(bool).any():
-            manifest.note(column, "the folders")
+            manifest.note(column, THE_FOLDERS)
 
 
 def _leave_out_unpacked(packed: Manifest, folder: ImageFolder, loose_names: list[str]) -> None:

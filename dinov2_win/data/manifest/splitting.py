@@ -11,6 +11,7 @@ from dinov2_win.data.manifest.hold_out import hold_out
 from dinov2_win.data.manifest.layout import Split
 from dinov2_win.data.manifest.manifest import NO_MASK, NONE, Manifest, Role, numbered
 from dinov2_win.data.manifest.memory import Choice, were_seen
+from dinov2_win.data.manifest.origin import Origin, in_words
 from dinov2_win.data.manifest.request import DataRequest, Purpose
 from dinov2_win.data.manifest.targets import ANOMALY, CLASSIFY, SEGMENT, strata
 from dinov2_win.errors import UserError
@@ -134,9 +135,8 @@ class Splitter:
             manifest.splits[is_own & manifest.in_group_with(is_held_out) & ~self._is_fixed] = Split.VAL
             among = ", among the images that the model has not trained on" if is_seen[rows].any() else ""
             kept_to = among if not is_seen[is_held_out].any() else ""
-            manifest.note(
-                "split", f"holding out {fraction:.0%}{' of each class' if self._has_classes else ''}{kept_to}"
-            )
+            of_each = " of each class" if self._has_classes else ""
+            manifest.note("split", Origin(f"holding out {fraction:.0%}{of_each}{kept_to}"))
         elif self._request.purpose is Purpose.DESCRIPTION:
             log.info("It can be trained on, but not scored on: %s", self._cannot_split(rows, classes))
         elif not self._choice:
@@ -154,7 +154,7 @@ class Splitter:
             )
         if len(np.unique(manifest.groups[rows])) == len(rows):
             return UserError(f"{description} is too small to split: it needs two images in a class.")
-        origins = " and ".join(manifest.origins["group"])
+        origins = in_words(manifest.origins["group"])
         return UserError(
             f"{description} cannot be split, since each class is a single group, by {origins}. A score needs two "
             f"independent groups in a class. If these are no groups, pass --group-column {NONE}."
@@ -202,11 +202,11 @@ class Splitter:
         is_learned = is_training & self._is_data
         share = is_divided[is_learned].mean() if is_learned.any() else 0
         origins = manifest.origins.get("group", [])
-        if share < 1 and not (share > 0.5 and SUBFOLDERS in origins):
+        if share < 1 and not (share > 0.5 and Origin(SUBFOLDERS) in origins):
             return
         raise UserError(
             f"In {manifest.files.description}, {share:.0%} of the training images share a group with held-out ones, by "
-            f"{' and '.join(origins)}. If they do belong together, give the images as one dataset, with --split-column "
+            f"{in_words(origins)}. If they do belong together, give the images as one dataset, with --split-column "
             f"{NONE} if it has splits, and whole groups are held out. If names are only used again, pass "
             f"--group-column {NONE}."
         )
@@ -245,7 +245,8 @@ def selection_of(manifest: Manifest) -> Manifest:
         )
     splits = manifest.splits.copy()
     splits[rows[is_selected]] = Split.VAL
-    origins = manifest.origins | {"split": [f"setting {share:.0%} of the training images aside, to choose a model by"]}
+    origin = Origin(f"setting {share:.0%} of the training images aside, to choose a model by")
+    origins = manifest.origins | {"split": [origin]}
     selection = dataclasses.replace(manifest, splits=splits, scored_split=Split.VAL, origins=origins, overlap="")
     selection.left_out = manifest.left_out.copy()
     selection.leave_out(manifest.splits != Split.TRAIN, reasons.FOR_THE_FINAL_SCORE)

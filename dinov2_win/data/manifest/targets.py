@@ -13,6 +13,7 @@ import numpy as np
 from dinov2_win.config.schema import Data
 from dinov2_win.data.manifest.layout import Split
 from dinov2_win.data.manifest.manifest import NO_MASK, Manifest, Role
+from dinov2_win.data.manifest.origin import THE_FOLDERS, Origin, in_words
 from dinov2_win.errors import UserError
 from dinov2_win.system.text import counted
 
@@ -28,7 +29,7 @@ _IN_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _WITH_A_UNIT = re.compile(r"[+-]?\d+([.,]\d+)? ?(?P<unit>[^\d\s.,]{1,4})")
 _TWO_IDS = re.compile(r"(\d+),(\d+)")
 _GOOD_NAMES = {"good", "ok", "normal", "healthy", "pass", "nominal", "intact"}
-_CLASS_ORIGINS = re.compile(r"the folders|the one-hot|the column (label|class|category|digit)", re.IGNORECASE)
+_CLASS_TITLES = ("label", "class", "category", "digit")
 _MOST_CLASSES_THAT_NEED_NO_REPEATS = 20
 _NUMBER_STRATA = 5
 _NAMED = 5
@@ -82,10 +83,11 @@ def settle_task(manifest: Manifest) -> str:
     if any(TAG_SEPARATOR in label or label == NO_TAGS for label in distinct):
         return MULTILABEL
 
-    are_from_classes = any(map(_CLASS_ORIGINS.match, manifest.origins.get("label", ["the folders"])))
+    origins = manifest.origins.get("label", [])
+    are_from_classes = not origins or any(map(_holds_classes, origins))
     numbers = set(filter(is_number, distinct))
     is_mostly_numbers = len(numbers) > max(len(distinct) / 2, 2)
-    if is_mostly_numbers and manifest.origins.get("label") != ["the folders"]:
+    if is_mostly_numbers and origins != [THE_FOLDERS]:
         if _may_be_lists_of_ids(numbers):
             finding = f"has the labels {_some(distinct)}, which may be decimals or lists of tags"
             raise _two_readings(manifest, finding, REGRESS, MULTILABEL)
@@ -102,17 +104,22 @@ def settle_task(manifest: Manifest) -> str:
     return CLASSIFY
 
 
+def _holds_classes(origin: Origin) -> bool:
+    has_class_title = len(origin.titles) == 1 and origin.titles[0].lower().startswith(_CLASS_TITLES)
+    return origin == THE_FOLDERS or origin.is_one_hot or has_class_title
+
+
 def check_labels(manifest: Manifest) -> None:
     """Refuse labels from which the manifest's task cannot be learned."""
     task = manifest.task
     if task in (SEGMENT, ANOMALY):
         return
     name = manifest.files.description
-    origin = " and ".join(manifest.origins.get("label", ()))
+    origins = manifest.origins.get("label", [])
     rows = np.flatnonzero(manifest.is_used & (manifest.labels != ""))
     distinct = set(manifest.labels[rows])
-    if not distinct and origin.startswith("the column"):
-        raise UserError(f"In {name}, {origin} is empty. Choose another with --label-column.")
+    if not distinct and origins and origins[0].titles:
+        raise UserError(f"In {name}, {in_words(origins)} is empty. Choose another with --label-column.")
     if not distinct:
         raise UserError(
             f"{name} has no labels. Give it a subfolder for each class, a table with a column of labels "
@@ -161,7 +168,7 @@ def take_training_images_for_good(manifest: Manifest) -> None:
     is_training = manifest.is_used & (manifest.roles == Role.DATA) & (manifest.splits <= Split.TRAIN)
     if manifest.good_label and is_training.any() and not any(manifest.labels[is_training]):
         manifest.labels[is_training] = manifest.good_label
-        manifest.note("label", f"taking the training images, which have none, for {manifest.good_label}")
+        manifest.note("label", Origin(f"taking the training images, which have none, for {manifest.good_label}"))
 
 
 def strata(labels: np.ndarray, task: str) -> np.ndarray:

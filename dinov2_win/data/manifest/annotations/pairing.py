@@ -21,6 +21,7 @@ from dinov2_win.data.manifest.annotations import coco, labelme, yolo
 from dinov2_win.data.manifest.annotations.base import Annotated, Annotations
 from dinov2_win.data.manifest.layout import split_in_name, split_in_path
 from dinov2_win.data.manifest.manifest import EMPTY_MASK, NO_MASK, Manifest, Question
+from dinov2_win.data.manifest.origin import Origin
 from dinov2_win.errors import UserError
 from dinov2_win.system.progress import Ticker
 from dinov2_win.system.text import counted, decode_text
@@ -102,7 +103,7 @@ def with_annotations(manifest: Manifest, candidates: Mapping[str, ImageRef]) -> 
     rows = {location: row for row, location in enumerate(used, start=len(manifest.files))}
     whole.others = [other for other in whole.others if as_plain_location(other.location) not in rows]
     whole.masks[list(pairs)] = [rows[pair.location] for pair in pairs.values()]
-    whole.note("mask", f"the shapes in {counted(len(used), 'file')} of {' and '.join(formats)}")
+    whole.note("mask", Origin(f"the shapes in {counted(len(used), 'file')} of {' and '.join(formats)}"))
     if formats == [yolo.FORMAT]:  # It needs no file for an image that has only background.
         whole.masks[whole.is_used & (whole.masks == NO_MASK)] = EMPTY_MASK
     _take_splits_from_names(whole, pairs, contents)
@@ -265,7 +266,7 @@ def _take_splits_from_names(
     splits = {row: split_in_name(Path(own).stem) for row, (own, _) in pairs.items() if contents[own].format == "COCO"}
     if len(set(splits.values())) > 1 and all(splits.values()) and not manifest.splits.any():
         manifest.splits[list(splits)] = list(splits.values())
-        manifest.note("split", "the names of the annotation files")
+        manifest.note("split", Origin("the names of the annotation files"))
 
 
 def _by_stem(images: Iterable[Annotated]) -> dict[str, list[Annotated]]:

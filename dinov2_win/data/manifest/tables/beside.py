@@ -16,6 +16,7 @@ from dinov2_win.data.listing import reasons
 from dinov2_win.data.listing.file_types import extension, folder_of
 from dinov2_win.data.manifest.layout import are_splits, split_in_name
 from dinov2_win.data.manifest.manifest import FOLDERS, NONE, Manifest, Question
+from dinov2_win.data.manifest.origin import Origin, in_words
 from dinov2_win.data.manifest.tables.columns import find_group_columns
 from dinov2_win.data.manifest.tables.content import TableContent, is_manifest, read_content
 from dinov2_win.data.manifest.tables.file_finder import FileFinder, NameTree
@@ -64,7 +65,7 @@ def read_tables_beside(manifest: Manifest, listing: Listing, settings: Data) -> 
             mask_names = find_mask_names(content, finder)
             own_names = [*content.rows_by_name, *mask_names.values()]
             rows = {own: rows_by_name[posixpath.normpath(f"/{folder}{own}").strip("/")] for own in own_names}
-            content.origins = {column: f"{origin} of {name}" for column, origin in content.origins.items()}
+            content.origins = {column: origin.followed_by(f" of {name}") for column, origin in content.origins.items()}
             found.append(_Beside(content, rows, mask_names))
         elif content:
             log.warning("Passing over %s, which names none of the images below its folder.", name)
@@ -95,7 +96,7 @@ def _take_names_for_splits(tables: list[_Beside], manifest: Manifest) -> None:
         for (content, _, _), split in zip(tables, splits, strict=True):
             if split:
                 content.splits = [split] * len(content.cells)
-                content.origins["split"] = "the names of the tables"
+                content.origins["split"] = Origin("the names of the tables")
 
 
 def _table_about_images(listing: Listing, name: str, finder: FileFinder, settings: Data) -> Table | None:
@@ -147,7 +148,7 @@ def _adopt(told: Manifest, manifest: Manifest, settings: Data) -> None:
         labels = ", ".join(sorted(set(told.labels[has_label]))[:EXAMPLES])
         text = (
             f"The labels of {manifest.files.description} could be its folders ({classes}), or "
-            f"{' and '.join(told.origins['label'])} ({labels}). Pass --label-column {FOLDERS}, or give the table as "
+            f"{in_words(told.origins['label'])} ({labels}). Pass --label-column {FOLDERS}, or give the table as "
             "the data."
         )
         manifest.questions.append(Question("label", text))

@@ -9,6 +9,7 @@ from dinov2_win.config.schema import Data
 from dinov2_win.data.manifest import csv_file
 from dinov2_win.data.manifest.layout import Split
 from dinov2_win.data.manifest.manifest import NONE, Question
+from dinov2_win.data.manifest.origin import Origin
 from dinov2_win.data.manifest.tables.columns import find_file_columns, find_group_columns, find_mask_column, read_splits
 from dinov2_win.data.manifest.tables.file_finder import AmbiguousName, FileFinder
 from dinov2_win.data.manifest.tables.labels import cleaned, read_labels
@@ -32,7 +33,7 @@ class TableContent:
     masks: list[str] | None = None  # their cells
     left_out: list[str] | None = None
     group_keys: dict[str, list[str]] = field(default_factory=dict)  # by their origin
-    origins: dict[str, str] = field(default_factory=dict)
+    origins: dict[str, Origin] = field(default_factory=dict)
     questions: list[Question] = field(default_factory=list)
 
     @contextlib.contextmanager
@@ -75,8 +76,7 @@ def _read_columns(content: TableContent, settings: Data) -> None:
     used = {table.file_column}
 
     def use(role: str, *columns: int, are_one_hot: bool = False) -> None:
-        titles = ", ".join(map(table.title, columns))
-        content.origins[role] = f"the {'one-hot ' * are_one_hot}column{'s' * (len(columns) > 1)} {titles}"
+        content.origins[role] = Origin.of_columns([table.title(column) for column in columns], are_one_hot)
         taken.update(columns)
         used.update(columns)
 
@@ -110,7 +110,8 @@ def _read_columns(content: TableContent, settings: Data) -> None:
             content.group_keys[f"the column {table.title(column)}"] = cleaned(table.cells(column))
             used.add(column)
     if unused := [table.title(column) for column in table.columns if column not in used and any(table.cells(column))]:
-        content.origins["file"] += f", with no use for {', '.join(unused[:10])}{', ...' if len(unused) > 10 else ''}"
+        named = ", ".join(unused[:10]) + (", ..." if len(unused) > 10 else "")
+        content.origins["file"] = content.origins["file"].followed_by(f", with no use for {named}")
 
 
 def _read_manifest_columns(content: TableContent, settings: Data) -> None:
@@ -121,16 +122,16 @@ def _read_manifest_columns(content: TableContent, settings: Data) -> None:
         if given == NONE:
             return [""] * len(table.rows)
         column = table.given(given or role)
-        content.origins[role] = f"the column {table.title(column)}"
+        content.origins[role] = Origin.of_columns([table.title(column)])
         return [csv_file.from_cell(cell) for cell in table.cells(column)]
 
-    content.origins["file"] = "the column file"
+    content.origins["file"] = Origin.of_columns(["file"])
     content.labels = cells("label", settings.label_column)
     content.masks = cells("mask", settings.mask_column)
     content.left_out = cells("left_out")
     content.group_keys["the column group"] = cells("group", settings.group_column)
     if splits := read_splits(table, settings.split_column):
-        content.origins["split"] = f"the column {table.title(splits.column)}"
+        content.origins["split"] = Origin.of_columns([table.title(splits.column)])
     content.splits = splits.values if splits else [Split.NONE] * len(table.rows)
 
 

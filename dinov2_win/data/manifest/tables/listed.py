@@ -16,6 +16,7 @@ from dinov2_win.data.listing.file_types import folder_of, folder_order
 from dinov2_win.data.manifest import csv_file
 from dinov2_win.data.manifest.layout import Split, read_layout
 from dinov2_win.data.manifest.manifest import EMPTY_MASK, Manifest, Other, Question, no_texts
+from dinov2_win.data.manifest.origin import THE_FOLDERS
 from dinov2_win.data.manifest.tables.content import TableContent, is_manifest, read_content
 from dinov2_win.data.manifest.tables.file_finder import AmbiguousName, Disk, FileFinder
 from dinov2_win.data.manifest.tables.rows import MAX_BYTES, read_rows
@@ -68,10 +69,10 @@ def manifest_of_table(path: Path, settings: Data) -> Manifest:
         layout = read_layout(set(folders), is_archive=True)
         if lacks_labels:
             manifest.labels[: len(names)] = [layout[folder].class_name for folder in folders]
-            manifest.note("label", "the folders")
+            manifest.note("label", THE_FOLDERS)
         if content.splits is None and any(place.split for place in layout.values()):
             manifest.splits[: len(names)] = [layout[folder].split for folder in folders]
-            manifest.note("split", "the folders")
+            manifest.note("split", THE_FOLDERS)
     copy_columns(content, manifest, {name: row for row, name in enumerate(names + further_names)}, mask_names)
     manifest.note("file", content.origins["file"])
     return manifest
