@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -204,26 +203,29 @@ class FeatureExtractor:
     def _cached_chunks(
         self, dataset: Dataset, indices: np.ndarray, kind: FeatureKind, progress: _Progress
     ) -> Iterator[Features]:
-        """Yield what `_computed_chunks` would, of which the main rank looks up as much as it can."""
+        """Yield what `_computed_chunks` would, of which the main rank looks up as much as it can.
+
+        Features are stored only if their file has the same key after the reading as it had before.
+        """
         dist_ctx = self.dist_ctx
         size = _LOOKED_UP_BYTES // self._empty_features(indices[:1], kind).values.nbytes
         for first in range(0, len(indices), size):
             with failing_together(dist_ctx):
                 chunk = self._empty_features(indices[first : first + size], kind)
                 if dist_ctx.is_main:
-                    keys = _keys_of(dataset, chunk.indices, read_since=time.time())
+                    keys = _keys_of(dataset, chunk.indices)
                     self._cache(kind).fill(keys, chunk.values.numpy(), chunk.digests.numpy())
             dist_ctx.broadcast(chunk.values)
             missing = np.flatnonzero(dist_ctx.broadcast(chunk.digests) == 0)
             progress.ticker.advance(len(chunk.indices) - len(missing))
 
-            started = time.time()
             for part in self._computed_chunks(dataset, chunk.indices[missing], kind, progress):
                 rows, missing = np.split(missing, [len(part.indices)])
                 chunk.values[rows], chunk.digests[rows] = part.values, part.digests
                 if dist_ctx.is_main:
-                    keys = _keys_of(dataset, part.indices, read_since=started)
-                    self._cache(kind).store(keys, part.values.numpy(), part.digests.numpy())
+                    keys_now = zip(rows, _keys_of(dataset, part.indices), strict=True)
+                    unchanged = [key if key == keys[row] else None for row, key in keys_now]
+                    self._cache(kind).store(unchanged, part.values.numpy(), part.digests.numpy())
             yield chunk
 
     def _computed_chunks(
@@ -266,7 +268,9 @@ class FeatureExtractor:
         return Features(torch.zeros(len(indices), *shape), indices, torch.zeros(len(indices), dtype=torch.int64))
 
 
-def _keys_of(dataset: Dataset, indices: np.ndarray, read_since: float) -> Iterator[str | None]:
+def _keys_of(dataset: Dataset, indices: np.ndarray) -> list[str | None]:
+    keys = []
     for index in indices.tolist():
         waiting.heartbeat()  # A network drive may be slow to answer.
-        yield content_key([dataset.ref(index)], read_since=read_since)
+        keys.append(content_key([dataset.ref(index)]))
+    return keys

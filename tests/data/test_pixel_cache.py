@@ -101,6 +101,20 @@ def test_other_files_and_other_settings_are_noticed(reads, tmp_path):
         assert crops_of(folder, setting).equal(crops_of(folder, setting, "data.cache_gb=0"))
 
 
+def test_the_pixels_of_another_file_are_not_kept_under_the_key_of_one_that_was_away(reads, tmp_path):
+    folder = write_large(tmp_path / "data")
+    other = write_large(tmp_path / "other", seeds=(5, 6))
+    ref = ImageRef("0", str(folder / "0.bmp"))
+
+    def swap_and_decode():
+        folder.rename("away")
+        other.rename(folder)
+        return decoding.decode(ref, Decoding())
+
+    pixel_cache.cached_pixels(pixel_cache.pixel_cache(tiny_config().data), [ref], None, swap_and_decode)
+    assert not entries()
+
+
 def test_a_file_that_has_just_changed_has_no_key(tmp_path):
     path = tmp_path / "a.png"
     path.touch()
@@ -108,7 +122,6 @@ def test_a_file_that_has_just_changed_has_no_key(tmp_path):
     os.utime(path, (time.time() + 1,) * 2)
     assert pixel_cache.content_key([ref]) is None
     os.utime(path, (1e9, 1e9))
-    assert pixel_cache.content_key([ref], read_since=1e9 - 60) is None
     assert pixel_cache.content_key([ref]) != pixel_cache.content_key([ref._replace(frame=1)])
 
 

@@ -1,6 +1,7 @@
 """Features are kept by weights, preprocessing and file."""
 
 import dataclasses
+import os
 import shutil
 import time
 
@@ -50,6 +51,23 @@ def test_only_new_changed_and_corrupt_images_are_read_again(finished_run, folder
     picture(99).save(folder / "red" / "3.jpg")
     (folder / "red" / "4.jpg").write_bytes(b"\xff\xd8 and no more")
     assert_right(backbone, folder, computed=2)
+    assert_right(backbone, folder, computed=1)
+
+
+def test_a_file_that_is_replaced_after_its_reading_does_not_get_the_old_features(finished_run, folder, monkeypatch):
+    backbone = read_weights(str(finished_run))
+    picture(99).save("new.jpg")
+    os.utime("new.jpg", (1e9, 1e9))
+    stream = FeatureExtractor.stream
+
+    def read_and_replace(*arguments, **options):
+        batches = list(stream(*arguments, **options))
+        shutil.copy2("new.jpg", folder / "red" / "3.jpg")
+        yield from batches
+
+    with monkeypatch.context() as patch:
+        patch.setattr(FeatureExtractor, "stream", read_and_replace)
+        extract(DistContext(), backbone, folder)
     assert_right(backbone, folder, computed=1)
 
 

@@ -38,7 +38,8 @@ def cached_pixels(
 
     started = _seconds_of_work()
     pixels = make()
-    if _seconds_of_work() - started > _COSTLY_SECONDS + _COSTLY_SECONDS_PER_BYTE * pixels.nbytes:
+    is_costly = _seconds_of_work() - started > _COSTLY_SECONDS + _COSTLY_SECONDS_PER_BYTE * pixels.nbytes
+    if is_costly and content_key(refs, recipe) == key:  # A file may have been replaced meanwhile.
         cache.put(key, _SHAPE.pack(*pixels.shape) + pixels.tobytes())
     return pixels
 
@@ -48,10 +49,10 @@ def _seconds_of_work() -> float:
     return time.perf_counter() + Recent.seconds_saved
 
 
-def content_key(refs: Sequence[ImageRef], recipe: object = None, read_since: float | None = None) -> str | None:
+def content_key(refs: Sequence[ImageRef], recipe: object = None) -> str | None:
     """Return a hash that changes with the images and the `recipe`.
 
-    There is none if a file is gone, or has changed shortly before it is read, or since then.
+    There is none if a file is gone, or has only just changed.
     """
     now = time.time()
     digest = hashlib.sha256(repr((_VERSION, PIL.__version__, recipe)).encode())
@@ -64,7 +65,7 @@ def content_key(refs: Sequence[ImageRef], recipe: object = None, read_since: flo
                 status = os.stat(ref.path)
             except OSError:
                 return None
-            if (read_since or now) - _SETTLED_SECONDS < status.st_mtime < now + _SETTLED_SECONDS:
+            if abs(now - status.st_mtime) < _SETTLED_SECONDS:
                 return None
             digest.update(repr(stamp_of(status)).encode())
     return digest.hexdigest()[:32]
