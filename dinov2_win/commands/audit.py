@@ -10,7 +10,7 @@ from dinov2_win.data.manifest.request import DataRequest
 from dinov2_win.launch.launcher import launch
 from dinov2_win.storage import findings
 from dinov2_win.storage.locate import locate_weights
-from dinov2_win.system import files
+from dinov2_win.system import files, outputs
 from dinov2_win.system.events import Finished
 
 
@@ -36,5 +36,6 @@ class AuditRequest(ReadsData, OnDevices):
         locate_weights(self.weights)  # Any download happens here, since in a rank it would look like a hang.
         folder = files.writable_folder(self.output_dir)
         findings.check_replaceable(folder, findings.OF_AUDIT)
-        summaries, *_ = launch("dinov2_win.commands.auditing:audit", self, given, folder, options=options)
+        with outputs.guarded(folder, given.config.data.wait_seconds):
+            summaries, *_ = launch("dinov2_win.commands.auditing:audit", self, given, folder, options=options)
         return Finished(files.plain(folder), facts={"summaries": summaries})

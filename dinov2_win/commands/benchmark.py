@@ -72,7 +72,11 @@ class BenchmarkRequest(OnDevices):
             log.info("These cards are simulated. Their times are projections, and not measurements of a GPU.")
 
         results: dict[str, object] = {"version": JSON_VERSION, "machine": machine, "simulated": is_simulated}
-        with outputs.claimed(json_path, _FIGURES), files.scratch_folder() as scratch:
+        with (
+            outputs.guarded(json_path.parent, config.data.wait_seconds),
+            outputs.claimed(json_path, _FIGURES),
+            files.scratch_folder() as scratch,
+        ):
             suite = Suite(config, from_cli, connection, ranks, rounds, Path(scratch))
             for name in self.only or DEFAULT_SECTIONS:
                 rows = SECTIONS[name](suite)

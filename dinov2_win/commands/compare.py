@@ -82,8 +82,18 @@ class CompareRequest(ReadsData, OnDevices):
         trainings = self._trainings(data)
         folder = files.writable_folder(self.output_dir)
         findings.check_replaceable(folder, findings.OF_COMPARE)
-        _check_all(trainings)
+        with outputs.guarded(folder, given.config.data.wait_seconds):
+            return self._train_and_score(given, contenders, trainings, data, folder)
 
+    def _train_and_score(
+        self,
+        given: Given,
+        contenders: list[Contender],
+        trainings: dict[Contender, TrainRequest],
+        data: DataRequest,
+        folder: Path,
+    ) -> Finished:
+        _check_all(trainings)
         for contender, training in trainings.items():
             log.info("Training %s.", contender.name)
             try:

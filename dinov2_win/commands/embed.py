@@ -35,7 +35,8 @@ class EmbedRequest(ReadsData, OnDevices):
         path = files.writable_file(self.output, (".npz",) if self.patches else (".npz", ".csv"))
         check_output_is_not_a_source(self.output, self.data)
         outputs.check_replaceable(path, FEATURES)
-        locate_weights(self.weights)  # Any download happens here, since in a rank it would look like a hang.
-        arguments = (self.weights, self.data, given, self.batch_size, self.patches, path)
-        launch("dinov2_win.inference.embedding:write_embeddings", *arguments, options=options)
+        with outputs.guarded(path.parent, given.config.data.wait_seconds):
+            locate_weights(self.weights)  # Any download happens here, since in a rank it would look like a hang.
+            arguments = (self.weights, self.data, given, self.batch_size, self.patches, path)
+            launch("dinov2_win.inference.embedding:write_embeddings", *arguments, options=options)
         return Finished(files.plain(path))

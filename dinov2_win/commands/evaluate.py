@@ -19,7 +19,7 @@ from dinov2_win.evaluation.probes import PROBES, Probe
 from dinov2_win.evaluation.scored_data import METRICS, ScoredData, ScoredSets
 from dinov2_win.launch.launcher import launch
 from dinov2_win.storage.locate import locate_weights
-from dinov2_win.system import files
+from dinov2_win.system import files, outputs
 from dinov2_win.system.events import Finished
 from dinov2_win.system.output_names import paths_inside
 
@@ -138,5 +138,6 @@ class EvaluateRequest(OnMachines):
         if self.slurm:
             self.submit(folder, [data.data, data.val_data], given.config.data)
         else:
-            launch("dinov2_win.commands.evaluating:evaluate", self, given, folder, options=options)
+            with outputs.guarded(folder, given.config.data.wait_seconds):
+                launch("dinov2_win.commands.evaluating:evaluate", self, given, folder, options=options)
         return Finished(files.plain(folder))

@@ -2,14 +2,16 @@
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 
 from dinov2_win.commands.base import Configured, image_size_flag, output_dir_flag, weights_flag
 from dinov2_win.config.flags import REQUIRED, flag, whole_number
+from dinov2_win.config.inheritance import Given
 from dinov2_win.errors import UserError
 from dinov2_win.models.families import family_named
 from dinov2_win.storage.evaluation_folder import locate_predictor
 from dinov2_win.storage.locate import EXAMPLE_FILE, HUB_FILE, locate_weights
-from dinov2_win.system import extras, files
+from dinov2_win.system import extras, files, outputs
 from dinov2_win.system.events import Finished
 
 log = logging.getLogger(__name__)
@@ -44,18 +46,23 @@ class ExportRequest(Configured):
             extras.require("ONNX", "onnx", "onnxscript", "onnxruntime")
         if self.block_chunks and self.layout != "hub":
             raise UserError("--block-chunks is for the original's code, and needs --format hub.")
-        if not self.weights:
-            return self._export_model()
-        source = locate_weights(self.weights)
+        source = locate_weights(self.weights) if self.weights else self._locate_model()
         folder = files.writable_folder(self.output_dir)
+        with outputs.guarded(folder, given.config.data.wait_seconds):
+            if self.weights:
+                self._export_backbone(self.weights, given, source, folder)
+            else:
+                self._export_model(source, folder)
+        return Finished(files.plain(folder))
 
+    def _export_backbone(self, weights: str, given: Given, source: Path, folder: Path) -> None:
         # It needs no card, so it runs in this process. Importing torch takes seconds, and comes after the checks.
         from dinov2_win.evaluation.setup import load_for_eval
         from dinov2_win.storage.exports import writing
 
         if source == folder / writing.weights_file(self.layout):
             raise UserError(f"The export would overwrite its own source, {source}. Choose another --output-dir.")
-        backbone = load_for_eval(self.weights, given)
+        backbone = load_for_eval(weights, given)
         # The original resizes positions as we do, so it gets them whole. ONNX takes the one size that is scored at.
         usual_sizes = {"hub": backbone.arch.image_size, "onnx": backbone.preprocessing.image_size}
         image_size = given.config.evaluation.image_size or usual_sizes.get(self.layout, backbone.trained_size)
@@ -66,19 +73,17 @@ class ExportRequest(Configured):
         log.info("Exported for %d-pixel images. To load it, see %s.", image_size, folder / EXAMPLE_FILE)
         if lines:
             log.info("In the original's code:\n  %s", "\n  ".join(lines))
-        return Finished(files.plain(folder))
 
-    def _export_model(self) -> Finished:
+    def _locate_model(self) -> Path:
         if self.layout != "onnx":
             raise UserError(f"Only --format onnx holds a head. For the backbone alone, give {self.model} as --weights.")
         if self.image_size:
             raise UserError("A model is exported at the size that it was fitted at. Leave out --image-size.")
-        source = locate_predictor(self.model or "")
-        folder = files.writable_folder(self.output_dir)
+        return locate_predictor(self.model or "")
 
+    def _export_model(self, source: Path, folder: Path) -> None:
         from dinov2_win.evaluation.stored_model import StoredModel
         from dinov2_win.inference.onnx_model import export_model
 
         export_model(StoredModel.load(source), folder, self.overwrite)
         log.info("Exported the whole model. To use it without torch: python %s IMAGE...", folder / EXAMPLE_FILE)
-        return Finished(files.plain(folder))

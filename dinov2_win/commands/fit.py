@@ -25,7 +25,7 @@ from dinov2_win.storage.checkpoints import newest_state
 from dinov2_win.storage.evaluation_folder import FINE_TUNING
 from dinov2_win.storage.locate import locate_weights
 from dinov2_win.storage.run_folder import CHECKPOINTS
-from dinov2_win.system import files, logs
+from dinov2_win.system import files, logs, outputs
 from dinov2_win.system.events import Finished
 from dinov2_win.training.start.run_data import Ending, RunData, RunRequest
 
@@ -69,14 +69,15 @@ class FitRequest(ReadsData, OnDevices):
         for name in filter(None, [self.weights, baseline]):
             locate_weights(name)  # Any download happens here, since in a rank it would look like a hang.
         folder = files.writable_folder(self.output_dir)
-        start = None
-        if self.train_backbone:
-            prepared = launch("dinov2_win.commands.fitting:prepare", self, given, folder, options=options)
-            start, settings, data = prepared[0]
-            ending = self._fine_tune(settings, data, folder / FINE_TUNING)
-            if ending is not Ending.COMPLETE:
-                return finished(folder, ending)
-        launch("dinov2_win.commands.fitting:fit", self, given, folder, start, options=options)
+        with outputs.guarded(folder, given.config.data.wait_seconds):
+            start = None
+            if self.train_backbone:
+                prepared = launch("dinov2_win.commands.fitting:prepare", self, given, folder, options=options)
+                start, settings, data = prepared[0]
+                ending = self._fine_tune(settings, data, folder / FINE_TUNING)
+                if ending is not Ending.COMPLETE:
+                    return finished(folder, ending)
+            launch("dinov2_win.commands.fitting:fit", self, given, folder, start, options=options)
         return Finished(files.plain(folder))
 
     def data_request(self, config: Config) -> DataRequest:

@@ -38,5 +38,6 @@ class PredictRequest(ReadsData, OnDevices):
         table = output if output.suffix.lower() == ".csv" else output / PREDICTIONS_FILE
         outputs.check_replaceable(table, PREDICTIONS)
         arguments = (locate_predictor(self.model), self.data, given, self.batch_size, output, table)
-        launch("dinov2_win.inference.prediction:write_predictions", *arguments, options=options)
+        with outputs.guarded(files.writable_folder(table.parent), given.config.data.wait_seconds):
+            launch("dinov2_win.inference.prediction:write_predictions", *arguments, options=options)
         return Finished(files.plain(table))

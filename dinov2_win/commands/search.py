@@ -1,5 +1,6 @@
 """The `search` command."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from dinov2_win.commands.base import batch_size_flag, image_size_flag, output_dir_flag, weights_flag
@@ -10,7 +11,7 @@ from dinov2_win.data.manifest.request import DataRequest
 from dinov2_win.launch.launcher import launch
 from dinov2_win.storage import findings
 from dinov2_win.storage.locate import locate_weights
-from dinov2_win.system import files
+from dinov2_win.system import files, outputs
 from dinov2_win.system.events import Finished
 
 
@@ -36,5 +37,6 @@ class SearchRequest(ReadsData, OnDevices):
         folder = files.writable_folder(self.output_dir) if self.output_dir else None
         if folder:
             findings.check_replaceable(folder, findings.OF_SEARCH)
-        launch("dinov2_win.commands.searching:search", self, given, folder, options=options)
+        with outputs.guarded(folder, given.config.data.wait_seconds) if folder else nullcontext():
+            launch("dinov2_win.commands.searching:search", self, given, folder, options=options)
         return Finished(files.plain(folder) if folder else None)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -24,7 +24,7 @@ from dinov2_win.storage.checkpoints import newest_state, saved_folders
 from dinov2_win.storage.locate import locate_weights
 from dinov2_win.storage.run_folder import CHECKPOINTS, START_AFRESH, claimed, written_config
 from dinov2_win.storage.run_status import note_run
-from dinov2_win.system import extras, files
+from dinov2_win.system import drives, extras, files
 from dinov2_win.system.events import Finished
 from dinov2_win.training.start.run_data import Ending, RunRequest, data_request, validates_on_its_data
 
@@ -166,10 +166,11 @@ def train_in_folder(request: RunRequest, folder: Path, options: Launch, resume: 
     """Start or resume the run in `folder`, and wait for it."""
     config = with_values(request.config, {"train.output_dir": files.plain(folder)})
     request = dataclasses.replace(request, config=config)
-    if options.leads:  # Otherwise the run's files are on another machine, or belong to another process.
-        _check_start(request, folder, resume)
-    with claimed(folder, resume, needed=config.weights_to_read) if options.leads else nullcontext() as marker:
-        request = dataclasses.replace(request, marker=marker)
+    with ExitStack() as held:
+        if options.leads:  # Otherwise the run's files are on another machine, or belong to another process.
+            _check_start(request, folder, resume)
+            marker = held.enter_context(claimed(folder, resume, needed=config.weights_to_read))
+            held.enter_context(drives.guarding(marker, config.data.wait_seconds))
         return max(launch("dinov2_win.training.trainer:train", request, options=options, saves_on_interrupt=True))
 
 

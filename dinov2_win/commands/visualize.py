@@ -56,8 +56,9 @@ class VisualizeRequest(ReadsData):
             os.path.join(self.output_dir, self.output or f"{self.kind}.png"), (".png", ".jpg", ".jpeg")
         )
         outputs.check_replaceable(path, PICTURE)
-        if self.weights:
-            locate_weights(self.weights)  # Any download happens here, since in a rank it would look like a hang.
-        arguments = (self.kind, self.weights, data, given, self.count, self.image_size, path)
-        launch("dinov2_win.reports.drawing:draw", *arguments, options=Launch(connection=Connection(self.device)))
+        with outputs.guarded(path.parent, given.config.data.wait_seconds):
+            if self.weights:
+                locate_weights(self.weights)  # Any download happens here, since in a rank it would look like a hang.
+            arguments = (self.kind, self.weights, data, given, self.count, self.image_size, path)
+            launch("dinov2_win.reports.drawing:draw", *arguments, options=Launch(connection=Connection(self.device)))
         return Finished(files.plain(path))

@@ -2,10 +2,9 @@
 
 import contextlib
 import logging
-import tempfile
 import zipfile
 from pathlib import Path
-from typing import IO, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -69,26 +68,32 @@ def _write_left_out(table: Path, dataset: Dataset, left_out: list[tuple[str, str
 
 
 def _write_with_patches(extractor: FeatureExtractor, inputs: Inputs, path: Path) -> None:
-    """The patches go to a nameless file as they come. Their array's header must wait for their number."""
+    """The patches go to a file of their own as they come. Their array's header must wait for their number."""
     is_main = extractor.dist_ctx.is_main
     dataset = inputs.images
     grid_shape = (extractor.grid, extractor.grid, extractor.backbone.arch.embed_dim)
     class_tokens = np.zeros((len(dataset) if is_main else 0, grid_shape[2]), np.float32)
     indices: list[int] = []
-    with tempfile.TemporaryFile(dir=path.parent) if is_main else contextlib.nullcontext() as patches:
+    patches = files.partial_path(path)
+    try:
         for chunk in extractor.chunks(dataset, np.arange(len(dataset)), FeatureKind.TOKENS):
-            if patches:
+            if is_main:
+                values = chunk.values[:, 1:].contiguous().numpy()
+                offset = len(indices) * values[0].nbytes
                 class_tokens[len(indices) : len(indices) + len(chunk.indices)] = chunk.values[:, 0].numpy()
                 indices += chunk.indices.tolist()
                 try:
-                    patches.write(chunk.values[:, 1:].contiguous().numpy().data)
+                    files.write_at(patches, offset, values.data)
                 except OSError as error:
                     raise UserError(f"Cannot write {path}: {files.describe(error)}") from error
-        if patches:
+        if is_main:
             arrays = _arrays(extractor, inputs, np.array(indices), class_tokens[: len(indices)])
             shape = (len(indices), *grid_shape)
             files.write_atomically(path, lambda file: _save_npz(file, arrays, patches, shape))
             log.info("Wrote %d x %d x %d x %d patch features, and the class tokens, to %s.", *shape, path)
+    finally:
+        with contextlib.suppress(OSError):
+            patches.unlink()
 
 
 def _arrays(extractor: FeatureExtractor, inputs: Inputs, indices: np.ndarray, features: np.ndarray) -> dict[str, Any]:
@@ -103,14 +108,13 @@ def _arrays(extractor: FeatureExtractor, inputs: Inputs, indices: np.ndarray, fe
     }
 
 
-def _save_npz(file: BinaryIO, arrays: dict[str, Any], patches: IO[bytes], shape: tuple[int, ...]) -> None:
+def _save_npz(file: BinaryIO, arrays: dict[str, Any], patches: Path, shape: tuple[int, ...]) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, np.asarray(array))
-        with archive.open("patches.npy", "w", force_zip64=True) as member:
+        with archive.open("patches.npy", "w", force_zip64=True) as member, patches.open("rb") as source:
             np.lib.format.write_array_header_1_0(member, {"descr": "<f4", "fortran_order": False, "shape": shape})
-            patches.seek(0)
-            while block := patches.read(1 << 20):
+            while block := source.read(1 << 20):
                 waiting.heartbeat()
                 member.write(block)

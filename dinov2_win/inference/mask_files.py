@@ -1,8 +1,9 @@
 """The names of predicted masks, and their files: PNG, or for a scene a tiled TIFF on the scene's own grid."""
 
 import contextlib
+import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
@@ -33,11 +34,24 @@ def mask_paths(images: Dataset, folder: Path, extensions: Sequence[str] | None =
 
 
 def save_mask(path: Path, content: files.Content) -> None:
-    """Write one mask, in a folder that may be new. Content that is a stream cannot be tried again."""
+    """Write one mask, in a folder that may be new."""
     with contextlib.suppress(OSError):  # Writing then says why.
-        path.parent.mkdir(parents=True, exist_ok=True)
-    files.write_atomically(path, content, seconds=0 if callable(content) else files.A_WHILE)
+        files.make_folder(path.parent)
+    files.write_atomically(path, content)
     waiting.heartbeat()
+
+
+def save_streamed_mask(path: Path, stream: Callable[[BinaryIO], None]) -> None:
+    """Do the same for a `stream` that can be written only once. A temporary file keeps it, for any further attempts."""
+    with files.scratch_folder() as scratch:
+        whole = Path(scratch, "mask")
+        files.write_atomically(whole, stream, seconds=0)
+
+        def copy(file: BinaryIO) -> None:
+            with whole.open("rb") as source:
+                shutil.copyfileobj(source, file)
+
+        save_mask(path, copy)
 
 
 def write_tiff(

@@ -28,10 +28,10 @@ from dinov2_win.evaluation.stored_model import StoredModel
 from dinov2_win.inference import image_tables
 from dinov2_win.inference.heat_maps import painted
 from dinov2_win.inference.inputs import Inputs, warn_of_stretching
-from dinov2_win.inference.mask_files import mask_paths, save_mask, write_tiff
+from dinov2_win.inference.mask_files import mask_paths, save_mask, save_streamed_mask, write_tiff
 from dinov2_win.inference.output_kinds import PREDICTIONS, PREDICTIONS_FILE
 from dinov2_win.inference.scenes import Scene
-from dinov2_win.system import files, outputs, waiting
+from dinov2_win.system import outputs, waiting
 from dinov2_win.system.text import counted
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def write_predictions(
     warn_of_stretching(backbone, inputs.images, config.data)
     extractor = FeatureExtractor(dist_ctx, backbone, resources_for(dist_ctx, config, batch_size), config.data)
 
-    folder = files.writable_folder(table.parent)
+    folder = table.parent
     with outputs.claimed(table, PREDICTIONS) if dist_ctx.is_main else contextlib.nullcontext():
         if model.legend:
             count = _write_masks(extractor, cast(Segmenter, model.head), model.legend, inputs, folder)
@@ -151,7 +151,7 @@ def _write_scene(extractor: FeatureExtractor, segmenter: Segmenter, legend: Lege
     if not extractor.dist_ctx.is_main:
         collections.deque(bands, maxlen=0)
     elif scene.needs_tiff:
-        save_mask(path, lambda file: write_tiff(file, bands, scene.shape, legend, scene.geo_tags))
+        save_streamed_mask(path, lambda file: write_tiff(file, bands, scene.shape, legend, scene.geo_tags))
     else:
         save_mask(path, legend.encode(np.concatenate(list(bands))))
 

@@ -18,7 +18,7 @@ from dinov2_win.errors import CardsLeftOut, RunError, UserError
 from dinov2_win.launch import rank
 from dinov2_win.launch.options import Launch, inside_group
 from dinov2_win.launch.restarts import RankError, Restarts
-from dinov2_win.system import console, explanations, files, gpus, host_memory, interrupts, processes, waiting
+from dinov2_win.system import console, drives, explanations, files, gpus, host_memory, interrupts, processes, waiting
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +132,7 @@ def _attempt(entry: rank.Entry, arguments: tuple[Any, ...], options: Launch) -> 
                 place = Placement(
                     address, node=options.node, nodes=options.nodes, index=index, count=options.ranks, machine=machine
                 )
-                children.append(_Child(pickle.dumps((entry, arguments)), place, connection))
+                children.append(_Child(pickle.dumps((entry, arguments, drives.guards())), place, connection))
             _watch(children, options.connection.timeout)
         finally:
             for child in children:

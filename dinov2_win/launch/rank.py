@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from dinov2_win.distributed.placement import Connection, Placement
 from dinov2_win.errors import CardsLeftOut, RunError
-from dinov2_win.system import console, explanations, interrupts, logs, processes, waiting
+from dinov2_win.system import console, drives, explanations, interrupts, logs, processes, waiting
 from dinov2_win.system.stacks import stacks_of_threads
 
 # A thread with a frame in one of these packages or modules is waiting for other ranks.
@@ -65,8 +65,8 @@ def run(entry: Entry, arguments: tuple[Any, ...], place: Placement | None, optio
 def supervised(orders: Pipe, reports: Pipe, job: Pipe, place: Placement, options: Connection) -> None:
     """Run as a rank that the launcher started, and never return.
 
-    The function and its arguments come through `job`, and a request to stop through `orders`. Each `Status` goes to
-    `reports`, and so does the outcome.
+    The function, its arguments and the guarded output folders come through `job`, and a request to stop through
+    `orders`. Each `Status` goes to `reports`, and so does the outcome.
     """
     interrupts.become_child()
     console.tolerate_lost_output()
@@ -92,7 +92,8 @@ def supervised(orders: Pipe, reports: Pipe, job: Pipe, place: Placement, options
     contact.start()
     outcome: Finished | RunError
     try:
-        entry, arguments = job.recv()
+        entry, arguments, guards = job.recv()
+        drives.adopt(guards)
         outcome = Finished(run(entry, arguments, place, options))
     except CardsLeftOut as error:
         outcome = error

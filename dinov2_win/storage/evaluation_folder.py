@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dinov2_win.errors import UserError
-from dinov2_win.system import files, outputs
+from dinov2_win.system import drives, files, outputs
 
 log = logging.getLogger(__name__)
 
@@ -52,16 +52,9 @@ class ResultFiles:
 
     def publish(self, staged: "ResultFiles") -> None:
         """Move a whole evaluation into this folder, after setting aside whatever that would lose."""
-        is_repeat = self._is_repeated_by(staged)
-        at_risk = [] if is_repeat else self._existing()
-        if self._latest.exists():
-            is_copy = self._latest.read_bytes() in self._copies(self.results) | {staged.results.read_bytes()}
-            if not is_copy or (self._earlier_state.exists() and _is_same(self._latest, self.results)):
-                at_risk.append(self._latest)
-        self._set_aside(at_risk)
-
+        self._set_aside(drives.reliably(self.folder, lambda: self._at_risk_from(staged)))
         outputs.move_into_place([staged.predictor], self.folder)
-        rest = [path for path in staged._existing() if not (self.folder / path.name).exists()]
+        rest = drives.reliably(self.folder, lambda: self._lacking_of(staged))
         outputs.move_into_place([*rest, staged._latest], self.folder)
         for path in (self.predictions, self.report, self.manifest):
             self._update_usual_copy(path, staged)
@@ -80,6 +73,17 @@ class ResultFiles:
     def _existing(self) -> list[Path]:
         paths = (self.results, self.predictor, self.predictions, self.masks, self.picture, self.report, self.manifest)
         return [path for path in (*paths, self._earlier_state) if path.exists()]
+
+    def _at_risk_from(self, staged: "ResultFiles") -> list[Path]:
+        at_risk = [] if self._is_repeated_by(staged) else self._existing()
+        if self._latest.exists():
+            is_copy = self._latest.read_bytes() in self._copies(self.results) | {staged.results.read_bytes()}
+            if not is_copy or (self._earlier_state.exists() and _is_same(self._latest, self.results)):
+                at_risk.append(self._latest)
+        return at_risk
+
+    def _lacking_of(self, staged: "ResultFiles") -> list[Path]:
+        return [path for path in staged._existing() if not (self.folder / path.name).exists()]
 
     def _is_repeated_by(self, staged: "ResultFiles") -> bool:
         """The predictor is not compared, since safetensors writes its header in any order. The results name it."""

@@ -50,6 +50,16 @@ def guarding(marker: Path, seconds: float) -> Iterator[None]:
         del _seconds_by_marker[marker]
 
 
+def guards() -> dict[Path, float]:
+    """Return the marker and the seconds of each guarded folder, for a process that is to guard them too."""
+    return dict(_seconds_by_marker)
+
+
+def adopt(guarded: dict[Path, float]) -> None:
+    """Take on the `guards` of another process, for the rest of this one's life."""
+    _seconds_by_marker.update(guarded)
+
+
 def is_away(path: Path) -> bool:
     """Return whether `path` is in a guarded folder, and its drive is gone."""
     marker = _marker_above(path)
@@ -76,14 +86,23 @@ def patiently(path: Path, action: Callable[[], T]) -> T:
             return action()
         except OutputUnreachable:
             raise
-        except (OSError, RunError):
+        except Exception:  # Libraries that write files raise errors of their own.
             if not is_away(path):
                 raise
     raise OutputUnreachable(
-        f"{folder} is gone: it was moved or renamed, or its drive is disconnected. Once it is back, the same command "
-        "resumes from the last checkpoint."
+        f"{folder} is gone: it was moved or renamed, or its drive is disconnected. Once it is back, repeat the "
+        "command. A run resumes from its last checkpoint."
     )
 
 
+def reliably(path: Path, question: Callable[[], T]) -> T:
+    """Return the answer to a `question` about the files at `path`. While their drive is away, all seem absent."""
+    while True:
+        answer = patiently(path, question)
+        if not is_away(path):
+            return answer
+
+
 def _marker_above(path: Path) -> Path | None:
-    return next((marker for marker in _seconds_by_marker if path.is_relative_to(marker.parent)), None)
+    above = [marker for marker in _seconds_by_marker if path.is_relative_to(marker.parent)]
+    return max(above, key=lambda marker: len(marker.parts), default=None)

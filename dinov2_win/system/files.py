@@ -63,12 +63,18 @@ def retry(action: Callable[[], T], seconds: float = A_WHILE) -> T:
     return action()
 
 
+def partial_path(path: Path) -> Path:
+    """Return a new name beside `path`, for content that is not yet whole."""
+    return path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+
+
 def write_atomically(path: Path, content: Content, seconds: float = A_WHILE) -> None:
     """Write all of `content` to `path`, or else leave what it held. Of two writers at once, the later wins.
 
-    `content` may be a function that writes to an open file. Failures that may pass are retried for `seconds`.
+    `content` may be a function that writes to an open file, and that can be called again. Failures that may pass are
+    retried for `seconds`.
     """
-    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+    partial = partial_path(path)
 
     def write() -> None:
         with partial.open("wb") as file:
@@ -94,6 +100,19 @@ def write_atomically(path: Path, content: Content, seconds: float = A_WHILE) -> 
             partial.unlink()
 
 
+def write_at(path: Path, offset: int, content: memoryview) -> None:
+    """Write one part of a file, which begins anew at the `offset` 0. The part then outlasts the loss of its drive."""
+
+    def write() -> None:
+        with retry(lambda: path.open("r+b" if offset else "wb")) as file:
+            file.seek(offset)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+
+    drives.patiently(path, write)
+
+
 def append_whole(path: Path, record: bytes) -> None:
     """Add all of `record` to the file or none of it, since a torn record would spoil the ones after it."""
     drives.patiently(path, lambda: _append_or_truncate(path, record))
@@ -113,6 +132,10 @@ def _append_or_truncate(path: Path, record: bytes) -> None:
 
 def set_aside(folder: Path, paths: Sequence[Path]) -> Path:
     """Move all of `paths`, or none, from `folder` to a new subfolder `earlier-<n>`, and return that."""
+    return drives.patiently(folder, lambda: _move_to_new_subfolder(folder, paths))
+
+
+def _move_to_new_subfolder(folder: Path, paths: Sequence[Path]) -> Path:
     candidates = (folder / f"earlier-{number}" for number in itertools.count(1))
     target = next(candidate for candidate in candidates if not candidate.exists())
     moved = []
@@ -161,7 +184,7 @@ def best_effort(what: str) -> Iterator[None]:
 
 
 def make_folder(folder: Path) -> None:
-    """Create a folder and its parents if need be, but not in the place of a run's folder whose drive is away."""
+    """Create a folder and its parents if need be, but not in the place of an output folder whose drive is away."""
     drives.patiently(folder, lambda: folder.mkdir(parents=True, exist_ok=True))
 
 

@@ -7,21 +7,25 @@ import contextlib
 import functools
 import hashlib
 import logging
+import os
 import re
 import shutil
+import socket
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import filelock
+import psutil
 
 from dinov2_win.errors import UserError
-from dinov2_win.system import files, waiting
+from dinov2_win.system import drives, files, waiting
 
 log = logging.getLogger(__name__)
 
-_PARTIAL_FILE = re.compile(r"(.+)\.[0-9a-f]{8}\.partial")  # as `files.write_atomically` names it
+_PARTIAL_FILE = re.compile(r"(.+)\.[0-9a-f]{8}\.partial")  # as `files.partial_path` names it
 _SECONDS_TO_LET_GO = 2  # which a command that was just killed may need
 
 
@@ -36,7 +40,7 @@ class Kind(NamedTuple):
 def keep_receipt(path: Path) -> None:
     """Note that we wrote this very content, for files that users edit, and that must then not be replaced."""
     with contextlib.suppress(OSError):
-        receipt = _receipt(path)
+        receipt = drives.patiently(path, lambda: _receipt(path))
         receipt.parent.mkdir(parents=True, exist_ok=True)
         receipt.touch()
 
@@ -48,8 +52,12 @@ def has_receipt(path: Path) -> bool:
 
 def may_replace(path: Path, is_ours: Callable[[Path], bool]) -> bool:
     """Return whether the file `path` is absent, empty, or an earlier output, which `is_ours` decides."""
-    try:
+
+    def is_free() -> bool:
         return not path.exists() or (path.is_file() and (not path.stat().st_size or is_ours(path)))
+
+    try:
+        return drives.reliably(path, is_free)
     except OSError as error:
         raise UserError(f"Cannot tell whether {path} may be replaced: {files.describe(error)}") from error
 
@@ -58,6 +66,27 @@ def check_replaceable(path: Path, kind: Kind) -> None:
     """Refuse to write `path` if that would replace anything but an earlier output of this `kind`."""
     if not may_replace(path, kind.recognizes):
         raise UserError(f"{path} exists, and is not {kind.name}: this command did not write it. {kind.advice}")
+
+
+@contextlib.contextmanager
+def guarded(folder: Path, seconds: float) -> Iterator[None]:
+    """Have a block, and the ranks that it launches, wait up to `seconds` for the drive of an output folder.
+
+    The marker names this machine and this process, so that a later command can remove one that a kill has left.
+    """
+    prefix = f".writing-{zlib.crc32(socket.gethostname().encode()):08x}-"
+    for leftover in folder.glob(f"{prefix}*"):
+        with contextlib.suppress(OSError, ValueError):
+            if not psutil.pid_exists(int(leftover.name.removeprefix(prefix))):
+                leftover.unlink()
+    marker = folder / f"{prefix}{os.getpid()}"
+    files.write_atomically(marker, "")
+    try:
+        with drives.guarding(marker, seconds):
+            yield
+    finally:
+        with contextlib.suppress(OSError):  # The drive may be gone.
+            files.retry(marker.unlink, files.BRIEFLY)
 
 
 @contextlib.contextmanager
@@ -76,11 +105,12 @@ def locked(path: Path, waits: bool = False) -> Iterator[None]:
     """
     lock_file = path.with_name(f".{path.name.lstrip('.')}.lock")
     lock = filelock.FileLock(lock_file)
-    if not _acquire(lock):
+    acquire = functools.partial(drives.patiently, lock_file, lambda: _acquire(lock))  # A lock would make its folder.
+    if not acquire():
         if not waits:
             raise UserError(f"Another command is writing {path}. Wait for it to end, or choose another output.")
         log.info("Waiting for another command that is writing to %s.", path.parent)
-        while not _acquire(lock):
+        while not acquire():
             waiting.heartbeat()
     try:
         remove_partial_files([path])
@@ -112,7 +142,7 @@ def move_into_place(staged: Iterable[Path], folder: Path) -> None:
     remove_partial_files(targets.values())
     for path, target in targets.items():
         try:
-            files.retry(functools.partial(path.replace, target))
+            drives.patiently(folder, functools.partial(_move, path, target))
         except OSError as error:
             raise UserError(f"Cannot write {target}: {files.describe(error)}") from error
 
@@ -128,6 +158,10 @@ def remove_partial_files(paths: Iterable[Path]) -> None:
             if match and match[1] in names:
                 with files.best_effort(f"remove {leftover}"):
                     leftover.unlink()
+
+
+def _move(path: Path, target: Path) -> None:
+    files.retry(lambda: path.replace(target))
 
 
 def _receipt(path: Path) -> Path:

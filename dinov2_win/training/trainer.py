@@ -32,18 +32,15 @@ log = logging.getLogger(__name__)
 
 def train(dist_ctx: DistContext, request: RunRequest) -> Ending:
     """Do one rank's part of the `train` command."""
-    with contextlib.ExitStack() as stack:
-        if request.marker:
-            stack.enter_context(drives.guarding(request.marker, request.config.data.wait_seconds))
-        try:
-            return _start(dist_ctx, request)
-        except CompleteOnOtherData as notice:
-            log.warning("%s", notice)
-            return Ending.COMPLETE
-        except Fp16Overflow as overflow:
-            log.warning("%s The run repeats that step in a precision with a wider range, and keeps to it.", overflow)
-        hardware.release_memory(dist_ctx.device)
-        return _start(dist_ctx, request, has_overflowed=True)
+    try:
+        return _start(dist_ctx, request)
+    except CompleteOnOtherData as notice:
+        log.warning("%s", notice)
+        return Ending.COMPLETE
+    except Fp16Overflow as overflow:
+        log.warning("%s The run repeats that step in a precision with a wider range, and keeps to it.", overflow)
+    hardware.release_memory(dist_ctx.device)
+    return _start(dist_ctx, request, has_overflowed=True)
 
 
 def _start(dist_ctx: DistContext, request: RunRequest, has_overflowed: bool = False) -> Ending:

@@ -1,4 +1,4 @@
-"""The drive with a run's folder goes away in mid-run, and leaves an empty mount point or a broken link."""
+"""The drive with a command's output goes away as it works, and leaves an empty mount point or a broken link."""
 
 import os
 import threading
@@ -6,12 +6,17 @@ import types
 from pathlib import Path
 
 import pytest
+import tifffile
 import torch
-from helpers import assert_identical, metrics, train_here, train_on_ranks, wait_until
+from data_files import write_scenes
+from helpers import assert_identical, command_here, metrics, on_ranks, train_here, train_on_ranks, wait_until
 from run_files import SAME_BATCH, names_in, tensorboard_events
 
+from dinov2_win.errors import RunError
+from dinov2_win.inference import scenes
 from dinov2_win.storage import checkpoints, run_folder
-from dinov2_win.system import drives, files
+from dinov2_win.storage.backbone import BackboneWeights
+from dinov2_win.system import drives, files, outputs
 from dinov2_win.training import trainer
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="Windows cannot rename a folder whose lock is held")
@@ -76,6 +81,85 @@ def test_every_writer_waits_for_the_drive(folder, returning_drive, photos, other
     assert names_in(folder) == names_in(finished_run)
     assert len(tensorboard_events(Path(folder), "total_loss")) == 8
     assert Path(folder, "logs/log.txt").read_text().count("is gone") == output.count("is back") > 10
+
+
+@pytest.fixture
+def flickering_drive(returning_drive, monkeypatch):
+    """Return a drive that goes away before each write, once a command has read its weights."""
+    has_begun = []
+
+    def lose():
+        if has_begun and not returning_drive.away.exists():
+            returning_drive.unmount()
+
+    before_each_call(monkeypatch, BackboneWeights, "__init__", lambda: has_begun.append(True))
+    for name in ("write_atomically", "make_folder"):
+        before_each_call(monkeypatch, files, name, lose)
+    for name in ("locked", "may_replace", "move_into_place"):
+        before_each_call(monkeypatch, outputs, name, lose)
+    return returning_drive
+
+
+@pytest.mark.parametrize(
+    ("words", "result"),
+    [
+        ("fit --data DATA --weights RUN --baseline none --output-dir mount/out", "out/results.json"),
+        ("evaluate knn --data DATA --weights RUN --output-dir mount", "results.json"),
+        ("embed --data DATA --weights RUN --patches --output mount/out/a.npz", "out/a.npz"),
+        ("audit --data DATA --weights RUN --output-dir mount/out", "out/report.html"),
+        ("search --data DATA --query DATA --weights RUN --output-dir mount/out", "out/matches.csv"),
+        ("compare RUN --output-dir mount/out", "out/scores.csv"),
+        ("visualize pca --data DATA --weights RUN --output mount/a.png", "a.png"),
+        ("export --weights RUN --format hub --output-dir mount/out", "out/backbone.pth"),
+    ],
+    ids=lambda text: text.split()[0],
+)
+def test_every_command_waits_for_the_drive(words, result, photos, finished_run, flickering_drive):
+    output = command_here(*({"DATA": photos, "RUN": finished_run}.get(word, word) for word in words.split()))
+    assert "is back" in output
+    assert flickering_drive.strays == []
+    assert Path("mount", result).is_file()
+    assert list(Path("mount").rglob(".*")) == []
+
+
+def test_masks_and_scenes_outlast_the_loss_of_their_drive(finished_run, returning_drive, monkeypatch):
+    data = write_scenes(Path("data"))
+    command_here("evaluate", "segmentation", "--quick", "--data", data, "--weights", finished_run, "--output-dir", "m")
+    monkeypatch.setattr(scenes, "LARGE_FROM_PIXELS", 0)
+    arguments = ("predict", "--model", "m", "--data", data / "images", "--output")
+    command_here(*arguments, "expected")
+    before_each_call(monkeypatch, tifffile, "imwrite", returning_drive.unmount)
+    command_here(*arguments, "mount/masks")
+
+    assert returning_drive.strays == []
+    expected, found = (
+        [path.read_bytes() for path in sorted(Path(own).rglob("*.tif"))] for own in ("expected", "mount")
+    )
+    assert found == expected != []
+
+
+def write_a_file(_, folder):
+    files.write_atomically(files.writable_folder(folder) / "result", "")
+
+
+def test_ranks_write_nothing_in_the_place_of_a_drive_that_stays_away(drive):
+    folder = files.writable_folder("mount/out")
+    with outputs.guarded(folder, seconds=0), pytest.raises(RunError, match="its drive is disconnected"):
+        drive.unmount()
+        on_ranks(write_a_file, 1, folder)
+    assert names_in("mount") == []
+
+
+def test_only_the_markers_of_dead_commands_are_removed(drive):
+    with outputs.guarded(drive.mount, seconds=0):
+        (marker,) = drive.mount.iterdir()
+    prefix = marker.name.removesuffix(str(os.getpid()))
+    alive, dead = (f"{prefix}{pid}" for pid in (os.getppid(), 1 << 30))
+    for name in (alive, dead):
+        (drive.mount / name).touch()
+    with outputs.guarded(drive.mount, seconds=0):
+        pass
+    assert names_in("mount") == [alive]
 
 
 def test_a_checkpoint_outlasts_the_loss_of_its_drive_at_any_stage(returning_drive, monkeypatch):

@@ -25,7 +25,7 @@ from dinov2_win.storage.locate import (
     ONNX_SETTINGS_FILE,
 )
 from dinov2_win.storage.tensor_files import write_safetensors, write_torch_file
-from dinov2_win.system import files, outputs
+from dinov2_win.system import drives, files, outputs
 
 _BLOCK_NUMBER = re.compile(r"^((?:backbone\.)?blocks\.)(\d+)")
 
@@ -152,11 +152,12 @@ def _publish(
     with outputs.staging(folder, "export") as stage:
         if not overwrite:
             overwriting.check_nothing_is_lost(backbone, folder, texts)
-        write_weights(stage)
+        drives.patiently(stage, lambda: write_weights(stage))
         for name, text in texts.items():
             files.write_atomically(stage / name, text)
         # The weights go last: after a kill in between, a repeat still knows the new texts, as those that it writes.
-        outputs.move_into_place(sorted(stage.iterdir(), key=lambda path: path.name not in texts), folder)
+        staged = drives.reliably(stage, lambda: list(stage.iterdir()))
+        outputs.move_into_place(sorted(staged, key=lambda path: path.name not in texts), folder)
     licenses.announce(backbone.licenses, folder)
 
 

@@ -51,7 +51,6 @@ class RunRequest:
     eval_only: bool = False
     accept_changed_data: bool = False
     inherits_config: bool = False  # from the main rank, since only its machine has the run that is being extended
-    marker: Path | None = None  # the file by which the run's folder is known, on the machine that holds it
     open_data: "Callable[[], RunData] | None" = None  # if the caller has chosen the images, in place of the config
 
 
