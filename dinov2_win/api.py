@@ -38,6 +38,7 @@ __all__ = [
     "UserError",
     "audit",
     "compare",
+    "describe",
     "embed",
     "evaluate",
     "export",
@@ -145,6 +146,14 @@ def fit(
     assert end.output is not None, "A model always has a folder."
     results = {} if end.is_paused else json.loads(Path(end.output, "results.json").read_bytes())
     return results | {"output_dir": end.output}
+
+
+def describe(data: Sources, *, overrides: Overrides = None, **flags: object) -> list[dict[str, str]]:
+    """Print how a dataset is understood, and return the rows of its manifest."""
+    with files.scratch_folder() as scratch:
+        output = _run("describe", overrides, data=data, **({"output": Path(scratch, "manifest.csv")} | flags))
+        assert output is not None, "It was given a file."
+        return _table(output)
 
 
 def audit(

@@ -49,7 +49,7 @@ class ReadsData(Configured):
     file_column: str | None = _column_flag("file", "a table's column of files (default: by the usual names)")
     label_column: str | None = flag(
         None,
-        "its column of labels; or folders, or none. For tags in several columns, repeat it",
+        "its column of labels; or folders, folders:LEVEL, or none. For tags in several columns, repeat it",
         form=Form.SOURCES,
         metavar="NAME",
         setting="data.label_column",
@@ -58,7 +58,7 @@ class ReadsData(Configured):
         "split", "its column of train, val and test; or NAME=VALUE for val, or none"
     )
     group_column: str | None = _column_flag(
-        "group", "its column of patients or scenes, which no split divides; or none"
+        "group", "its column of patients or scenes, which no split divides; or folders:LEVEL, or none"
     )
     mask_column: str | None = _column_flag("mask", "its column of masks, or none")
 

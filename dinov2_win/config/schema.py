@@ -414,7 +414,9 @@ class Data:
     exclude: list[str] = setting([], "Patterns of files to leave out, as with `--exclude`.", on_resume=OnResume.FREE)
     image_folder: str = setting("", "Where a table's files are, as with `--image-folder`.", on_resume=OnResume.LOCAL)
     file_column: str = setting("", "A table's column of files, as with `--file-column`.", on_resume=OnResume.FREE)
-    label_column: str = setting("", "Its column of classes, `folders`, or `none`.", on_resume=OnResume.FREE)
+    label_column: str = setting(
+        "", "Its column of classes, `folders`, `folders:LEVEL`, or `none`.", on_resume=OnResume.FREE
+    )
     task: str = setting(
         "",
         "What the labels are, as with `--task`. Empty means `auto` for `fit` and `describe`, and else classes.",
@@ -424,7 +426,9 @@ class Data:
     good_class: str = setting("", "The label of the good images, as with `--good-class`.", on_resume=OnResume.FREE)
     split_column: str = setting("", "Its column of splits, or `none` to ignore any splits.", on_resume=OnResume.FREE)
     group_column: str = setting(
-        "", "Its column of patients or scenes, or `none` to join only identical files.", on_resume=OnResume.FREE
+        "",
+        "Its column of patients or scenes, `folders:LEVEL`, or `none` to join only identical files.",
+        on_resume=OnResume.FREE,
     )
     mask_column: str = setting("", "Its column of masks, or `none`.", on_resume=OnResume.FREE)
     skip_masks: bool = setting(

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from dinov2_win.evaluation.intervals import Interval, accuracy_interval, bootstrap_interval, gain_interval
+from dinov2_win.system.text import counted
 
 NO_PREDICTION = -2  # It fills a ranking that has too few classes. No label has this value, not even UNLABELED.
 _UNEVEN_FROM = 1.5  # times as many images in the largest class as in the smallest
@@ -309,7 +310,7 @@ def describe(outcome: Outcome, image_size: int) -> str:
 
 def describe_sample(outcome: Outcome, image_size: int) -> str:
     """Say what a score was taken on."""
-    groups = f" in {outcome.group_count:,} groups," if outcome.group_count < len(outcome.indices) else ""
+    groups = f" in {counted(outcome.group_count, 'group')}," if outcome.group_count < len(outcome.indices) else ""
     return f"{len(outcome.indices):,} images{groups} at {image_size} pixels"
 
 

@@ -12,10 +12,11 @@ from dinov2_win.data.images.formats import read_header
 from dinov2_win.data.images.image_ref import UnreadableImage
 from dinov2_win.data.images.raw_image import Header
 from dinov2_win.data.listing import reasons
+from dinov2_win.data.manifest.groups import SUBFOLDERS
 from dinov2_win.data.manifest.layout import Split
 from dinov2_win.data.manifest.manifest import NO_MASK, Manifest, Role
 from dinov2_win.data.manifest.origin import in_words
-from dinov2_win.data.manifest.targets import ANOMALY, MULTILABEL, REGRESS, describe_labels
+from dinov2_win.data.manifest.targets import ANOMALY, MULTILABEL, REGRESS, SEGMENT, describe_labels
 from dinov2_win.system import files, waiting
 from dinov2_win.system.text import counted
 
@@ -55,6 +56,8 @@ def _describe_files(manifest: Manifest) -> list[str]:
     lines = [f"{total:,} in {manifest.files.description}, with {counted(is_used.sum(), 'image')} in use."]
     if "file" in manifest.origins:
         lines.append(f"Their names: from {origins('file')}.")
+    if "table" in manifest.origins:
+        lines.append(f"Tables: {origins('table')}.")
     if any(question.column == "label" for question in manifest.questions):
         lines.append("Labels: not settled, and not needed here. `describe` shows the choices.")
     elif "label" in manifest.origins and any(manifest.labels[is_used]):
@@ -66,7 +69,9 @@ def _describe_files(manifest: Manifest) -> list[str]:
         without = f" {(is_used & ~has_mask).sum():,} images have none." if (is_used & ~has_mask).any() else ""
         lines.append(f"Masks: {has_mask.sum():,}, from {origins('mask')}.{without}")
     if "group" in manifest.origins:
-        lines.append(f"Groups: {groups:,}, from {origins('group')}. Each stays on one side, and counts once.")
+        subfolder = next(filter(None, manifest.group_keys.get(SUBFOLDERS, ())), "")
+        example = f", such as {subfolder}" if subfolder else ""
+        lines.append(f"Groups: {groups:,}, from {origins('group')}{example}. Each stays on one side, and counts once.")
     elif manifest.group_keys and manifest.is_learned.any():
         lines.append("Groups: no file has a copy, or anything else that joins it with another.")
     if "split" in manifest.origins and manifest.is_learned.any():
@@ -75,6 +80,8 @@ def _describe_files(manifest: Manifest) -> list[str]:
         }
         shares = ", ".join(f"{count:,} {words}" for words, count in counts.items() if count)
         lines.append(f"Splits: {shares}, from {origins('split')}.")
+    if manifest.task == SEGMENT and manifest.is_split_by_us and len(set(manifest.labels[is_used]) - {""}) > 1:
+        lines.append("Where classes are scored instead of masks, others are held out, which --task classify shows.")
     if (
         manifest.scored_split is Split.VAL
         and manifest.is_scored.any()
@@ -127,6 +134,8 @@ def _classes(images: Dataset) -> str:
     fewest, most = counts.argmin(), counts.argmax()
     if len(classes) <= _CLASSES_NAMED:
         line = f"{len(classes)} classes: {', '.join(f'{name} {count:,}' for name, count in zip(classes, counts))}."
+    elif counts[fewest] == counts[most]:
+        line = f"{len(classes):,} classes of {counted(counts[most], 'image')}, such as {classes[most]}."
     else:
         smallest, largest = (f"{classes[label]} with {counts[label]:,}" for label in (fewest, most))
         line = f"{len(classes):,} classes, from {smallest} to {largest}."

@@ -59,6 +59,9 @@ def with_masks(manifest: Manifest, text: str, masks_text: str, settings: Data) -
     for source in np.unique(whole.sources[is_candidate]):
         pairs |= index.pair({row: own for row, own in candidates.items() if whole.sources[row] == source}, is_sure=True)
     assign_masks(whole, pairs)
+    if parts:  # A folder of masks may lie inside the data's.
+        in_use = [locations[row] for row in whole.masks[whole.masks >= own_count].tolist()]
+        whole.left_out[np.flatnonzero(np.isin(locations[:own_count], in_use))] = reasons.LISTED_TWICE
     return whole
 
 

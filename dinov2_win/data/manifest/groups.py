@@ -10,8 +10,9 @@ import numpy as np
 from dinov2_win.config.schema import Data
 from dinov2_win.data.listing.file_types import ARCHIVE_EXTENSIONS, extension, folder_of
 from dinov2_win.data.manifest import scan
-from dinov2_win.data.manifest.layout import IMAGE_FOLDERS, split_named
-from dinov2_win.data.manifest.manifest import FOLDERS, NONE, Manifest, Role, no_texts, numbered
+from dinov2_win.data.manifest.layout import IMAGE_FOLDERS, without_splits
+from dinov2_win.data.manifest.levels import PEOPLE, as_flag, some_of
+from dinov2_win.data.manifest.manifest import FOLDERS, NONE, Manifest, Question, Role, no_texts, numbered
 from dinov2_win.data.manifest.mask_names import names_no_defect
 from dinov2_win.data.manifest.origin import Origin
 from dinov2_win.system.text import counted
@@ -22,9 +23,8 @@ IDENTICAL = "identical files"
 SUBFOLDERS = "the subfolders"
 PATIENTS = "DICOM's patients"
 
-PEOPLE = "patient|subject|subj|person|participant|individual"
-
 _COLUMN_OF_WHOLE_GROUPS = re.compile(rf"the column (id\W?)?({PEOPLE}|group)", re.IGNORECASE)
+_PERSON = re.compile(PEOPLE, re.IGNORECASE)
 _FEWEST_SUBFOLDERS = 4  # in all classes together
 
 _Parts = tuple[str, ...]
@@ -35,7 +35,6 @@ def find_groups(manifest: Manifest, settings: Data, by_masks: bool, is_scored_ap
 
     A run that `is_scored_apart` has another dataset to be scored on, so its own data may have any folders.
     """
-    manifest.require("group")
     rows = np.flatnonzero(manifest.is_used)
     if settings.group_column == NONE:
         manifest.group_keys = {}
@@ -104,16 +103,13 @@ def _subfolders(manifest: Manifest, rows: np.ndarray, tops_may_be_subjects: bool
         names = sorted(set(keys) - {""})
         if np.isin(keys[rows], list(filter(names_no_defect, names))).mean() > 0.2:  # The others are kinds of defect.
             continue
+        if not tops_may_be_subjects and np.array_equal(keys[rows], manifest.labels[rows]):  # as in `patient7/tumor`
+            continue
         if len(names) >= _FEWEST_SUBFOLDERS:
             levels.append(keys)
         too_few = too_few or names
     if levels:
-        # In `benign/40X/patient7`, the first level recurs in each class, and the patients recur in each of its folders.
-        first, *deeper = levels
-        for keys in deeper if _cut_across(manifest.labels, first) else ():
-            if _cut_across(first, keys) and not _cut_across(manifest.labels, keys):
-                return keys
-        return first
+        return _level_of_subjects(manifest, levels)
     if len(too_few) > 1:
         log.warning(
             "The subfolders %s are too few to split by, so their images count as independent. If each is one subject "
@@ -121,6 +117,33 @@ def _subfolders(manifest: Manifest, rows: np.ndarray, tops_may_be_subjects: bool
             ", ".join(too_few),
         )
     return no_texts(len(manifest.files))
+
+
+def _level_of_subjects(manifest: Manifest, levels: list[np.ndarray]) -> np.ndarray:
+    """In `benign/40X/patient7`, the first level recurs in each class, and the patients recur in each of its folders."""
+    first, *deeper = levels
+    if _are_people(first) or not _cut_across(manifest.labels, first):
+        return first
+    crossing = [keys for keys in deeper if _cut_across(first, keys)]
+    for keys in crossing:
+        if _are_people(keys) or not _cut_across(manifest.labels, keys):
+            return keys
+    if crossing:  # Both recur everywhere, as they do when subjects are numbered anew in each class.
+        readings = []
+        for keys in (first, crossing[0]):
+            row = int((keys != "").argmax())
+            flag = as_flag(folder_of(manifest.files.name(row)), keys[row])
+            readings.append(f"{some_of(set(keys) - {''})} (--group-column {flag})")
+        text = (
+            f"In {manifest.files.description}, the folders of subjects could be {' or '.join(readings)}. Pass one of "
+            f"these, or if no images belong together, --group-column {NONE}."
+        )
+        manifest.questions.append(Question("group", text))
+    return first
+
+
+def _are_people(keys: np.ndarray) -> bool:
+    return all(map(_PERSON.search, set(keys) - {""}))
 
 
 def _paths_below_classes(manifest: Manifest, rows: np.ndarray, tops_may_be_subjects: bool) -> dict[_Parts, list[int]]:
@@ -139,8 +162,9 @@ def _paths_below_classes(manifest: Manifest, rows: np.ndarray, tops_may_be_subje
 
     rows_by_path: dict[_Parts, list[int]] = defaultdict(list)
     for rows_by_place in sources.values():
+        plain = without_splits({folder for _, folder in rows_by_place})
         own_labels = [label for label, _ in rows_by_place]
-        paths = _without_shared_start([_telling_parts(folder) for _, folder in rows_by_place])
+        paths = _without_shared_start([_telling_parts(plain[folder]) for _, folder in rows_by_place])
         if len({(label, parts[:1]) for label, parts in zip(own_labels, paths, strict=True)}) == len(set(own_labels)):
             paths = _without_shared_start([tuple(part for part in parts if part != parts[0]) for parts in paths])
         for parts, own_rows in zip(paths, rows_by_place.values(), strict=True):
@@ -153,11 +177,8 @@ def _without_shared_start(paths: list[_Parts]) -> list[_Parts]:
     return [parts[shared:] for parts in paths]
 
 
-def _telling_parts(folder: str) -> _Parts:
-    """Return a path's parts, without those that only say how it is packed or split."""
+def _telling_parts(parts: _Parts) -> _Parts:
+    """Return a path's parts, without those that only say how it is packed."""
     return tuple(
-        part
-        for part in folder.split("/")
-        if part and not split_named(part) and part.lower() not in IMAGE_FOLDERS
-        if extension(part) not in ARCHIVE_EXTENSIONS
+        part for part in parts if part.lower() not in IMAGE_FOLDERS and extension(part) not in ARCHIVE_EXTENSIONS
     )

@@ -4,6 +4,7 @@ import enum
 import functools
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Collection
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -39,6 +40,8 @@ _SPELLINGS = {
 }
 _FILLER = r"(?:[\W_\d]|set|data|dataset|split|images?|imgs?|seg)*"  # as in train2017, test_set and seg_train
 
+_SPLIT_WORD = re.compile("|".join(_SPELLINGS.values()), re.IGNORECASE)
+_BETWEEN_WORDS = re.compile(r"[-_. ]")
 _NUMBERED_SHARD = re.compile(r"(.*[-_. ])?\d{3,}|(shard|part|chunk|batch|images|data)[-_. ]?\d*", re.IGNORECASE)
 
 _Parts = tuple[str, ...]
@@ -60,6 +63,8 @@ def read_layout(folders: Collection[str], is_archive: bool = False, finds_splits
     share may lie above the splits. In an archive they may lie above the classes too, as people pack whole folders.
     """
     paths = {folder: tuple(folder.split("/")) if folder else () for folder in folders}
+    if finds_splits:
+        paths = _with_plain_splits(paths)
     subfolders = [parts for parts in paths.values() if parts]  # A preview at the top changes nothing.
     shared_levels = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, zip(*subfolders))))
     for level in range(shared_levels + 1 if finds_splits else 0):
@@ -116,9 +121,15 @@ def split_in_path(folder: str) -> Split:
     return _split_within(tuple(folder.split("/")))
 
 
+def without_splits(folders: Collection[str]) -> dict[str, _Parts]:
+    """Return the parts of each folder's path that say more than its split."""
+    paths = _with_plain_splits({folder: tuple(folder.split("/")) for folder in folders})
+    return {folder: tuple(name for name in parts if name and not split_named(name)) for folder, parts in paths.items()}
+
+
 def split_in_name(stem: str) -> Split:
     """Return the split that any word of a file's name stands for, as in `imagenet-val-000003`."""
-    return _split_within(tuple(re.split(r"[-_. ]", stem)))
+    return _split_within(tuple(_BETWEEN_WORDS.split(stem)))
 
 
 def _split_within(parts: _Parts) -> Split:
@@ -128,6 +139,34 @@ def _split_within(parts: _Parts) -> Split:
 def are_splits(splits: set[Split]) -> bool:
     """Return whether these have something to learn from, and something to score."""
     return Split.TRAIN in splits and bool(splits & {Split.VAL, Split.TEST})
+
+
+def _with_plain_splits(paths: dict[str, _Parts]) -> dict[str, _Parts]:
+    """Spell the splits out that the folders of a level have in their names."""
+    names_by_level = defaultdict(set)
+    for parts in paths.values():
+        for level, name in enumerate(parts):
+            names_by_level[level].add(name)
+    renamed = {level: _rename_twins(names) for level, names in names_by_level.items()}
+    return {
+        folder: tuple(new for level, name in enumerate(parts) for new in renamed[level].get(name, (name,)))
+        for folder, parts in paths.items()
+    }
+
+
+def _rename_twins(names: set[str]) -> dict[str, _Parts]:
+    """`cars_train` beside `cars_test` are splits. With `vans_train` and `vans_test`, they are also classes."""
+    twins: dict[str, dict[str, Split]] = defaultdict(dict)  # by what is left of their names without the split
+    for name in names:
+        if _SPLIT_WORD.search(name) and not split_named(name) and (split := split_in_name(name)):
+            rest = "_".join(word for word in _BETWEEN_WORDS.split(name) if word and not split_named(word))
+            twins[rest][name] = split
+    twins = {rest: splits for rest, splits in twins.items() if are_splits(set(splits.values()))}
+    return {
+        name: (split.name, rest) if len(twins) > 1 else (split.name,)
+        for rest, splits in twins.items()
+        for name, split in splits.items()
+    }
 
 
 def _has_splits(paths: Collection[_Parts], level: int) -> bool:

@@ -1,6 +1,6 @@
 """Where the values in a column of the manifest have come from."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -23,9 +23,11 @@ class Origin(NamedTuple):
         return self._replace(words=self.words + words)
 
 
+_MOST_NAMED = 5
 THE_FOLDERS = Origin("the folders")
 
 
-def in_words(origins: Iterable[Origin]) -> str:
-    """Name all of these origins."""
-    return " and ".join(origin.words for origin in origins)
+def in_words(origins: Sequence[Origin]) -> str:
+    """Name these origins, or of many the first few."""
+    more = [f"{len(origins) - _MOST_NAMED} more"] if len(origins) > _MOST_NAMED else []
+    return " and ".join([*(origin.words for origin in origins[:_MOST_NAMED]), *more])

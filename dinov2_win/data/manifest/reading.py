@@ -18,6 +18,7 @@ from dinov2_win.data.manifest.filters import matching, passes_filters
 from dinov2_win.data.manifest.given_masks import may_have_masks, require_masks, with_masks, with_shapes
 from dinov2_win.data.manifest.groups import PATIENTS
 from dinov2_win.data.manifest.layout import Split
+from dinov2_win.data.manifest.levels import read_levels, without_levels
 from dinov2_win.data.manifest.manifest import FOLDERS, NO_MASK, NONE, Manifest, Role, no_texts
 from dinov2_win.data.manifest.origin import THE_FOLDERS
 from dinov2_win.data.manifest.request import DataRequest, Purpose
@@ -85,7 +86,7 @@ def read_manifest(request: DataRequest) -> Manifest:
     _count_frames(manifest, request)
     if request.purpose is not Purpose.EVERY_IMAGE:
         Splitter(manifest, request, choice).split()
-    if request.purpose is Purpose.SCORE:
+    if request.purpose is Purpose.SCORE and not request.by_masks:
         warn_of_unscored(manifest)
     return manifest
 
@@ -157,7 +158,7 @@ def _read_dataset(text: str, request: DataRequest, settings: Data, masks_text: s
     for source in dict.fromkeys(sources_of(text)):
         (path,) = locate(source)
         name = path.name if path.name not in parts else f"{path.name} ({len(parts) + 1})"
-        parts[name], is_partly_online = list_source(source, settings, request.output)
+        parts[name], is_partly_online = list_source(source, without_levels(settings), request.output)
         has_online_only_files |= is_partly_online
     prefixes = [
         "" if request.plain_names and part.files.name(0) == name else f"{name}/" for name, part in parts.items()
@@ -176,6 +177,7 @@ def _read_dataset(text: str, request: DataRequest, settings: Data, masks_text: s
                     filters[key] = [pattern for pattern in patterns if matching(used, [pattern]).any()]
         passes = passes_filters(used, *filters.values())
         manifest.leave_out(rows[~passes], reasons.FILTERED)
+    read_levels(manifest, settings)
     if has_online_only_files:  # Only those that the filters have kept matter.
         online_only.report(_online_only_paths(manifest), manifest.files.description)
     if settings.task in ("auto", SEGMENT):

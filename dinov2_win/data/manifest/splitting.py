@@ -53,6 +53,8 @@ class Splitter:
         if must_hold_out or (manifest.is_used & (manifest.splits != Split.TRAIN)).any():
             is_scored_apart = request.purpose is Purpose.RUN and bool(request.val_data)
             find_groups(manifest, request.settings, self._by_masks, is_scored_apart)
+            if not self._choice:  # A resumed run has settled this.
+                manifest.require("group")
         is_seen = self._seen()
 
         if must_hold_out:
@@ -135,8 +137,9 @@ class Splitter:
             manifest.splits[is_own & manifest.in_group_with(is_held_out) & ~self._is_fixed] = Split.VAL
             among = ", among the images that the model has not trained on" if is_seen[rows].any() else ""
             kept_to = among if not is_seen[is_held_out].any() else ""
+            at_most = "up to " if kept_to else ""
             of_each = " of each class" if self._has_classes else ""
-            manifest.note("split", Origin(f"holding out {fraction:.0%}{of_each}{kept_to}"))
+            manifest.note("split", Origin(f"holding out {at_most}{fraction:.0%}{of_each}{kept_to}"))
         elif self._request.purpose is Purpose.DESCRIPTION:
             log.info("It can be trained on, but not scored on: %s", self._cannot_split(rows, classes))
         elif not self._choice:

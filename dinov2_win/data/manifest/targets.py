@@ -198,14 +198,14 @@ def describe_labels(labels: Sequence[str], counts: Sequence[int], task: str) -> 
 
 def warn_of_unscored(manifest: Manifest) -> None:
     """Name the classes or the tags that only the training images have."""
-    if manifest.task not in (CLASSIFY, MULTILABEL):
+    if manifest.task not in ("", CLASSIFY, MULTILABEL):
         return
     names_in = tags_of if manifest.task == MULTILABEL else lambda label: [label] if label else []
     learned, scored = (
         {name for label in set(manifest.labels[which & (manifest.roles <= Role.VAL)]) for name in names_in(label)}
         for which in (manifest.is_learned, manifest.is_scored)
     )
-    if unscored := learned - scored:
+    if scored and (unscored := learned - scored):
         log.warning(
             "%s will be learned, but cannot be scored, since no held-out image has it: %s. That needs two images.",
             counted(len(unscored), "class", "classes"),

@@ -30,8 +30,8 @@ _DATA_FILES = {"csv", "tsv", *SPREADSHEET_EXTENSIONS, *ARCHIVE_EXTENSIONS}
 _MOST_LISTED = 500
 # The flags that settle how data is read. Those that may repeat take a comma between their values.
 _OPTIONS = {
-    "label_column": "a table's column of labels; or folders, or none. For tags, several with commas",
-    "group_column": "its column of patients or scenes, or none",
+    "label_column": "a table's column of labels; or folders, folders:LEVEL, or none. For tags, several with commas",
+    "group_column": "its column of patients or scenes; or folders:LEVEL, or none",
     "split_column": "its column of train, val and test, or none",
     "file_column": "its column of files",
     "mask_column": "its column of masks, or none",

@@ -4,6 +4,7 @@ import functools
 import logging
 import posixpath
 import re
+from collections import defaultdict
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -14,20 +15,24 @@ from dinov2_win.data.datasets.dataset import Listing
 from dinov2_win.data.images.image_ref import READ_ERRORS, open_image_bytes
 from dinov2_win.data.listing import reasons
 from dinov2_win.data.listing.file_types import extension, folder_of
-from dinov2_win.data.manifest.layout import are_splits, split_in_name
+from dinov2_win.data.manifest.layout import split_in_name
 from dinov2_win.data.manifest.manifest import FOLDERS, NONE, Manifest, Question
 from dinov2_win.data.manifest.origin import Origin, in_words
 from dinov2_win.data.manifest.tables.columns import find_group_columns
 from dinov2_win.data.manifest.tables.content import TableContent, is_manifest, read_content
 from dinov2_win.data.manifest.tables.file_finder import FileFinder, NameTree
-from dinov2_win.data.manifest.tables.listed import EXAMPLES, copy_columns, find_mask_names, read_table
-from dinov2_win.data.manifest.tables.rows import MAX_BYTES, SPREADSHEET_EXTENSIONS, has_image_extension
-from dinov2_win.data.manifest.tables.table import FILE_NAMES, Table
+from dinov2_win.data.manifest.tables.in_file import is_about_images, mostly_names_files, read_tables
+from dinov2_win.data.manifest.tables.listed import EXAMPLES, copy_columns, find_mask_names
+from dinov2_win.data.manifest.tables.rows import MAX_BYTES, SPREADSHEET_EXTENSIONS, TEXT_EXTENSIONS
+from dinov2_win.data.manifest.tables.several import share_out_columns, take_names_for_splits
+from dinov2_win.data.manifest.tables.table import Table
 from dinov2_win.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_MOST_TABLES_BESIDE_IMAGES = 10  # More are annotations of single images.
+_FEW_TABLES = 10  # More of one kind may be annotations of single images.
+_MOST_TABLES = 1000
+_PLAIN_TEXTS = TEXT_EXTENSIONS - {"csv", "tsv"}  # Most such files are no tables.
 _NOT_ABOUT_THE_TRUTH = re.compile(r"submission|predict", re.IGNORECASE)
 # Of the tables that our commands write.
 _OWN_HEADINGS = {"probability", "typical_error", "anomaly_score", "f0", "left_out"}
@@ -41,76 +46,115 @@ class _Beside(NamedTuple):
 
 def read_tables_beside(manifest: Manifest, listing: Listing, settings: Data) -> None:
     """Let the tables in a folder or an archive speak for its images, of which `manifest` has the rows."""
-    tables = [
-        name
-        for name, reason in listing.others.items()
-        if reason == reasons.NOT_AN_IMAGE
-        and extension(name) in ("csv", "tsv", *SPREADSHEET_EXTENSIONS)
-        and not _NOT_ABOUT_THE_TRUTH.search(PurePosixPath(name).name)
-    ]
-    if not 0 < len(tables) <= _MOST_TABLES_BESIDE_IMAGES:
+    files = _possible_tables(listing)
+    if not files:
         return
     rows_by_name = {name: row for row, name in enumerate(listing.names())}
     tree = NameTree(rows_by_name)
     told = Manifest.of(listing)
     told.left_out = manifest.left_out
-    found = []
-    for name in sorted(tables):
-        folder = f"{folder_of(name)}/".lstrip("/")
+    has_class_folders = len(set(manifest.labels[manifest.is_used]) - {""}) > 1
+
+    @functools.cache
+    def finder_in(folder: str) -> FileFinder:
         entries = functools.partial(tree.entries, below=folder)
-        finder = FileFinder(listing.root / folder, entries, last_resorts=tree.folders_below(folder))
-        table = _table_about_images(listing, name, finder, settings)
-        content = _read_or_pass_over(table, finder, settings, told) if table else None
-        if content and content.rows_by_name:
-            mask_names = find_mask_names(content, finder)
-            own_names = [*content.rows_by_name, *mask_names.values()]
-            rows = {own: rows_by_name[posixpath.normpath(f"/{folder}{own}").strip("/")] for own in own_names}
-            content.origins = {column: origin.followed_by(f" of {name}") for column, origin in content.origins.items()}
-            found.append(_Beside(content, rows, mask_names))
-        elif content:
-            log.warning("Passing over %s, which names none of the images below its folder.", name)
-    _share_out_columns(found)
-    _take_names_for_splits(found, manifest)
+        return FileFinder(listing.root / folder, entries, last_resorts=tree.folders_below(folder))
+
+    found = []
+    passed_over: dict[str, str] = {}  # the reasons
+    for name in files:
+        folder = f"{folder_of(name)}/".lstrip("/")
+        finder = finder_in(folder)
+        for table in _tables_about_images(listing, name, finder, settings, passed_over):
+            content = _read_or_pass_over(table, finder, settings, told)
+            if content and content.rows_by_name:
+                _limit_trust(content, name, has_class_folders)
+                mask_names = find_mask_names(content, finder)
+                own_names = [*content.rows_by_name, *mask_names.values()]
+                rows = {own: rows_by_name[posixpath.normpath(f"/{folder}{own}").strip("/")] for own in own_names}
+                found.append(_Beside(content, rows, mask_names))
+            elif content:
+                log.warning("Passing over %s, which names none of the images below its folder.", name)
+    _report(passed_over)
+
+    contents = [table.content for table in found]
+    share_out_columns(contents, [set(table.rows.values()) for table in found])
+    if not manifest.splits.any():
+        take_names_for_splits(contents, settings)
     for content, rows, mask_names in found:
         copy_columns(content, told, rows, mask_names)
-    _adopt(told, manifest, settings)
+    _adopt(told, manifest, settings, has_class_folders)
 
 
-def _share_out_columns(tables: list[_Beside]) -> None:
-    """Where one table has the labels and another has further facts, neither is asked for what the other holds."""
-    labeled = {row for table in tables if table.content.has_sure_labels for row in table.rows.values()}
-    grouped = {row for table in tables if table.content.group_keys for row in table.rows.values()}
-    for content, rows, _ in tables:
-        if not content.has_sure_labels and not labeled.isdisjoint(rows.values()):
-            content.labels = None
-            content.origins.pop("label", None)
-            content.drop_questions("label")
-        if grouped.issuperset(rows.values()):
-            content.drop_questions("group")
+def _possible_tables(listing: Listing) -> list[str]:
+    """Return the files that may be tables. Those of a kind that most images have one of annotate single images."""
+    by_kind = defaultdict(list)
+    for name, reason in listing.others.items():
+        if reason == reasons.NOT_AN_IMAGE and extension(name) in TEXT_EXTENSIONS | SPREADSHEET_EXTENSIONS:
+            by_kind[extension(name)].append(name)
+    if any(len(names) > _FEW_TABLES for names in by_kind.values()):
+        stems = {PurePosixPath(name).stem for name in listing.names()}
+        for kind, names in by_kind.items():
+            if len(names) > _FEW_TABLES:
+                by_kind[kind] = [name for name in names if PurePosixPath(name).stem not in stems]
+
+    tables = []
+    for kind, names in by_kind.items():
+        if len(names) <= _FEW_TABLES or len(names) <= min(len(listing) / 2, _MOST_TABLES):
+            tables += names
+        elif len(names) <= len(listing) / 2:
+            log.warning("Passing over %d .%s files, which are too many to read as tables.", len(names), kind)
+    return sorted(tables)
 
 
-def _take_names_for_splits(tables: list[_Beside], manifest: Manifest) -> None:
-    """`train.csv` beside `test.csv` are splits, unless a column or the folders have others."""
-    splits = [split_in_name(PurePosixPath(table.content.table.name).stem) for table in tables]
-    if are_splits(set(splits)) and not manifest.splits.any() and not any(table.content.splits for table in tables):
-        for (content, _, _), split in zip(tables, splits, strict=True):
-            if split:
-                content.splits = [split] * len(content.cells)
-                content.origins["split"] = Origin("the names of the tables")
-
-
-def _table_about_images(listing: Listing, name: str, finder: FileFinder, settings: Data) -> Table | None:
+def _tables_about_images(
+    listing: Listing, name: str, finder: FileFinder, settings: Data, passed_over: dict[str, str]
+) -> list[Table]:
+    """Return the tables that a file holds. If people would expect it to count, `passed_over` gets the reason."""
+    is_plain = extension(name) in _PLAIN_TEXTS
+    is_expected = not is_plain or bool(split_in_name(PurePosixPath(name).stem))
     try:
         with open_image_bytes(listing.ref_of_other(name)) as file:
             raw = file.read(MAX_BYTES + 1)
-        table = read_table(str(listing.root / name), raw if len(raw) <= MAX_BYTES else b"", finder, settings)
+        tables = read_tables(str(listing.root / name), raw if len(raw) <= MAX_BYTES else b"", finder, settings)
     except (UserError, *READ_ERRORS) as error:
-        log.info("Passing over %s, which does not read as a table of these images: %s", name, error)
-        return None
-    # Mere numbers that happen to name files, as those of epochs may, are not enough.
-    is_named = settings.file_column or table.heading(table.file_column) in FILE_NAMES
-    is_about_images = is_named or any(map(has_image_extension, table.cells(table.file_column)))
-    return table if is_about_images and not is_manifest(table) and not _OWN_HEADINGS & set(table.header) else None
+        tables = []
+        reason = f"which does not read as a table of these images: {error}"
+    else:
+        if any(map(is_manifest, tables)):
+            return []
+        tables = [table for table in tables if is_about_images(table, finder, settings)]
+        reason = "in which no column surely names images. If one does, name it with --file-column."
+    if is_plain:
+        tables = [table for table in tables if mostly_names_files(table, finder)]
+    if any(_holds_predictions(name, table) for table in tables):
+        tables = [table for table in tables if find_group_columns(table, "")]
+        reason = "which seems to hold predictions. If it has the labels, give it as the data."
+    if is_expected and not tables:
+        passed_over[name] = reason
+    return tables
+
+
+def _holds_predictions(name: str, table: Table) -> bool:
+    return bool(_NOT_ABOUT_THE_TRUTH.search(PurePosixPath(name).name) or _OWN_HEADINGS & set(table.header))
+
+
+def _limit_trust(content: TableContent, name: str, has_class_folders: bool) -> None:
+    """Predictions tell only which images belong together, and a plain list raises no doubt about class folders."""
+    if _holds_predictions(name, content.table):
+        content.keep_only_groups()
+    if extension(name) in _PLAIN_TEXTS and has_class_folders:
+        content.drop_questions("label")
+    file = content.origins["file"]
+    content.origins = {column: origin.followed_by(f" of {name}") for column, origin in content.origins.items()}
+    content.origins["file"] = Origin(f"{name} (names in {file.words})")
+
+
+def _report(passed_over: dict[str, str]) -> None:
+    for name in list(passed_over)[:EXAMPLES]:
+        log.info("Passing over %s, %s", name, passed_over[name])
+    if len(passed_over) > EXAMPLES:
+        log.info("Passing over %d more such files.", len(passed_over) - EXAMPLES)
 
 
 def _read_or_pass_over(table: Table, finder: FileFinder, settings: Data, told: Manifest) -> TableContent | None:
@@ -126,10 +170,9 @@ def _read_or_pass_over(table: Table, finder: FileFinder, settings: Data, told: M
         return None
 
 
-def _adopt(told: Manifest, manifest: Manifest, settings: Data) -> None:
+def _adopt(told: Manifest, manifest: Manifest, settings: Data, has_class_folders: bool) -> None:
     """Take on what the tables have `told`, unless the folders say otherwise: that is for the user to settle."""
     has_label = told.labels != ""
-    has_class_folders = len(set(manifest.labels[manifest.is_used]) - {""}) > 1
     has_both = has_label & (manifest.labels != "")
     pairs = set(zip(told.labels[has_both], manifest.labels[has_both], strict=True))
     agree = len(pairs) == len(dict(pairs)) == len({of_folder for _, of_folder in pairs})
@@ -146,10 +189,11 @@ def _adopt(told: Manifest, manifest: Manifest, settings: Data) -> None:
     else:
         classes = ", ".join(sorted(set(manifest.labels[has_both]))[:EXAMPLES])
         labels = ", ".join(sorted(set(told.labels[has_label]))[:EXAMPLES])
+        titles = told.origins["label"][0].titles
+        for_tables = f"--label-column {titles[0]}" if len(titles) == 1 else "give the table as the data"
         text = (
             f"The labels of {manifest.files.description} could be its folders ({classes}), or "
-            f"{in_words(told.origins['label'])} ({labels}). Pass --label-column {FOLDERS}, or give the table as "
-            "the data."
+            f"{in_words(told.origins['label'])} ({labels}). Pass --label-column {FOLDERS}, or {for_tables}."
         )
         manifest.questions.append(Question("label", text))
 
@@ -158,3 +202,5 @@ def _adopt(told: Manifest, manifest: Manifest, settings: Data) -> None:
     manifest.group_keys |= told.group_keys
     for column in told.origins.keys() & {"split", "mask"}:
         manifest.note(column, *told.origins[column])
+    if "file" in told.origins:
+        manifest.note("table", *told.origins["file"])

@@ -1,16 +1,20 @@
 """Finding a table's columns of splits, groups and masks."""
 
+import logging
 import re
 from typing import NamedTuple
 
-from dinov2_win.data.manifest.groups import PEOPLE
 from dinov2_win.data.manifest.layout import Split, split_named
+from dinov2_win.data.manifest.levels import PEOPLE
 from dinov2_win.data.manifest.manifest import NONE
 from dinov2_win.data.manifest.mask_names import names_a_mask
 from dinov2_win.data.manifest.tables.labels import as_truth, cleaned
 from dinov2_win.data.manifest.tables.rows import has_image_extension, sample
 from dinov2_win.data.manifest.tables.table import Table
 from dinov2_win.errors import UserError
+from dinov2_win.system.text import counted
+
+log = logging.getLogger(__name__)
 
 _SURE_SPLIT_NAMES = ["split", "partition", "datasplit"]
 _SPLIT_NAMES = [*_SURE_SPLIT_NAMES, "set", "subset", "usage", "dataset", "phase"]
@@ -19,7 +23,10 @@ _GROUP_THINGS = f"{PEOPLE}|lesion|case|study|series|exam|scan|slide|wsi|specimen
 _GROUP_HEADING = re.compile(
     rf"(?:{_GROUP_THINGS}|sequence|seq)(?:id|uid|instanceuid|name|number|num|no|nr|code)|(?:id)?(?:{_GROUP_THINGS})"
 )
+_PERSON_HEADING = re.compile(rf"(?:{PEOPLE}).+")
+_ID_HEADING = re.compile(r"(?i:(?:^[a-z]?|[\W_])u?id)$|[a-z]I[Dd]$")  # as in PID, animal_id and plantId, but not valid
 _FEWEST_GROUPS = 3  # A column `group` with fewer values holds the arms of a study.
+_FEWEST_UNNAMED_GROUPS = 10
 
 
 class Splits(NamedTuple):
@@ -69,7 +76,33 @@ def find_group_columns(table: Table, given: str) -> list[int]:
     if given:
         return [] if given == NONE else [table.given(given)]
     named = [own for own in table.columns if own != table.file_column and _GROUP_HEADING.fullmatch(table.heading(own))]
-    return [column for column in named if len(set(table.cells(column))) >= _FEWEST_GROUPS]
+    fewest = {column: 2 if _PERSON_HEADING.fullmatch(table.heading(column)) else _FEWEST_GROUPS for column in named}
+    return [column for column in named if len(set(table.cells(column))) >= fewest[column]]
+
+
+def check_group_keys(table: Table, column: int, keys: list[str]) -> None:
+    """Refuse a column that names each group in its first row alone, and warn of other rows without a group."""
+    blanks = keys.count("")
+    if not blanks:
+        return
+    occur_once = len(set(keys)) - 1 == len(keys) - blanks
+    if keys[0] and occur_once and blanks > len(keys) / 10:
+        raise UserError(
+            f"In {table.name}, the column {table.title(column)} is empty in {blanks:,} of {len(keys):,} rows. If those "
+            f"belong to the row above them, fill it down. If they are independent, pass --group-column {NONE}."
+        )
+    rows = counted(blanks, "row has", "rows have")
+    log.warning("In %s, %s no %s, which therefore joins them with no others.", table.name, rows, table.title(column))
+
+
+def refuse_possible_groups(table: Table, unused: list[int], labels: list[str] | None) -> None:
+    """Ask about columns that behave as those of patients do, under a name that we do not know."""
+    possible = [column for column in unused if _could_be_groups(table, column, labels)]
+    if possible:
+        raise UserError(
+            f"In {table.name}, a column may say which images belong together: {table.show(possible)}. To keep those on "
+            f"one side of a split, pass --group-column {table.title(possible[0])}, or else --group-column {NONE}."
+        )
 
 
 def find_file_columns(table: Table) -> list[int]:
@@ -91,6 +124,19 @@ def find_mask_column(table: Table, given: str) -> int | None:
     if len(candidates) > 1:
         raise UserError(f"{table.name} has several columns of masks: {table.show(candidates)}. Pass --mask-column.")
     return candidates[0] if candidates else None
+
+
+def _could_be_groups(table: Table, column: int, labels: list[str] | None) -> bool:
+    """Groups recur, and outnumber the classes. They are called ids, or else there are many, each of one class."""
+    keys = cleaned(table.cells(column))
+    count = len(set(keys) - {""})
+    filled = len(keys) - keys.count("")
+    classes = len(set(labels or ()))
+    if _ID_HEADING.search(table.title(column)):
+        return max(classes, _FEWEST_GROUPS) < count < filled
+    if not labels or classes < 2 or not max(2 * classes, _FEWEST_UNNAMED_GROUPS) <= count <= filled / 2:
+        return False
+    return len({(key, label) for key, label in zip(keys, labels, strict=True) if key}) == count
 
 
 def _by_truth(heading: str, distinct: set[str]) -> dict[str, Split] | None:

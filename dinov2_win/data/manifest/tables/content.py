@@ -3,14 +3,20 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import PurePath
 
 from dinov2_win.config.schema import Data
 from dinov2_win.data.manifest import csv_file
 from dinov2_win.data.manifest.layout import Split
 from dinov2_win.data.manifest.manifest import NONE, Question
 from dinov2_win.data.manifest.origin import Origin
-from dinov2_win.data.manifest.tables.columns import find_file_columns, find_group_columns, find_mask_column, read_splits
+from dinov2_win.data.manifest.tables.columns import (
+    check_group_keys,
+    find_file_columns,
+    find_group_columns,
+    find_mask_column,
+    read_splits,
+    refuse_possible_groups,
+)
 from dinov2_win.data.manifest.tables.file_finder import AmbiguousName, FileFinder
 from dinov2_win.data.manifest.tables.labels import cleaned, read_labels
 from dinov2_win.data.manifest.tables.table import Table
@@ -47,6 +53,20 @@ class TableContent:
     def drop_questions(self, column: str) -> None:
         """Leave a column to another table."""
         self.questions = [question for question in self.questions if question.column != column]
+
+    def forget_labels(self) -> None:
+        """Take no labels from this table."""
+        self.labels = None
+        self.has_sure_labels = False
+        self.origins.pop("label", None)
+        self.drop_questions("label")
+
+    def keep_only_groups(self) -> None:
+        """Take nothing else from this table."""
+        self.forget_labels()
+        self.splits = self.masks = None
+        self.origins = {"file": self.origins["file"]}
+        self.questions = [question for question in self.questions if question.column == "group"]
 
     def is_settled(self, column: str) -> bool:
         """Return whether there is no question on a column."""
@@ -107,10 +127,18 @@ def _read_columns(content: TableContent, settings: Data) -> None:
             use("label", *labels.columns, are_one_hot=labels.are_one_hot)
     for column in group_columns:
         if column not in used:
-            content.group_keys[f"the column {table.title(column)}"] = cleaned(table.cells(column))
+            keys = cleaned(table.cells(column))
+            content.group_keys[f"the column {table.title(column)}"] = keys
             used.add(column)
-    if unused := [table.title(column) for column in table.columns if column not in used and any(table.cells(column))]:
-        named = ", ".join(unused[:10]) + (", ..." if len(unused) > 10 else "")
+            with content.asking_about("group"):
+                check_group_keys(table, column, keys)
+
+    unused = [column for column in table.columns if column not in used and any(table.cells(column))]
+    if not content.group_keys and not settings.group_column:
+        with content.asking_about("group"):
+            refuse_possible_groups(table, [column for column in unused if column not in taken], content.labels)
+    if unused:
+        named = ", ".join(map(table.title, unused[:10])) + (", ..." if len(unused) > 10 else "")
         content.origins["file"] = content.origins["file"].followed_by(f", with no use for {named}")
 
 
@@ -137,7 +165,6 @@ def _read_manifest_columns(content: TableContent, settings: Data) -> None:
 
 def _find_files(content: TableContent, finder: FileFinder, joins_labels: bool) -> None:
     table = content.table
-    stem = PurePath(table.name).stem
     labels = content.labels or [""] * len(content.cells)
     splits = content.splits or [Split.NONE] * len(content.cells)
     split_names = {split: split.name.lower() if split else "" for split in Split}
@@ -149,7 +176,7 @@ def _find_files(content: TableContent, finder: FileFinder, joins_labels: bool) -
         if not cell:
             raise table.error(row, "it names no file.")
         try:
-            name = finder.find(cell, likely_folders=(stem, split_names[split], label))
+            name = finder.find(cell, likely_folders=(table.stem, split_names[split], label))
         except AmbiguousName as error:
             raise table.error(row, f"{error}.") from None
         if name is None:

@@ -24,7 +24,8 @@ from dinov2_win.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_USUAL_NAMES = "classname labelname label class category labels classes target species diagnosis dx breed classid y"
+_SURE_NAMES = ["classname", "labelname", "label", "class", "labels", "classes"]
+_USUAL_NAMES = ["category", "target", "species", "diagnosis", "dx", "breed", "classid", "y"]
 _NEVER_LABELS = {"id", "index", "nr", "no", "width", "height", "size", "bytes", "date", "url", "md5", "unnamed0"}
 _NOT_AVAILABLE = {"NA", "N/A", "n/a", "NaN", "nan", "#N/A", "#NV", "<NA>", "NULL", "null", "?"}
 _TRUTHS = dict.fromkeys(["1", "1.0", "true", "yes", "wahr", "vrai", "verdadero", "vero", "waar"], True)
@@ -58,7 +59,9 @@ def read_labels(table: Table, given: str, taken: Collection[int], task: str = ""
         return _of_column(table, table.given(given), task, is_given=True)
 
     free = [column for column in table.columns if column not in taken]
-    usual = [column for column in table.named(_USUAL_NAMES.split()) if column in free]
+    usual = _usually_named(table, free)
+    if len(usual) > 1:
+        raise _several_could_be_labels(table, usual, task)
     if usual:
         return _of_column(table, usual[0], task)
     if one_hot := _one_hot(table, free):
@@ -67,10 +70,7 @@ def read_labels(table: Table, given: str, taken: Collection[int], task: str = ""
         return _of_several_columns(table, list(marked), task)
     candidates = [column for column in free if _could_be_labels(table, column)]
     if len(candidates) > 1:
-        raise UserError(
-            f"Several columns of {table.name} could hold the labels: {table.show(candidates)}. Name or number one with "
-            f"--label-column, or pass --label-column {FOLDERS}.{' For several tags, repeat it.' if task else ''}"
-        )
+        raise _several_could_be_labels(table, candidates, task)
     return _of_column(table, candidates[0], task)._replace(is_guessed=True) if candidates else None
 
 
@@ -86,6 +86,27 @@ def cleaned(cells: list[str]) -> list[str]:
         whole = _WHOLE_NUMBER.fullmatch(cell)
         meanings[cell] = whole[1] if whole else "" if cell in _NOT_AVAILABLE else cell
     return [meanings[cell] for cell in cells]
+
+
+def _usually_named(table: Table, free: list[int]) -> list[int]:
+    """Return the columns whose names suggest labels. Two that differ only as a name and its number do count once."""
+    coordinates = table.named(["y"]) if table.named(["x"]) else []
+    for names in (_SURE_NAMES, _USUAL_NAMES):
+        if columns := [column for column in table.named(names) if column in free and column not in coordinates]:
+            first, *others = columns
+            return [first, *(other for other in others if not _say_the_same(table.cells(first), table.cells(other)))]
+    return []
+
+
+def _say_the_same(cells: list[str], others: list[str]) -> bool:
+    return not any(others) or len(set(zip(cells, others, strict=True))) == len(set(cells)) == len(set(others))
+
+
+def _several_could_be_labels(table: Table, columns: list[int], task: str) -> UserError:
+    return UserError(
+        f"Several columns of {table.name} could hold the labels: {table.show(columns)}. Name or number one with "
+        f"--label-column, or pass --label-column {FOLDERS}.{' For several tags, repeat it.' if task else ''}"
+    )
 
 
 def _of_column(table: Table, column: int, task: str, is_given: bool = False) -> Labels:

@@ -15,12 +15,13 @@ from dinov2_win.data.listing import reasons
 from dinov2_win.data.listing.file_types import folder_of, folder_order
 from dinov2_win.data.manifest import csv_file
 from dinov2_win.data.manifest.layout import Split, read_layout
-from dinov2_win.data.manifest.manifest import EMPTY_MASK, Manifest, Other, Question, no_texts
+from dinov2_win.data.manifest.manifest import EMPTY_MASK, NONE, Manifest, Other, Question, no_texts
 from dinov2_win.data.manifest.origin import THE_FOLDERS
 from dinov2_win.data.manifest.tables.content import TableContent, is_manifest, read_content
 from dinov2_win.data.manifest.tables.file_finder import AmbiguousName, Disk, FileFinder
-from dinov2_win.data.manifest.tables.rows import MAX_BYTES, read_rows
-from dinov2_win.data.manifest.tables.table import Table, find_table
+from dinov2_win.data.manifest.tables.in_file import read_tables
+from dinov2_win.data.manifest.tables.rows import MAX_BYTES
+from dinov2_win.data.manifest.tables.several import share_out_columns, take_names_for_splits
 from dinov2_win.errors import UserError
 from dinov2_win.system import files
 from dinov2_win.system.text import read_bytes
@@ -52,35 +53,35 @@ def manifest_of_table(path: Path, settings: Data) -> Manifest:
     """Return the files that a table names, in the order in which a folder would give them, and then their masks."""
     disk = Disk(files.full_path(settings.image_folder) if settings.image_folder else path.parent)
     finder = FileFinder(disk.root, disk.entries)
-    table = read_table(str(path), read_bytes(path, MAX_BYTES, "a table"), finder, settings)
-    content = read_content(table, finder, settings)
-    missing = _report_missing(content, disk)
+    tables = read_tables(str(path), read_bytes(path, MAX_BYTES, "a table"), finder, settings)
+    sheets = [read_content(table, finder, settings) for table in tables]
+    missing = [other for sheet in sheets for other in _report_missing(sheet, disk)]
+    if len(sheets) > 1:
+        share_out_columns(sheets, [set(sheet.rows_by_name) for sheet in sheets])
+        take_names_for_splits(sheets, settings)
 
-    mask_names = find_mask_names(content, finder, disk.has_annotations)
+    masks_of_sheets = [find_mask_names(sheet, finder, disk.has_annotations) for sheet in sheets]
     del finder  # It holds every folder's listing.
-    names = sorted(content.rows_by_name, key=folder_order)
-    further_names = sorted(set(mask_names.values()) - content.rows_by_name.keys())
+    names = sorted(dict.fromkeys(name for sheet in sheets for name in sheet.rows_by_name), key=folder_order)
+    further_names = sorted({name for masks in masks_of_sheets for name in masks.values()}.difference(names))
     manifest = Manifest.of(_TableFiles(path, disk, names + further_names), missing)
 
     # Where a column is lacking, the folders say what they would on disk.
-    lacks_labels = content.labels is None and content.is_settled("label")
-    if lacks_labels or content.splits is None:
+    lacks_labels = all(sheet.labels is None and sheet.is_settled("label") for sheet in sheets)
+    lacks_splits = all(sheet.splits is None for sheet in sheets)
+    if lacks_labels or lacks_splits:
         folders = [folder_of(name) for name in names]
         layout = read_layout(set(folders), is_archive=True)
         if lacks_labels:
             manifest.labels[: len(names)] = [layout[folder].class_name for folder in folders]
             manifest.note("label", THE_FOLDERS)
-        if content.splits is None and any(place.split for place in layout.values()):
+        if lacks_splits and any(place.split for place in layout.values()):
             manifest.splits[: len(names)] = [layout[folder].split for folder in folders]
             manifest.note("split", THE_FOLDERS)
-    copy_columns(content, manifest, {name: row for row, name in enumerate(names + further_names)}, mask_names)
-    manifest.note("file", content.origins["file"])
+    rows_by_name = {name: row for row, name in enumerate(names + further_names)}
+    for sheet, mask_names in zip(sheets, masks_of_sheets, strict=True):
+        copy_columns(sheet, manifest, rows_by_name, mask_names)
     return manifest
-
-
-def read_table(name: str, content: bytes, finder: FileFinder, settings: Data) -> Table:
-    """Return the table that a file holds."""
-    return find_table(name, read_rows(content, name, finder.is_file), finder, settings.file_column)
 
 
 def copy_columns(
@@ -93,7 +94,10 @@ def copy_columns(
     def copy(values: list[str] | list[Split], column: np.ndarray, role: str = "") -> None:
         new = np.array(values, column.dtype)[table_rows]
         if role and (column[rows].astype(bool) & (column[rows] != new)).any():
-            text = f"{content.table.name} and another table give one image different {role}s. Give one as the data."
+            text = (
+                f"One image has different {role}s in {content.table.name} and in another table. Give one of them as "
+                f"the data, in a file of its own, or pass --{role}-column {NONE}."
+            )
             manifest.questions.append(Question(role, text))
         column[rows] = new
 
@@ -115,7 +119,7 @@ def copy_columns(
             manifest.masks[row] = EMPTY_MASK
     manifest.leave_out(manifest.masks[manifest.masks >= 0], reasons.MASK)
     manifest.questions += content.questions
-    for column in content.origins.keys() & {"label", "split", "mask"}:
+    for column in content.origins.keys() & {"file", "label", "split", "mask"}:
         manifest.note(column, content.origins[column])
 
 

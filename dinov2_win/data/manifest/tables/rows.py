@@ -31,16 +31,18 @@ class Row(NamedTuple):
     cells: list[str]
 
 
+def read_sheets(content: bytes, name: str, is_file: Callable[[str], bool]) -> dict[str, list[Row]]:
+    """Return the rows of a workbook's sheets that name files, the likeliest first. A text has one, without a name."""
+    if extension(name) not in SPREADSHEET_EXTENSIONS:
+        return {"": read_rows(content, name, is_file)}
+    sheets = dict(_read_workbook(content, name))
+    shares = {sheet: _share_with_files(rows, is_file) for sheet, rows in sheets.items()}
+    best, *others = sorted(sheets, key=lambda sheet: -shares[sheet]) or [""]
+    return {best: sheets.get(best, [])} | {sheet: sheets[sheet] for sheet in others if shares[sheet] > 0}
+
+
 def read_rows(content: bytes, name: str, is_file: Callable[[str], bool]) -> list[Row]:
-    """Return the rows of the table `name`. Of several sheets or dialects, take the one whose cells name files."""
-
-    def share_with_files(rows: list[Row]) -> float:
-        body = sample(rows)[1:] or rows
-        return sum(any(map(is_file, row.cells)) for row in body) / max(len(body), 1)
-
-    if extension(name) in SPREADSHEET_EXTENSIONS:
-        return max(_read_sheets(content, name), key=share_with_files, default=[])
-
+    """Return the rows of the text `name`. Of several dialects, take the one whose cells name files."""
     text = decode_text(content)
     lines = text.split("\n")
     if len(lines) > MAX_ROWS + 2:
@@ -51,7 +53,8 @@ def read_rows(content: bytes, name: str, is_file: Callable[[str], bool]) -> list
     del lines
     shares = {}
     for delimiter in _likely_delimiters(some_lines):
-        shares[delimiter] = share_with_files([row for line in some_lines for row in _split(line, delimiter)])
+        some_rows = [row for line in some_lines for row in _split(line, delimiter)]
+        shares[delimiter] = _share_with_files(some_rows, is_file)
         if shares[delimiter] > 0.9:
             break
     return _split(text, max(shares, key=shares.__getitem__))
@@ -66,6 +69,11 @@ def sample(items: Sequence[T]) -> list[T]:
 def has_image_extension(cell: str) -> bool:
     """Return whether a cell ends as an image's name does."""
     return extension(cell) in image_extensions()
+
+
+def _share_with_files(rows: list[Row], is_file: Callable[[str], bool]) -> float:
+    body = sample(rows)[1:] or rows
+    return sum(any(map(is_file, row.cells)) for row in body) / max(len(body), 1)
 
 
 def _likely_delimiters(lines: list[str]) -> list[str]:
@@ -115,7 +123,7 @@ def _name_with_extension() -> re.Pattern[str]:
     return re.compile(rf"(?:(\d+)\s+)?(.*?\.(?:{'|'.join(sorted(image_extensions()))}))((?:\s.*)?)", re.IGNORECASE)
 
 
-def _read_sheets(content: bytes, name: str) -> Iterator[list[Row]]:
+def _read_workbook(content: bytes, name: str) -> Iterator[tuple[str, list[Row]]]:
     import python_calamine
 
     try:
@@ -127,7 +135,7 @@ def _read_sheets(content: bytes, name: str) -> Iterator[list[Row]]:
                 for cells in values[top + 1 : bottom + 1]:
                     cells[column : column + 1] = values[top][column : column + 1]
             rows = (Row(line, _trimmed(map(_as_text, cells))) for line, cells in enumerate(values, start=1))
-            yield [row for row in rows if row.cells]
+            yield sheet_name, [row for row in rows if row.cells]
     except python_calamine.CalamineError as error:
         raise UserError(f"Cannot read {name} as a spreadsheet: {error}.") from error
 

@@ -4,6 +4,7 @@ import re
 from array import array
 from dataclasses import dataclass
 
+from dinov2_win.data.manifest import csv_file
 from dinov2_win.data.manifest.manifest import NONE
 from dinov2_win.data.manifest.mask_names import names_a_mask
 from dinov2_win.data.manifest.tables.file_finder import FileFinder
@@ -48,6 +49,7 @@ class Table:
     header: list[str]  # empty if there is none
     rows: list[Row]  # below the header
     file_column: int
+    stem: str = ""  # of its file, or the name of its sheet
 
     def __post_init__(self) -> None:
         self.lines = array("q", (row.line for row in self.rows))
@@ -138,6 +140,8 @@ def _find_file_column(name: str, rows: list[Row], finder: FileFinder, given: str
         if column is None or column not in some.columns:
             raise UserError(f"{name} has no column {given}. It has: {some.show(some.columns)}.")
         return column
+    if set(csv_file.COLUMNS) <= set(top[0]):  # It is a manifest, whose files may be mostly masks and annotations.
+        return top[0].index("file")
 
     def rank_of_heading(column: int) -> int:
         headings = {simplified(cells[column]) for cells in top if column < len(cells)}
@@ -174,6 +178,8 @@ def _start_of_body(rows: list[Row], column: int, finder: FileFinder, given: str)
     headings = [position for position in range(start) if _is_heading(cells[position], given)]
     if headings:  # Of two, the earlier is a title.
         return headings[-1] + 1
+    if start < len(cells) and has_image_extension(cells[start]):  # Then a missing file would have an extension too.
+        return start
     while start and re.search(r"\d", cells[start - 1]):
         if start < len(rows) and len(rows[start - 1].cells) != len(rows[start].cells):
             break
