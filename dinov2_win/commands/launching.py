@@ -67,7 +67,11 @@ class OnDevices(Configured):
 
         parallel = config.parallel
         connection = Connection(
-            self.device, backend=parallel.backend, timeout=parallel.timeout, stream_signals=parallel.stream_signals
+            self.device,
+            backend=parallel.backend,
+            timeout=parallel.timeout,
+            wait_seconds=config.data.wait_seconds,
+            stream_signals=parallel.stream_signals,
         )
         options = Launch(ranks, connection=connection, inherited=self.inherited_placement())
         options.chooses_cards = self.gpus is None

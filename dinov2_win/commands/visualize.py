@@ -56,9 +56,10 @@ class VisualizeRequest(ReadsData):
             os.path.join(self.output_dir, self.output or f"{self.kind}.png"), (".png", ".jpg", ".jpeg")
         )
         outputs.check_replaceable(path, PICTURE)
+        options = Launch(connection=Connection(self.device, wait_seconds=given.config.data.wait_seconds))
         with outputs.guarded(path.parent, given.config.data.wait_seconds):
             if self.weights:
                 locate_weights(self.weights)  # Any download happens here, since in a rank it would look like a hang.
             arguments = (self.kind, self.weights, data, given, self.count, self.image_size, path)
-            launch("dinov2_win.reports.drawing:draw", *arguments, options=Launch(connection=Connection(self.device)))
+            launch("dinov2_win.reports.drawing:draw", *arguments, options=options)
         return Finished(files.plain(path))

@@ -50,6 +50,7 @@ class Connection:
     backend: str = "auto"  # auto, nccl, shm or gloo
     interface: str | None = None  # the name or address of a network adapter
     timeout: float = 600  # seconds to wait for another rank
+    wait_seconds: float = 0  # for a drive with images that has gone away
     stream_signals: bool | None = None  # whether GPUs wait for each other without the host; None decides by system
     watched: bool = False  # whether one launcher sees every rank, and so can tell a slow one from a hung one
     may_leave_out_cards: bool = False  # whether that launcher answers `CardsLeftOut` by starting fewer ranks

@@ -15,6 +15,7 @@ from dinov2_win.data.datasets.pieces import cut_into_pieces
 from dinov2_win.data.images.decoding import decode
 from dinov2_win.data.images.formats import read_scan_facts
 from dinov2_win.data.images.image_ref import ImageRef, UnreadableImage
+from dinov2_win.data.loading.availability import read_patiently
 from dinov2_win.data.transforms.preprocessing import AnyImage, as_ref
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import UserError
@@ -132,13 +133,16 @@ class Model:
         extractor = self._extractor
         segmenter = cast(Segmenter, self._stored.head)
         ref = dataset.ref(index)
-        try:
+
+        def segment() -> np.ndarray:
             scene = Scene(ref, extractor.limits, extractor.decoding.channels)
             if scene.needs_bands:
-                mask = np.concatenate(list(scene.bands(extractor, segmenter)))
-            else:
-                pixels = decode(ref, extractor.decoding)
-                mask = likeliest(segmenter.class_scores(extractor, pixels), pixels.shape[:2])
+                return np.concatenate(list(scene.bands(extractor, segmenter)))
+            pixels = decode(ref, extractor.decoding)
+            return likeliest(segmenter.class_scores(extractor, pixels), pixels.shape[:2])
+
+        try:
+            mask = read_patiently(segment, extractor.limits.wait_seconds)
         except UnreadableImage as error:
             raise _unusable(ref, error) from error
         return Prediction(dataset.file_name(index), mask=mask, position=dataset.position(index) or None)

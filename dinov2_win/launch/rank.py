@@ -55,7 +55,8 @@ def run(entry: Entry, arguments: tuple[Any, ...], place: Placement | None, optio
     dist_ctx.times_out_of_memory = options.times_out_of_memory
     hardware.share_cores(dist_ctx.local_size)
     function = pkgutil.resolve_name(entry) if isinstance(entry, str) else entry
-    result = function(dist_ctx, *arguments)
+    with drives.waiting_for_data(options.wait_seconds):
+        result = function(dist_ctx, *arguments)
     dist_ctx.barrier()  # nobody leaves while another still needs its half of a collective
     if place and dist_ctx.size > 1:
         dist.destroy_process_group()

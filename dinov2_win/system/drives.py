@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _seconds_by_marker: dict[Path, float] = {}  # for each guarded folder, how long its writers wait
+_reading_seconds = 0.0
 
 
 class OutputUnreachable(RunError):
@@ -38,6 +39,23 @@ def wait_until_back(place: object, is_back: Callable[[], bool], seconds: float, 
         time.sleep(0.1)
     log.info("%s is back.", place)
     return True
+
+
+@contextlib.contextmanager
+def waiting_for_data(seconds: float) -> Iterator[None]:
+    """For the length of a block, have whatever reads an image in this process wait up to `seconds` for its drive."""
+    global _reading_seconds
+    earlier = _reading_seconds
+    _reading_seconds = seconds
+    try:
+        yield
+    finally:
+        _reading_seconds = earlier
+
+
+def reading_seconds() -> float:
+    """Return the limit that `waiting_for_data` has set, or 0."""
+    return _reading_seconds
 
 
 @contextlib.contextmanager

@@ -1,16 +1,20 @@
 """Images that go away or change, during a run or between two starts."""
 
+import itertools
 import multiprocessing
 import os
 import shutil
 import threading
+import types
 from pathlib import Path
 
 import pytest
 import torch
+from data_files import write_scenes
 from helpers import (
     assert_identical,
     class_folders,
+    command_here,
     command_in_background,
     metrics,
     on_ranks,
@@ -23,6 +27,9 @@ from helpers import (
 )
 from run_files import SAME_BATCH, contents, names_in
 
+from dinov2_win.data.images import decoding, formats
+from dinov2_win.data.images.image_ref import ImageRef
+from dinov2_win.data.loading.availability import DataUnreachable, read_patiently
 from dinov2_win.data.manifest.reading import open_dataset
 from dinov2_win.errors import RunError
 from dinov2_win.evaluation.frozen_model import FeatureKind, FrozenModel
@@ -63,6 +70,66 @@ def test_a_folder_that_is_gone_for_a_moment_changes_nothing(workers, photos, fin
     assert "is back" in output
     assert "Skipping" not in output
     assert_identical(finished_run, "run")
+
+
+@pytest.fixture
+def lose_data(monkeypatch):
+    """Return a function that takes the folder `data` away, until the first pause of whoever waits for it."""
+    monkeypatch.setattr(drives, "time", types.SimpleNamespace(sleep=lambda _: Path("away").rename("data")))
+    return lambda: Path("data").rename("away")
+
+
+def test_segmenting_waits_at_every_reading(finished_run, lose_data, monkeypatch):
+    def evaluate_and_predict(folder):
+        options = ("--quick", "--weights", finished_run, "--output-dir", folder)
+        output = command_here("evaluate", "segmentation", "--data", "data", *options)
+        for size in (0, 32):
+            options = ("--output", f"{folder}/{size}", f"data.tile_size={size}")
+            output += command_here("predict", "--model", folder, "--data", "data/images/val", *options)
+        assert "Skipping" not in output
+        return [path.read_bytes() for path in sorted(Path(folder).rglob("*.png"))]
+
+    write_scenes(Path("data"))
+    expected = evaluate_and_predict("undisturbed")
+    opened = formats.opened
+    calls = itertools.count()
+
+    def lose_data_and_open(ref):
+        if drives.reading_seconds() and next(calls) % 2:
+            lose_data()
+        return opened(ref)
+
+    monkeypatch.setattr(formats, "opened", lose_data_and_open)
+    assert evaluate_and_predict("disturbed") == expected
+    assert next(calls) > 20
+
+
+def test_an_image_that_is_lost_halfway_is_read_again_with_the_same_random_choices(lose_data, monkeypatch):
+    ref = open_dataset(str(class_folders(Path("data"), {"red": 1}))).ref(0)
+    expected = decoding.decode(ref, decoding.Decoding())
+    sizes = []
+    read_file = formats._read_file
+
+    def read_and_fail_once(*arguments):
+        read_file(*arguments)
+        monkeypatch.setattr(formats, "_read_file", read_file)
+        lose_data()
+        raise OSError("Input/output error")
+
+    monkeypatch.setattr(formats, "_read_file", read_and_fail_once)
+    with drives.waiting_for_data(5):
+        pixels = decoding.decode(ref, decoding.Decoding(), lambda *size: sizes.append(size) or 1)
+    assert (pixels == expected).all()
+    assert len(sizes) == 1
+
+
+def test_data_that_stays_away_is_waited_for_only_once(monkeypatch):
+    warnings = []
+    monkeypatch.setattr(drives.log, "warning", lambda *words: warnings.append(words))
+    ref = ImageRef("a", "gone/a.png", container="gone")
+    with drives.waiting_for_data(0.01), pytest.raises(DataUnreachable):
+        read_patiently(lambda: decoding.decode(ref, decoding.Decoding()), 0.01)
+    assert len(warnings) == 1
 
 
 def test_a_folder_that_stays_away_stops_all_ranks_after_a_save(photos):

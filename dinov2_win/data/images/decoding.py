@@ -32,10 +32,11 @@ def decode(ref: ImageRef, decoding: Decoding, detail: Detail = full_detail) -> n
     `detail` is called once, with the image's full size. A JPEG, or a huge image of any format, may come back as much
     smaller as its answer allows.
     """
-    fractions = []
+    fractions: list[float] = []
 
     def noting_detail(width: int, height: int) -> float:
-        fractions.append(detail(width, height))
+        if not fractions:  # The file is read again if its drive goes away meanwhile.
+            fractions.append(detail(width, height))
         return fractions[0]
 
     raw = _read_for(ref, decoding, noting_detail)

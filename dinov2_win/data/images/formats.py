@@ -27,7 +27,7 @@ from dinov2_win.data.images.raw_image import (
     check_size,
     upright,
 )
-from dinov2_win.data.loading.availability import DataUnreachable, check_file_reachable
+from dinov2_win.data.loading.availability import DataUnreachable, check_file_reachable, patient
 
 WHOLE_IMAGES_KEPT_BYTES = 512 << 20  # by each process, of the images that it has had to decode for one tile
 
@@ -56,8 +56,9 @@ def pillow_formats() -> tuple[str, ...]:
     return tuple(name for name in Image.ID if name not in _NOT_DECODED)
 
 
+@patient
 def read_image(ref: ImageRef, channels: int, max_pixels: int, detail: Detail = full_detail) -> RawImage:
-    """Read one image, or raise `UnreadableImage`. `detail` is called once, and a JPEG may shrink as far as it allows.
+    """Read one image, or raise `UnreadableImage`. A JPEG may shrink as far as `detail` allows.
 
     `channels` is the number that the model takes, which tells a multi-band TIFF from a stack of pictures.
     """
@@ -71,6 +72,7 @@ def read_image(ref: ImageRef, channels: int, max_pixels: int, detail: Detail = f
         return _read_file(file, ref, channels, max_pixels, detail)
 
 
+@patient
 def read_header(ref: ImageRef, channels: int) -> Header:
     """Return the size and the depth of a whole image, or raise `UnreadableImage`."""
     if ref.pixels is not None:
@@ -92,6 +94,7 @@ def read_header(ref: ImageRef, channels: int) -> Header:
         return Header(width, height, Image.getmodebands(_plain_mode(picture)), bits, orientation=orientation)
 
 
+@patient
 def read_scan_facts(ref: ImageRef, channels: int) -> ScanFacts:
     """Return how many images a file holds, and whose they are, or raise `UnreadableImage`."""
     if ref.pixels is not None:
@@ -104,6 +107,7 @@ def read_scan_facts(ref: ImageRef, channels: int) -> ScanFacts:
     return ScanFacts(read_header(ref, channels).frames)
 
 
+@patient
 def geo_tags_of(ref: ImageRef) -> list[Any]:
     """Return the tags that place a GeoTIFF on the map, as tifffile writes them. Other images have none."""
     if ref.pixels is not None:

@@ -16,7 +16,7 @@ from typing import BinaryIO, Generic, NamedTuple, TypeVar, cast
 import numpy as np
 
 from dinov2_win.data.images.drawings import Drawing
-from dinov2_win.data.loading.availability import check_file_reachable
+from dinov2_win.data.loading.availability import check_file_reachable, patient
 from dinov2_win.system import files
 
 MAX_ZIPPED_BYTES = 2 << 30  # of one member, which is unpacked into memory
@@ -113,6 +113,7 @@ class UnreadableImage(Exception):
 READ_ERRORS = (OSError, EOFError, struct.error, zlib.error, lzma.LZMAError, zipfile.BadZipFile, UnreadableImage)
 
 
+@patient
 def open_file(ref: ImageRef) -> BinaryIO:
     """Open the file that holds `ref`. It gets a second chance, in case its drive was away for a moment."""
     try:

@@ -19,6 +19,7 @@ from PIL.ExifTags import Base
 from dinov2_win.data.images.formats import opened, pillow_formats, read_image
 from dinov2_win.data.images.image_ref import ImageRef, UnreadableImage, Window
 from dinov2_win.data.images.raw_image import ORIENTATION_TAG, UPRIGHT, check_size, upright
+from dinov2_win.data.loading.availability import patient
 
 IGNORED = 255  # the label of the pixels that count in no loss and no score
 MAX_CLASSES = 255
@@ -119,6 +120,7 @@ def is_predicted_mask(path: Path) -> bool:
     return False
 
 
+@patient
 def read_mask(ref: ImageRef, max_pixels: int) -> CodedMask:
     """Read a mask, or the part of it that a tile covers. Raise `UnreadableImage` if it cannot be read."""
     if ref.drawing:

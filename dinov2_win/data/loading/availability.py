@@ -1,10 +1,11 @@
 """Telling images whose drive has gone away from damaged ones, and waiting for them."""
 
 import collections
+import functools
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
 
 
 class DataUnreachable(RunError):
@@ -25,6 +27,7 @@ class DataUnreachable(RunError):
     def __init__(self, message: str, container: str = "") -> None:
         super().__init__(message)
         self.container = container
+        self.is_final = False  # whether it has been waited for in vain
 
 
 def check_reachable(container: str) -> None:
@@ -43,6 +46,28 @@ def check_file_reachable(path: str, container: str) -> None:
         check_reachable(os.path.dirname(os.path.realpath(path)))
     if online_only.is_online_only(path):
         check_reachable(path)
+
+
+def read_patiently(read: Callable[[], Result], seconds: float) -> Result:
+    """Return what `read` does, but wait up to `seconds` for data that has gone away, and then call it again."""
+    while True:
+        try:
+            return read()
+        except DataUnreachable as error:
+            _wait_out(error, seconds)
+
+
+def patient(read: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Have a function that reads a dataset's file wait as long as `drives.waiting_for_data` says.
+
+    Ranks wait so. Their workers do not, and leave that to `map_patiently`.
+    """
+
+    @functools.wraps(read)
+    def waiting_read(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        return read_patiently(lambda: read(*arguments, **keywords), drives.reading_seconds())
+
+    return waiting_read
 
 
 def map_patiently(
@@ -64,17 +89,21 @@ def map_patiently(
                 unfinished.popleft()
                 yield item
         except DataUnreachable as error:
-            _wait_for(error.container, seconds)
+            _wait_out(error, seconds)
         else:
             return
 
 
-def _wait_for(container: str, seconds: float) -> None:
-    """Return once `container` is back. Raise if the time runs out first, or if the user stops the run."""
+def _wait_out(error: DataUnreachable, seconds: float) -> None:
+    """Return once the data is back. Raise `error` if the time runs out first, or if the user stops the run."""
+    if error.is_final or not seconds:
+        raise error
+    container = error.container
     if online_only.is_online_only(container):
         log.warning("%s", online_only.describe(container))
     if not drives.wait_until_back(container, lambda: _is_reachable(container), seconds, yields_to_stop=True):
-        check_reachable(container)
+        error.is_final = True
+        raise error
 
 
 def _is_reachable(container: str) -> bool:
