@@ -36,6 +36,7 @@ class Restarts:
         if options.ranks < len(self._cards):
             self._use(sorted(self._cards, key=lambda index: -self._cards[index].mebibytes))
         if options.chooses_ranks and self._cards:
+            self._limit_ranks()  # An earlier job of the same command may have left out a card.
             self._change_connection(may_leave_out_cards=True)
 
     def after(self, error: RunError) -> None:
@@ -70,6 +71,9 @@ class Restarts:
         names = " and ".join(f"card {index} ({self._cards[index].name})" for index in left_out)
         log.warning("Leaving out %s. Otherwise %s. --gpus chooses the cards yourself.", names, harm)
         self._use([index for index in indices if index not in left_out])
+        self._limit_ranks()
+
+    def _limit_ranks(self) -> None:
         self.options = replace(self.options, ranks=min(self.options.ranks, len(self._cards)))
 
     def _use(self, indices: list[int]) -> None:

@@ -87,6 +87,12 @@ def test_the_launcher_goes_on_without_such_a_card(error, display_card_first, pri
     assert "card 0 (GT 1030)" in printed()
 
 
+def test_a_later_job_of_the_command_starts_no_rank_for_a_card_that_was_left_out(display_card_first):
+    options = Launch(ranks=2, chooses_cards=True, chooses_ranks=True)
+    Restarts(options, resumes=True).after(CardsLeftOut("it would crawl", [0]))
+    assert Restarts(options, resumes=False).options.ranks == 1
+
+
 def test_a_single_rank_gets_the_larger_card(display_card_first):
     Restarts(Launch(ranks=1, chooses_cards=True), resumes=True)
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "1,0"
