@@ -56,7 +56,8 @@ class VisualizeRequest(ReadsData):
             os.path.join(self.output_dir, self.output or f"{self.kind}.png"), (".png", ".jpg", ".jpeg")
         )
         outputs.check_replaceable(path, PICTURE)
-        options = Launch(connection=Connection(self.device, wait_seconds=given.config.data.wait_seconds))
+        connection = Connection(self.device, wait_seconds=given.config.data.wait_seconds)
+        options = Launch(connection=connection, chooses_cards=True)
         with outputs.guarded(path.parent, given.config.data.wait_seconds):
             if self.weights:
                 locate_weights(self.weights)  # Any download happens here, since in a rank it would look like a hang.

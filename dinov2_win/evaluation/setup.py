@@ -18,6 +18,7 @@ from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.transforms.preprocessing import Preprocessing
 from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import RunError, UserError
+from dinov2_win.evaluation import card_choice
 from dinov2_win.evaluation.features import Resources
 from dinov2_win.evaluation.probes.base import Probe
 from dinov2_win.storage.backbone import BackboneWeights
@@ -62,17 +63,26 @@ def with_image_settings(backbone: BackboneWeights, config: Config) -> BackboneWe
 
 
 def within_free_memory(entry: Callable[..., T]) -> Callable[..., T]:
-    """Hold a rank's work to the video memory that is free, as training does, and explain it if that is too little."""
+    """Hold a rank's work to the video memory that is free, as training does, and explain it if that is too little.
+
+    Unless the user has chosen the cards, the launcher starts the work again without one that does harm.
+    """
 
     @functools.wraps(entry)
     def limited(dist_ctx: DistContext, *arguments: object) -> T:
         budget = hardware.free_memory(dist_ctx.device, dist_ctx.device_ranks, dist_ctx.local_size)
         hardware.cap_allocator(dist_ctx.device, budget)
+        may_leave_out_cards = dist_ctx.may_leave_out_cards and dist_ctx.size > 1
+        budgets = dist_ctx.all_gather_object(budget)
         try:
+            if may_leave_out_cards:
+                card_choice.review_cards(dist_ctx, budgets)
             return entry(dist_ctx, *arguments)
         except (torch.OutOfMemoryError, RunError) as error:  # `failing_together` passes on only an error's text.
             if not explanations.is_out_of_memory(str(error)):
                 raise
+            if may_leave_out_cards:
+                card_choice.leave_out_smallest_card(budgets)
             raise RunError(
                 f"A card ran out of memory, of which {budget / hardware.GIB:.1f} GiB could be used here. Close other "
                 "programs that use it, lower --batch-size or the image size, or pass --device cpu."

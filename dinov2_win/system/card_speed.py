@@ -8,6 +8,8 @@ import torch
 
 from dinov2_win.system.hardware import synchronize
 
+TRIAL_BYTES = 1 << 28  # A card with less free memory is of no use at any speed.
+
 _WARM_UP_PRODUCTS = 256  # An idle card runs at a low clock, and its slot at a low speed.
 _SIDES = (256, 512, 1024, 2048, 4096)
 _PRODUCTS_IN_A_TIMING = 4

@@ -1,4 +1,4 @@
-"""A card that would slow a run or stop it is left out, unless the user has asked for it."""
+"""A card that would slow a command or stop it is left out, unless the user has asked for it."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,9 @@ from helpers import ROOT, command_line, run
 from dinov2_win.commands.train import most_ranks
 from dinov2_win.config import build_config, find_config, parse_overrides, read_settings, resolve
 from dinov2_win.diagnostics.cards import forecast_gains
+from dinov2_win.distributed.context import DistContext
 from dinov2_win.errors import CardsLeftOut, RunError, UserError
+from dinov2_win.evaluation import card_choice
 from dinov2_win.launch.options import Launch
 from dinov2_win.launch.restarts import RankError, Restarts
 from dinov2_win.parallel.planner.card_choice import CardChoice, LeftOpen
@@ -132,6 +134,37 @@ def test_a_run_leaves_out_a_card_that_is_nearly_full_and_one_that_torch_lacks():
     assert "Leaving out card 2" in output
     assert "Devices: Simulated 4090." in output
     assert Path("run/checkpoints/step_0000001").is_dir()
+
+
+def left_out_by(review, *arguments):
+    try:
+        review(*arguments)
+    except CardsLeftOut as error:
+        return error.ranks
+    return []
+
+
+@pytest.mark.parametrize(
+    ("tflops", "left_out"), [([50, 50], []), ([50, 25], []), ([1, 25], [0]), ([50, 10, 45], [1]), ([2, 80, 1], [0, 2])]
+)
+def test_features_are_computed_without_a_card_that_would_set_a_slow_pace(tflops, left_out):
+    assert left_out_by(card_choice.leave_out_slow_cards, tflops) == left_out
+
+
+def test_features_are_computed_without_a_card_that_lacks_the_memory_of_the_others():
+    assert left_out_by(card_choice.review_cards, DistContext(), [11 * GIB, 0]) == [1]
+    assert left_out_by(card_choice.review_cards, DistContext(), [0, 0]) == []
+    assert left_out_by(card_choice.leave_out_smallest_card, [GIB, 11 * GIB, 7 * GIB]) == [0]
+    assert left_out_by(card_choice.leave_out_smallest_card, [10 * GIB, 11 * GIB]) == []
+
+
+@pytest.mark.dry_run
+def test_embed_leaves_out_a_busy_display_card(finished_run, photos):
+    simulator = [ROOT / "tests" / "cardsim" / "cardsim", "--cards", "3060,T400:2:7.5:1:80"]
+    arguments = ("--weights", finished_run, "--data", photos, "--output", "a.npz", "train.num_workers=0")
+    output = run([*simulator, *command_line("embed", *arguments)], env=os.environ | {"CARDSIM_HELD_GIB": "0,1.5"})
+    assert "Leaving out card 1" in output
+    assert Path("a.npz").is_file()
 
 
 def test_a_paused_run_has_work_for_as_many_cards_as_its_own_batch_gives():

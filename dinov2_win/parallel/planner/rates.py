@@ -17,7 +17,6 @@ from dinov2_win.system import card_speed, hardware
 _ASSUMED_FLOPS = 0.16e12
 _ASSUMED_LINK_BYTES_PER_SECOND = 12e9
 _ASSUMED_NETWORK_BYTES_PER_SECOND = 1.2e9  # 10 Gbit/s
-_TRIAL_BYTES = 1 << 28  # A card with less free memory is of no use at any speed.
 
 # Each lane count and generation of PCIe reaches a little over this times a power of two, so none lies near a boundary.
 _PCIE_BYTES_PER_SECOND = 3e9
@@ -81,7 +80,7 @@ def measure_machine(dist_ctx: DistContext, precision: str) -> Machine:
     flops = dict.fromkeys(precisions, _ASSUMED_FLOPS)
     slot = _ASSUMED_LINK_BYTES_PER_SECOND
     link = slot if dist_ctx.local_size == dist_ctx.size else _ASSUMED_NETWORK_BYTES_PER_SECOND
-    if device.type == "cuda" and min(dist_ctx.all_gather_object(free_bytes)) > _TRIAL_BYTES:
+    if device.type == "cuda" and min(dist_ctx.all_gather_object(free_bytes)) > card_speed.TRIAL_BYTES:
         flops = {name: card_speed.product_flops(device, hardware.DTYPES[name]) for name in precisions}
         if dist_ctx.size > 1:
             slot = card_speed.slot_bytes_per_second(device)
