@@ -11,7 +11,7 @@ from dinov2_win.config.schema import Data
 from dinov2_win.data.datasets.dataset import Dataset, as_plain_location
 from dinov2_win.data.images.decoding import Decoding, decode
 from dinov2_win.data.images.formats import read_header
-from dinov2_win.data.images.image_ref import ImageRef, UnreadableImage
+from dinov2_win.data.images.image_ref import ImageRef, UnreadableImage, stamp_of
 from dinov2_win.data.listing.file_types import ARCHIVE_EXTENSIONS, extension
 from dinov2_win.data.manifest.sources import list_source
 from dinov2_win.data.manifest.tables.rows import SPREADSHEET_EXTENSIONS, TEXT_EXTENSIONS
@@ -61,13 +61,13 @@ def _ref_of(path: Path) -> ImageRef:
         return ImageRef(str(path), str(path))
     archive = next((own for own in path.parents if extension(own.name) in ARCHIVE_EXTENSIONS and own.is_file()), None)
     if archive:
-        members, rows = _members_of(archive, archive.stat().st_mtime_ns)
+        members, rows = _members_of(archive, stamp_of(archive.stat()))
         if (row := rows.get(as_plain_location(path))) is not None:
             return members.ref(row)
     raise UnreadableImage("it does not exist")
 
 
 @functools.lru_cache(maxsize=8)
-def _members_of(archive: Path, _time_of_change: int) -> tuple[Dataset, dict[str, int]]:
+def _members_of(archive: Path, _stamp: object) -> tuple[Dataset, dict[str, int]]:
     members = list_source(str(archive), Data(skip_masks=False))[0].files
     return members, {location: row for row, location in enumerate(members.plain_locations())}

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 import torch
 from data_files import write_dicom, write_scenes
-from helpers import command_here, picture, tiny_config
+from helpers import command_here, picture, tiny_config, wait_until
 from safetensors.torch import load_file
 
+from dinov2_win.data.datasets.cache import cached_scan
 from dinov2_win.data.images import decoding, pixel_cache
 from dinov2_win.data.images.decoding import Decoding
 from dinov2_win.data.images.image_ref import ImageRef, Recent
@@ -113,6 +114,26 @@ def test_the_pixels_of_another_file_are_not_kept_under_the_key_of_one_that_was_a
 
     pixel_cache.cached_pixels(pixel_cache.pixel_cache(tiny_config().data), [ref], None, swap_and_decode)
     assert not entries()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows keeps no time of a file's last change")
+def test_a_scan_is_repeated_for_another_file_of_the_same_size_and_date():
+    path = Path("a.tar")
+
+    def write(text):
+        earlier = path.stat().st_ctime_ns if path.exists() else 0
+        path.write_text(text)
+        wait_until(lambda: os.utime(path, (1e9, 1e9)) or path.stat().st_ctime_ns != earlier)
+
+    write("cat")
+    assert cached_scan("archives", str(path), None, path.read_text) == "cat"
+    assert cached_scan("archives", str(path), None, pytest.fail) == "cat"
+    write("dog")
+    assert cached_scan("archives", str(path), None, path.read_text) == "dog"
+
+
+def test_the_scan_of_a_file_that_was_away_is_not_kept():
+    assert [cached_scan("tiles", "away.tif", None, scan) for scan in (list, dict)] == [[], {}]
 
 
 def test_a_file_that_has_just_changed_has_no_key(tmp_path):

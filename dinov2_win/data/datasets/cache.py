@@ -3,12 +3,12 @@
 import contextlib
 import hashlib
 import json
-import os
 from collections.abc import Callable
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from dinov2_win.data.images.image_ref import ImageRef, file_key
 from dinov2_win.errors import UserError
 from dinov2_win.system import files, waiting
 
@@ -18,8 +18,9 @@ _VERSION = 3
 def cached_scan(kind: str, path: str, details: object, scan: Callable[[], Any]) -> Any:
     """Return `scan()` as JSON gives it back. It runs again only if the file at `path` or the `details` change."""
     waiting.heartbeat()
-    status = os.stat(path)
-    identity = repr((_VERSION, path, status.st_size, status.st_mtime_ns, details))
+    file = ImageRef(path, path)
+    key = file_key(file)
+    identity = repr((_VERSION, key, details))
     cache_file = files.cache_folder() / kind / hashlib.sha256(identity.encode()).hexdigest()[:32]
 
     with contextlib.ExitStack() as stack:
@@ -31,8 +32,9 @@ def cached_scan(kind: str, path: str, details: object, scan: Callable[[], Any]) 
             stack.callback(lock.release)
             return json.loads(cache_file.read_bytes())
         content = json.dumps(scan())
-        with contextlib.suppress(UserError):
-            files.write_atomically(cache_file, content)
+        if key and file_key(file) == key:  # The file may have been away, or replaced meanwhile.
+            with contextlib.suppress(UserError):
+                files.write_atomically(cache_file, content)
         return json.loads(content)
 
 
