@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -17,6 +17,8 @@ _COPY_BYTES = (1 << 20, 4 << 20, 16 << 20)
 _LONG_ENOUGH_SECONDS = 0.01  # to outweigh the cost of launching
 _TRIAL_SECONDS = 0.08
 _FP32_LEAD = 1.4  # by which its products must be faster, to make up for twice the bytes in all else
+
+Trial = tuple[int, Callable[[], float]]  # an amount of work, and a function that does it and returns its seconds
 
 
 def best_precision(device: torch.device) -> str:
@@ -42,25 +44,40 @@ def has_bf16(device: torch.device) -> bool:
 def product_flops(device: torch.device, dtype: torch.dtype) -> float:
     """Return the FLOP/s of large matrix products on a card. A slow card stops at smaller ones."""
     _warm_up(device)
-    for side in _SIDES:
-        matrix = torch.randn(side, side, device=device, dtype=dtype)
-        multiply = functools.partial(_multiply, matrix, _PRODUCTS_IN_A_TIMING)
-        multiply()  # The first call loads its kernel.
-        if seconds_of(multiply, device) > _LONG_ENOUGH_SECONDS:
-            break
-    return _PRODUCTS_IN_A_TIMING * 2 * side**3 / _least_seconds(multiply, device)
+
+    def trials() -> Iterator[Trial]:
+        for side in _SIDES:
+            matrix = torch.randn(side, side, device=device, dtype=dtype)
+            multiply = functools.partial(_multiply, matrix, _PRODUCTS_IN_A_TIMING)
+            multiply()  # The first call loads its kernel.
+            yield _PRODUCTS_IN_A_TIMING * 2 * side**3, functools.partial(seconds_of, multiply, device)
+
+    return rate_of(trials())
 
 
 @functools.cache
 def slot_bytes_per_second(device: torch.device) -> float:
     """Return how fast a card's memory is copied to the host's."""
     _warm_up(device)
-    for size in _COPY_BYTES:
-        on_card = torch.zeros(size, dtype=torch.uint8, device=device)
-        copy = functools.partial(on_card.to, "cpu", non_blocking=True)
-        if seconds_of(copy, device) > _LONG_ENOUGH_SECONDS:
-            break
-    return size / _least_seconds(copy, device)
+
+    def trials() -> Iterator[Trial]:
+        for size in _COPY_BYTES:
+            on_card = torch.zeros(size, dtype=torch.uint8, device=device)
+            copy = functools.partial(on_card.to, "cpu", non_blocking=True)
+            yield size, functools.partial(seconds_of, copy, device)
+
+    return rate_of(trials())
+
+
+def rate_of(trials: Iterable[Trial]) -> float:
+    """Return the work in a second at the first of ever larger `trials` that takes long enough, or else at the last.
+
+    One long timing may be a passing delay, so it counts only if its repetitions are long too.
+    """
+    for amount, timing in trials:
+        if timing() > _LONG_ENOUGH_SECONDS and (seconds := _least_seconds(timing)) > _LONG_ENOUGH_SECONDS:
+            return amount / seconds
+    return amount / _least_seconds(timing)
 
 
 @functools.cache
@@ -73,11 +90,11 @@ def _multiply(matrix: torch.Tensor, times: int) -> None:
         torch.mm(matrix, matrix.T)
 
 
-def _least_seconds(work: Callable[[], object], device: torch.device) -> float:
-    """Repeat `work` for a while, in which the card also reaches its full speed, and return the shortest time."""
-    timings = [seconds_of(work, device) for _ in range(2)]
+def _least_seconds(timing: Callable[[], float]) -> float:
+    """Repeat a `timing` for a while, in which the card also reaches its full speed, and return the shortest time."""
+    timings = [timing() for _ in range(3)]
     while sum(timings) < _TRIAL_SECONDS:
-        timings.append(seconds_of(work, device))
+        timings.append(timing())
     return min(timings)
 
 

@@ -1,5 +1,6 @@
 """A card that would slow a command or stop it is left out, unless the user has asked for it."""
 
+import itertools
 import os
 from pathlib import Path
 
@@ -15,9 +16,9 @@ from dinov2_win.evaluation import card_choice
 from dinov2_win.launch.options import Launch
 from dinov2_win.launch.restarts import RankError, Restarts
 from dinov2_win.parallel.planner.card_choice import CardChoice, LeftOpen
-from dinov2_win.parallel.planner.rates import Card, Machine
+from dinov2_win.parallel.planner.rates import Card, Machine, highest_rate
 from dinov2_win.parallel.planner.workload import Workload
-from dinov2_win.system import gpus
+from dinov2_win.system import card_speed, gpus
 from dinov2_win.system.hardware import GIB
 
 
@@ -59,6 +60,25 @@ def test_cards_that_only_together_hold_the_model_stay():
 def test_the_forecast_gain_falls_with_the_link():
     gains = [choice([LARGE, LARGE], link, preset="vitl14").gain() for link in (12e9, 3e9, 1.5e9)]
     assert 2.05 > gains[0] > gains[1] > 1.5 > gains[2]
+
+
+@pytest.mark.parametrize("first", range(13))
+@pytest.mark.parametrize(("delay", "timings"), [(0.04, 3), (0.04, 6), (0.5, 2)])
+def test_a_passing_delay_is_not_taken_for_a_slow_link(first, delay, timings):
+    calls = itertools.count()
+    delayed = range(first, first + timings)
+    assert highest_rate(lambda length: length / 1e9 + delay * (next(calls) in delayed)) == pytest.approx(1e9)
+
+
+def test_a_slow_link_is_measured_with_short_sums():
+    lengths = []
+    assert highest_rate(lambda length: lengths.append(length) or length / 5e6) == pytest.approx(5e6)
+    assert max(lengths) == 1 << 20
+
+
+def test_a_passing_delay_is_not_taken_for_a_slow_card():
+    small = itertools.chain([0.05] * 3, itertools.repeat(0.001))
+    assert card_speed.rate_of([(1, lambda: next(small)), (100, lambda: 0.02), (800, pytest.fail)]) == 100 / 0.02
 
 
 def test_the_owner_of_one_card_learns_what_a_second_would_gain():

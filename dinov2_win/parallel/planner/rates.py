@@ -5,7 +5,7 @@ The figures are rounded coarsely, so that the same cards and free memory give th
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,6 +25,8 @@ _SUMS_IN_A_TIMING = 3
 _SUM_LENGTHS = (1 << 16, 1 << 18, 1 << 20, 1 << 22, 1 << 24)
 _LONG_ENOUGH_SECONDS = 0.03
 _TIMINGS = 3
+_MOST_SECONDS_FOR_A_LENGTH = 0.25
+_STILL_RISING = 1.5  # times the rate of the sums before
 
 
 class Card(NamedTuple):
@@ -92,10 +94,11 @@ def measure_machine(dist_ctx: DistContext, precision: str) -> Machine:
 
 
 def _measure_link(dist_ctx: DistContext) -> float:
-    """Time sums of gradients, as a step makes them. A slow link stops at shorter ones."""
+    """Time sums of gradients, as a step makes them."""
     sums = GradientSums(dist_ctx, torch.float16)
 
-    def time_sums(buckets: list[torch.Tensor]) -> float:
+    def time_sums(length: int) -> float:
+        buckets = [torch.zeros(length, device=dist_ctx.device) for _ in range(_SUMS_IN_A_TIMING)]
         hardware.synchronize(dist_ctx.device)
         dist_ctx.barrier()
         start = time.perf_counter()
@@ -105,13 +108,30 @@ def _measure_link(dist_ctx: DistContext) -> float:
         hardware.synchronize(dist_ctx.device)
         return max(dist_ctx.all_gather_object(time.perf_counter() - start))
 
+    bytes_per_element = _SUMS_IN_A_TIMING * sums.dtype.itemsize * 2 * (1 - 1 / dist_ctx.size)
+    return _nearest(bytes_per_element * highest_rate(time_sums), unit=_PCIE_BYTES_PER_SECOND, factor=2)
+
+
+def highest_rate(seconds_for: Callable[[int], float]) -> float:
+    """Time ever longer sums, and return the most elements in a second. A delay can only lower a rate.
+
+    A slow link stops at shorter sums, once two lengths in a row have taken long at much the same rate. A delay does
+    not grow with the length, so under one the rate keeps rising.
+    """
+    highest = 0.0
+    was_long = False
     for length in _SUM_LENGTHS:
-        buckets = [torch.zeros(length, device=dist_ctx.device) for _ in range(_SUMS_IN_A_TIMING)]
-        seconds = min(time_sums(buckets) for _ in range(_TIMINGS))
-        if seconds > _LONG_ENOUGH_SECONDS:
+        timings: list[float] = []
+        while len(timings) < _TIMINGS and sum(timings) < _MOST_SECONDS_FOR_A_LENGTH:
+            timings.append(seconds_for(length))
+        rate = length / min(timings)
+        is_level = highest / _STILL_RISING < rate < highest * _STILL_RISING
+        highest = max(highest, rate)
+        is_long = min(timings) > _LONG_ENOUGH_SECONDS
+        if was_long and is_long and is_level:
             break
-    sent_bytes = _SUMS_IN_A_TIMING * length * sums.dtype.itemsize * 2 * (1 - 1 / dist_ctx.size)
-    return _nearest(sent_bytes / seconds, unit=_PCIE_BYTES_PER_SECOND, factor=2)
+        was_long = is_long
+    return highest
 
 
 def _rounded(speeds: list[float], unit: float, factor: float) -> list[float]:
