@@ -109,7 +109,8 @@ def _write_masks(
     extensions = ["tif" if index in scenes and scenes[index].needs_tiff else "png" for index in range(len(images))]
     paths = _claim(extractor.dist_ctx, mask_paths(images, folder, extensions))
 
-    def predict(_: int, pixels: np.ndarray) -> bytes:
+    def predict(index: int) -> bytes:
+        pixels = decode(images.ref(index), extractor.decoding)
         return legend.encode(likeliest(segmenter.class_scores(extractor, pixels), pixels.shape[:2]))
 
     done = []

@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from data_files import write_dicom, write_scenes
+from data_files import described, write_dicom, write_scenes
 from helpers import command_here, picture, tiny_config, wait_until
 from safetensors.torch import load_file
 
+from dinov2_win.config.schema import Data
 from dinov2_win.data.datasets.cache import cached_scan
 from dinov2_win.data.images import decoding, pixel_cache
 from dinov2_win.data.images.decoding import Decoding
@@ -22,6 +23,12 @@ from dinov2_win.data.loading.loader import Loader
 from dinov2_win.data.manifest.reading import open_dataset
 from dinov2_win.data.transforms.boxes import random_box
 from dinov2_win.data.transforms.resizing import Resolution, decode_reduced
+from dinov2_win.distributed.context import DistContext
+from dinov2_win.evaluation.features import FeatureExtractor, Resources
+from dinov2_win.evaluation.scored_data import ScoredData, ScoredSets
+from dinov2_win.evaluation.segmentation import segmenters
+from dinov2_win.evaluation.tasks import SegmentationTask
+from dinov2_win.storage.reading import read_weights
 from dinov2_win.system import disk_cache, files
 from dinov2_win.system.disk_cache import DiskCache
 
@@ -100,6 +107,34 @@ def test_other_files_and_other_settings_are_noticed(reads, tmp_path):
         "crops.global_crops_scale=[0.1,1]",
     ):
         assert crops_of(folder, setting).equal(crops_of(folder, setting, "data.cache_gb=0"))
+
+
+@pytest.mark.parametrize("kind", ["linear", "knn"])
+def test_a_second_scoring_of_masks_decodes_nothing_and_has_the_same_result(kind, reads, finished_run, tmp_path):
+    backbone = read_weights(str(finished_run))
+    manifest = described(write_scenes(tmp_path / "data"))
+    task = SegmentationTask.open(manifest, ScoredSets(ScoredData("data")), Data(), 3)
+    weight = torch.randn(3, backbone.arch.embed_dim, generator=torch.Generator().manual_seed(0))
+    linear = segmenters.LinearSegmenter(weight, torch.zeros(3))
+    head = linear if kind == "linear" else segmenters.KnnSegmenter(weight, torch.eye(3), torch.arange(3))
+
+    def score(**settings):
+        extractor = FeatureExtractor(DistContext(), backbone, Resources(), Data(**settings))
+        outcome, masks = segmenters.score(extractor, head, task.val, task.legend, keeps_masks=True)
+        return outcome.score, masks
+
+    expected = score(cache_gb=0)
+    assert score() == expected
+    reads.clear()
+    assert score() == expected
+    assert not reads
+
+
+@pytest.mark.parametrize("size", [(97, 41), (9, 700), (5, 6)], ids=str)
+def test_a_segmenter_sees_a_view_as_it_would_the_image(size):
+    for kind in (segmenters.LinearSegmenter, segmenters.KnnSegmenter):
+        view = kind.view(np.asarray(picture(0, size)), 28)
+        assert np.array_equal(kind.view(view, 28), view)
 
 
 def test_the_pixels_of_another_file_are_not_kept_under_the_key_of_one_that_was_away(reads, tmp_path):

@@ -8,7 +8,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import ClassVar, TypeVar
 
 import numpy as np
@@ -19,8 +19,9 @@ from torch import Tensor
 from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.datasets.masked import MaskedDataset
 from dinov2_win.data.images.decoding import decode
-from dinov2_win.data.images.image_ref import UnreadableImage
+from dinov2_win.data.images.image_ref import ImageRef, Recent, UnreadableImage
 from dinov2_win.data.images.label_masks import IGNORED, Legend
+from dinov2_win.data.images.pixel_cache import cached_pixels, pixel_cache
 from dinov2_win.data.loading.corrupt_images import Skipped, too_many
 from dinov2_win.data.transforms.masked_views import MAX_ASPECT, read_labels
 from dinov2_win.data.transforms.preprocessing import digest_of
@@ -50,12 +51,18 @@ class WindowSegmenter(ABC):
     def logits(self, tokens: Tensor, images: Tensor) -> Tensor:
         """Map the patch tokens [B, patches, D] of normalized `images` to [B, classes, S, S], by operators of ONNX."""
 
-    def class_scores(self, extractor: FeatureExtractor, pixels: np.ndarray) -> Tensor:
-        """Return logits [classes, h, w]: the mean over square windows, with the image's short side as theirs."""
-        side = extractor.preprocessing.image_size
+    @staticmethod
+    def view(pixels: np.ndarray, side: int) -> np.ndarray:
+        """Return an image with the windows' `side` as its short one. A view is its own view."""
         scale = side / min(pixels.shape[:2])
         height, width = (min(round(length * scale), MAX_ASPECT * side) for length in pixels.shape[:2])
-        resized = resize(pixels, (width, height))
+        return resize(pixels, (width, height))
+
+    def class_scores(self, extractor: FeatureExtractor, pixels: np.ndarray) -> Tensor:
+        """Return logits [classes, h, w]: the mean over square windows of the image's `view`."""
+        side = extractor.preprocessing.image_size
+        resized = self.view(pixels, side)
+        height, width = resized.shape[:2]
         corners = itertools.product(window_starts(height, side), window_starts(width, side))
         windows = [(slice(top, top + side), slice(left, left + side)) for top, left in corners]
         logits = self.logits(*patch_tokens(extractor, np.stack([resized[window] for window in windows])))
@@ -113,10 +120,14 @@ class KnnSegmenter:
     shares: Tensor  # [patches, classes]: of each patch's labeled pixels
     keys: Tensor  # as in `Bank`
 
+    @staticmethod
+    def view(pixels: np.ndarray, side: int) -> np.ndarray:
+        """Return an image squeezed into a square. A view is its own view."""
+        return resize(pixels, (side, side))
+
     def class_scores(self, extractor: FeatureExtractor, pixels: np.ndarray) -> Tensor:
-        """Return shares [classes, grid, grid], for the image squeezed into a square."""
-        side = extractor.preprocessing.image_size
-        square = resize(pixels, (side, side))
+        """Return shares [classes, grid, grid] for the image's `view`."""
+        square = self.view(pixels, extractor.preprocessing.image_size)
         (tokens,), _ = patch_tokens(extractor, square[None])
         queries = Bank(tokens, torch.full((len(tokens),), digest_of(square)))
         similarities, rows = neighbors(Bank(self.bank, self.keys), queries, _NEIGHBORS, tokens.device)
@@ -171,9 +182,9 @@ def score(
     """Return the outcome, and with `keeps_masks`, on the main rank, each predicted mask as a PNG file."""
     count = len(legend.names)
 
-    def compare(index: int, pixels: np.ndarray) -> tuple[np.ndarray, bytes]:
-        labels = read_labels(val.mask(index), legend, pixels.shape[:2], extractor.limits.max_pixels)
-        predicted = likeliest(segmenter.class_scores(extractor, pixels), labels.shape)
+    def compare(index: int) -> tuple[np.ndarray, bytes]:
+        view, labels = _view_and_labels(extractor, segmenter, val.images.ref(index), val.mask(index), legend)
+        predicted = likeliest(segmenter.class_scores(extractor, view), labels.shape)
         is_labeled = labels != IGNORED
         pairs = labels[is_labeled].astype(np.int32) * count + predicted[is_labeled]
         confusion = np.bincount(pairs, minlength=count**2).reshape(count, count)
@@ -192,13 +203,34 @@ def score(
     return Segmentation(legend.names, np.array(indices), val.images.groups[indices], np.array(counts), pixels), masks
 
 
+def _view_and_labels(
+    extractor: FeatureExtractor, segmenter: Segmenter, image: ImageRef, mask: ImageRef, legend: Legend
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the segmenter's view of an image, and the labels [H, W] at the image's full size. Both may be cached."""
+    decoding = extractor.decoding
+    side = extractor.preprocessing.image_size
+    cache = pixel_cache(extractor.limits)
+    decoded: Recent[np.ndarray] = Recent(1)  # The image is decoded once, and its cost counts for both.
+
+    def whole() -> np.ndarray:
+        return decoded.get(None, lambda: decode(image, decoding))
+
+    def make_labels() -> np.ndarray:
+        return read_labels(mask, legend, whole().shape[:2], decoding.max_pixels)[..., None]
+
+    view_recipe = (decoding, segmenter.view.__qualname__, side)
+    view = cached_pixels(cache, [image], view_recipe, lambda: segmenter.view(whole(), side))
+    labels = cached_pixels(cache, [image, mask], (decoding, astuple(legend), "labels"), make_labels)
+    return view, labels[..., 0]
+
+
 def for_each_image(
     extractor: FeatureExtractor,
     images: Dataset,
-    work: Callable[[int, np.ndarray], T],
+    work: Callable[[int], T],
     indices: Sequence[int] | None = None,
 ) -> Iterator[tuple[int, T]]:
-    """Yield, on every rank and in order, the index of each readable image and the result of `work` on its pixels."""
+    """Yield, on every rank and in order, the index of each image that `work` can read, and its result for that."""
     dist_ctx = extractor.dist_ctx
     indices = range(len(images)) if indices is None else indices
     ticker = Ticker("Segmenting", "images", len(indices))
@@ -208,11 +240,10 @@ def for_each_image(
         own = {}
         with failing_together(dist_ctx):
             for index in indices[first + dist_ctx.rank : first + chunk_size : dist_ctx.size]:
-                ref = images.ref(index)
                 try:
-                    own[index] = work(index, decode(ref, extractor.decoding))
+                    own[index] = work(index)
                 except UnreadableImage as error:
-                    own_skipped[ref.name] = str(error)
+                    own_skipped[images.ref(index).name] = str(error)
                 ticker.advance(dist_ctx.size)
         results = {index: result for of_rank in dist_ctx.all_gather_object(own) for index, result in of_rank.items()}
         yield from sorted(results.items())
