@@ -26,6 +26,7 @@ def test_the_benchmark_prints_and_writes_its_figures(sections):
         for row in written[name]:
             assert row["value"] > 0, row
             assert row["name"] in output
+    assert not [row for row in written.get("step", []) if "compiled" in row["name"]]  # Nobody has asked for it.
     assert not written["simulated"]
     assert "projected" not in output
 

@@ -92,6 +92,14 @@ def test_tiff_channels_are_read_in_any_arrangement(planarconfig, tmp_path):
         read(tmp_path / "a.tif")
 
 
+def test_a_fourth_band_is_no_transparency(tmp_path):
+    color = np.asarray(IMAGE)
+    near_infrared = np.zeros_like(color[..., :1])
+    tifffile.imwrite(tmp_path / "a.tif", np.dstack([color, near_infrared]), photometric="rgb", extrasamples=[0])
+    with pytest.raises(UnreadableImage, match="4 bands"):
+        read(tmp_path / "a.tif")
+
+
 def test_a_huge_image_is_refused_from_its_header(tmp_path):
     path = tmp_path / "a.png"
     IMAGE.save(path)

@@ -81,6 +81,13 @@ def test_training_paths_equal_the_plain_model(variant, drop_rates, recomputed_bl
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("rows", "is_large"), [(8, False), (512, True)])
+def test_only_large_products_go_through_onednn(rows, is_large):
+    with torch.profiler.profile() as profiler:
+        cpu_tuning.onednn_linear(torch.ones(rows, 512), torch.ones(512, 512))
+    assert any(event.name == "aten::conv2d" for event in profiler.events()) == is_large
+
+
 class OtherAttention(Attention):
     def mix(self, x, layout):
         return super().mix(x.tanh(), layout)
