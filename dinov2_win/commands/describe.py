@@ -2,9 +2,12 @@
 
 import dataclasses
 import logging
+from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 
 from dinov2_win.commands.datasets import ReadsData, good_class_flag, masks_flag, task_flag
+from dinov2_win.config import Config
 from dinov2_win.config.flags import REQUIRED, dataset_flag, flag
 from dinov2_win.data.datasets.specs import check_output_is_not_a_source, is_bundled
 from dinov2_win.data.manifest.account import account_of, announce
@@ -13,7 +16,7 @@ from dinov2_win.data.manifest.reading import read_for_any_task
 from dinov2_win.data.manifest.request import DataRequest, Purpose
 from dinov2_win.data.manifest.targets import TwoTasks
 from dinov2_win.errors import UserError
-from dinov2_win.system import files, outputs
+from dinov2_win.system import drives, files, outputs
 from dinov2_win.system.events import Finished
 
 log = logging.getLogger(__name__)
@@ -40,6 +43,11 @@ class DescribeRequest(ReadsData):
             if is_bundled(self.data):
                 raise UserError("The bundled images are not files, so no manifest can name them. Leave out --output.")
 
+        seconds = config.data.wait_seconds
+        with outputs.guarded(path.parent, seconds) if path else nullcontext(), drives.waiting_for_data(seconds):
+            return self._describe(config, path)
+
+    def _describe(self, config: Config, path: Path | None) -> Finished:
         channels = config.student.in_chans
         request = DataRequest(self.data, config.data, Purpose.DESCRIPTION, channels, holds_out=True)
         manifest = read_for_any_task(dataclasses.replace(request, masks=self.masks, output=path))

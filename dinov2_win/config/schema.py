@@ -513,8 +513,8 @@ class Data:
     )
     wait_seconds: float = setting(
         60,
-        "How long to wait for images whose network or USB drive has gone away. On several machines, keep it below "
-        "`parallel.timeout`.",
+        "How long to wait for images, or an output folder, whose network or USB drive has gone away. On several "
+        "machines, keep it below `parallel.timeout`.",
         on_resume=OnResume.FREE,
     )
 

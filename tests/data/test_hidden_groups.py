@@ -1,11 +1,14 @@
 """Whatever a dataset says of its groups, labels and splits is used or asked about, wherever it is written."""
 
+import os
 import re
+import shutil
 from collections import defaultdict
 
 import openpyxl
 import pytest
 from data_files import contents, described, read_table, write_images
+from helpers import picture
 
 from dinov2_win import api
 from dinov2_win.config.schema import Data
@@ -191,3 +194,14 @@ def test_a_manifest_reads_back_when_most_files_are_annotations(tmp_path):
 def test_a_heading_with_a_number_is_no_missing_file(loose):
     table = write_rows(loose / "labels.csv", [["Photo 2024", "Rust"], *((f"{n}.png", label) for n, label, _ in SHOTS)])
     assert not described(table, label_column="Rust").others
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows keeps every time of a file that is overwritten")
+def test_a_copy_is_found_after_it_has_replaced_a_file_of_its_size_and_date(tmp_path):
+    paths = [tmp_path / f"{number}.bmp" for number in range(3)]
+    for number, path in enumerate(paths):
+        picture(number).save(path)
+        os.utime(path, (1e9, 1e9))
+    assert len(groups_of(tmp_path)) == 3
+    shutil.copy2(paths[0], paths[1])
+    assert groups_of(tmp_path) == {frozenset({0, 1}), frozenset({2})}

@@ -29,7 +29,7 @@ from dinov2_win.data.manifest.mask_names import (
     stem_of,
 )
 from dinov2_win.data.manifest.origin import Origin
-from dinov2_win.data.manifest.scan import stamp_of
+from dinov2_win.data.manifest.scan import size_of
 
 Pairs = dict[int, int]  # the image's row by the mask's
 
@@ -177,7 +177,7 @@ def look_like_masks(files: Dataset, rows: Sequence[int], strictly: bool) -> bool
 def _is_even(ref: ImageRef, strictly: bool) -> bool:
     header = read_header(ref, channels=3)
     pixels = header.width * header.height
-    if ref.name.lower().endswith(".png") and stamp_of(ref).size > max(pixels // 2, 1 << 16):
+    if ref.name.lower().endswith(".png") and size_of(ref) > max(pixels // 2, 1 << 16):
         return False  # It need not be decoded, since a mask packs far better.
     if pixels > _LARGEST_LOOKED_AT:
         return not strictly

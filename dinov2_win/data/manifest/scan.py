@@ -1,7 +1,7 @@
 """What only the files' content can tell: which are identical, their frames, and their patients.
 
 A scan is complete, however long it takes, since a split must not depend on the disk's speed. Its results are kept by
-each file's size and time, so it is made once.
+each file's size and times, so it is made once.
 """
 
 import contextlib
@@ -14,13 +14,12 @@ import os
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import numpy as np
 
 from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.images.formats import read_scan_facts
-from dinov2_win.data.images.image_ref import READ_ERRORS, ImageRef, open_image_bytes
+from dinov2_win.data.images.image_ref import READ_ERRORS, ImageRef, open_image_bytes, stamp_of
 from dinov2_win.data.images.raw_image import ScanFacts
 from dinov2_win.errors import UserError
 from dinov2_win.system import files as file_system
@@ -32,29 +31,22 @@ _FILES_IN_A_TASK = 256
 _READERS = 8  # threads, which hide the wait for a network drive or a virus scanner
 
 
-class Stamp(NamedTuple):
-    """What changes when a file does. A file that is gone has the size -1."""
-
-    size: int
-    time: int
-
-
-def stamp_of(ref: ImageRef) -> Stamp:
-    """Return the stamp of an image's file. That of an archive's member has the archive's time."""
+def size_of(ref: ImageRef) -> int:
+    """Return the size of an image's file, or of its part of an archive. That of a file that is gone is -1."""
     if ref.pixels is not None:
-        return Stamp(ref.pixels.size, 0)
+        return ref.pixels.size
     try:
         status = os.stat(ref.path)
     except OSError:
-        return Stamp(-1, 0)
+        return -1
     size = ref.zip_entry.size if ref.zip_entry else ref.size
-    return Stamp(status.st_size if size is None else size, status.st_mtime_ns)
+    return status.st_size if size is None else size
 
 
 def sizes(files: Dataset, rows: np.ndarray) -> np.ndarray:
     """Return the size of each of these files."""
     ticker = Ticker("Measuring", "files", len(rows))
-    return np.fromiter((stamp_of(ref).size for ref in _refs(files, rows, ticker)), np.int64, len(rows))
+    return np.fromiter(map(size_of, _refs(files, rows, ticker)), np.int64, len(rows))
 
 
 def sample_digests(files: Dataset, rows: np.ndarray) -> list[str]:
@@ -94,7 +86,7 @@ def _scan(
     ticker = Ticker(f"{activity} {files.description}", "files", len(rows))
 
     def look_up(ref: ImageRef) -> tuple[int, str]:
-        key = short_hash(repr((ref.path, ref.offset, ref.name, *stamp_of(ref))).encode())
+        key = short_hash(repr((ref.path, ref.offset, ref.name, _stamp(ref))).encode())
         with contextlib.suppress(*READ_ERRORS):  # An unreadable file is reported when it is decoded.
             return key, cache.values.get(key) or read(ref)
         return key, ""
@@ -114,6 +106,13 @@ def _scan(
         if files.ref(int(rows[0])).pixels is None:  # The bundled images are in memory already.
             cache.add(found)
     return [value for _, value in found]
+
+
+def _stamp(ref: ImageRef) -> tuple[int, ...]:
+    """The bundled images have no file, and neither has one that is gone."""
+    with contextlib.suppress(OSError):
+        return stamp_of(os.stat(ref.path))
+    return ()
 
 
 class _Cache:

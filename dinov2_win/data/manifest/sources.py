@@ -26,7 +26,7 @@ from dinov2_win.data.manifest.layout import Place, places_in_archives, read_layo
 from dinov2_win.data.manifest.manifest import NONE, Manifest, Other
 from dinov2_win.data.manifest.masks import find_masks
 from dinov2_win.data.manifest.origin import THE_FOLDERS
-from dinov2_win.data.manifest.scan import stamp_of
+from dinov2_win.data.manifest.scan import size_of
 from dinov2_win.data.manifest.tables.beside import read_tables_beside
 from dinov2_win.data.manifest.tables.listed import manifest_of_table
 from dinov2_win.data.manifest.tables.rows import SPREADSHEET_EXTENSIONS, TEXT_EXTENSIONS
@@ -159,11 +159,11 @@ def _leave_out_unpacked(packed: Manifest, folder: ImageFolder, loose_names: list
     rows_by_file: dict[str, list[int]] = {}
     for row, name in enumerate(loose_names):
         rows_by_file.setdefault(name.rpartition("/")[2], []).append(row)
-    sizes_of = functools.cache(lambda file: {stamp_of(folder.ref(row)).size for row in rows_by_file[file]})
+    sizes_of = functools.cache(lambda file: {size_of(folder.ref(row)) for row in rows_by_file[file]})
     twins = [
         row
         for row, name in enumerate(packed.files.names() if loose_names else ())
-        if (file := name.rpartition("/")[2]) in rows_by_file and stamp_of(packed.files.ref(row)).size in sizes_of(file)
+        if (file := name.rpartition("/")[2]) in rows_by_file and size_of(packed.files.ref(row)) in sizes_of(file)
     ]
     if 2 * len(twins) > len(packed.files):  # A few equal names and sizes may be chance.
         packed.leave_out(np.array(twins, int), reasons.UNPACKED)
