@@ -25,6 +25,8 @@ from dinov2_win.system import drives, files, waiting
 
 log = logging.getLogger(__name__)
 
+MARKER_PREFIX = ".writing-"  # of the file by which a command knows its output folder
+
 _PARTIAL_FILE = re.compile(r"(.+)\.[0-9a-f]{8}\.partial")  # as `files.partial_path` names it
 _SECONDS_TO_LET_GO = 2  # which a command that was just killed may need
 
@@ -74,7 +76,7 @@ def guarded(folder: Path, seconds: float) -> Iterator[None]:
 
     The marker names this machine and this process, so that a later command can remove one that a kill has left.
     """
-    prefix = f".writing-{zlib.crc32(socket.gethostname().encode()):08x}-"
+    prefix = f"{MARKER_PREFIX}{zlib.crc32(socket.gethostname().encode()):08x}-"
     for leftover in folder.glob(f"{prefix}*"):
         with contextlib.suppress(OSError, ValueError):
             if not psutil.pid_exists(int(leftover.name.removeprefix(prefix))):

@@ -185,10 +185,10 @@ def test_a_manifest_reads_back_when_most_files_are_annotations(tmp_path):
     (tmp_path / "data/Annotations").mkdir()
     for number in range(60):
         (tmp_path / f"data/Annotations/{number}.xml").write_text("<annotation/>")
-    rows = api.describe(tmp_path / "data", output=tmp_path / "first.csv")
+    rows = api.describe(tmp_path / "data", output=tmp_path / "data/first.csv")
     assert len(rows) == len(SHOTS) + 60
-    write_manifest(described(tmp_path / "first.csv"), tmp_path / "second.csv")
-    assert read_table(tmp_path / "second.csv") == rows
+    write_manifest(described(tmp_path / "data/first.csv"), tmp_path / "data/second.csv")
+    assert read_table(tmp_path / "data/second.csv") == rows
 
 
 def test_a_heading_with_a_number_is_no_missing_file(loose):

@@ -12,6 +12,7 @@ from dinov2_win.data.images.image_ref import ImageRef
 from dinov2_win.data.listing import online_only
 from dinov2_win.data.listing.file_types import ARCHIVE_EXTENSIONS, extension, is_junk, kind_of, why_hidden, why_no_image
 from dinov2_win.data.loading.availability import check_reachable
+from dinov2_win.system.outputs import MARKER_PREFIX
 from dinov2_win.system.progress import Ticker
 
 log = logging.getLogger(__name__)
@@ -62,6 +63,8 @@ class ImageFolder(Listing):
                     name = entry.name
                     if is_folder(entry):
                         subfolders.append(name)
+                    elif name.startswith(MARKER_PREFIX):  # It goes when its command ends.
+                        continue
                     elif is_hidden or is_junk(name):
                         self.others[prefix + name] = why_hidden(prefix + name)
                     elif (kind := kind_of_entry(entry)) in ARCHIVE_EXTENSIONS:
