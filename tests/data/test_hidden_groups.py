@@ -205,3 +205,41 @@ def test_a_copy_is_found_after_it_has_replaced_a_file_of_its_size_and_date(tmp_p
     assert len(groups_of(tmp_path)) == 3
     shutil.copy2(paths[0], paths[1])
     assert groups_of(tmp_path) == {frozenset({0, 1}), frozenset({2})}
+
+
+@pytest.mark.parametrize("settings", [{}, {"label_column": "label"}])
+def test_a_sheet_of_rejected_images_adds_neither_images_nor_classes(loose, settings):
+    labels = [["id", "label"], *(shot[:2] for shot in SHOTS[:20])]
+    rejected = [["id", "reason"], (120, "blurred"), (121, "dark"), (122, "dark")]
+    table = write_sheets(loose / "labels.xlsx", labels=labels, rejected=rejected)
+    assert [row[:2] for row in contents(table, **settings)] == [(f"{n}.png", label) for n, label, _ in SHOTS[:20]]
+
+
+def test_a_named_column_need_be_in_only_one_table(loose):
+    write_rows(loose / "all.txt", [[f"{number}.png"] for number, _, _ in SHOTS])
+    write_rows(loose / "facts.csv", [["id", "kind", "who", "fold"], *((*shot, shot[0] // 4) for shot in SHOTS[:20])])
+    manifest = described(loose, label_column="kind", group_column="who", split_column="fold=25")
+    assert manifest.labels.tolist() == [label for _, label, _ in SHOTS[:20]] + 4 * [""]
+    assert manifest.is_scored.tolist() == 4 * [True] + 20 * [False]
+    assert len(set(manifest.groups)) == 14
+    with pytest.raises(UserError, match="has no column sort"):
+        described(loose, label_column="sort")
+
+
+def test_of_several_partitions_none_is_followed(loose):
+    for fold in range(2):
+        for split, remainder in (("train", fold), ("test", 1 - fold)):
+            write_rows(loose / f"{split}_{fold}.txt", [[f"{n}.png"] for n, _, _ in SHOTS if n % 2 == remainder])
+    assert {split for _, _, split in contents(loose)} == {"none"}
+
+
+def test_two_odd_folders_among_the_classes_are_no_splits(tmp_path):
+    classes = ["cat", "dog", "extra_test", "extra_train"]
+    write_images(tmp_path, [f"{label}/1.png" for label in classes])
+    assert [row[1:] for row in contents(tmp_path)] == [(label, "none") for label in classes]
+
+
+def test_an_id_of_the_image_itself_is_no_group(loose):
+    rows = [(f"{number}.png", number, label, box) for number, label, _ in SHOTS for box in range(2)]
+    write_rows(loose / "boxes.csv", [["file", "image_id", "label", "xmin"], *rows])
+    assert len(groups_of(loose)) == len(SHOTS)

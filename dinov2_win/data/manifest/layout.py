@@ -162,6 +162,8 @@ def _rename_twins(names: set[str]) -> dict[str, _Parts]:
             rest = "_".join(word for word in _BETWEEN_WORDS.split(name) if word and not split_named(word))
             twins[rest][name] = split
     twins = {rest: splits for rest, splits in twins.items() if are_splits(set(splits.values()))}
+    if 2 * sum(map(len, twins.values())) <= len(names):  # They are odd ones among the classes.
+        return {}
     return {
         name: (split.name, rest) if len(twins) > 1 else (split.name,)
         for rest, splits in twins.items()

@@ -5,6 +5,7 @@ import logging
 import posixpath
 import re
 from collections import defaultdict
+from collections.abc import Hashable
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -23,16 +24,19 @@ from dinov2_win.data.manifest.tables.content import TableContent, is_manifest, r
 from dinov2_win.data.manifest.tables.file_finder import FileFinder, NameTree
 from dinov2_win.data.manifest.tables.in_file import is_about_images, mostly_names_files, read_tables
 from dinov2_win.data.manifest.tables.listed import EXAMPLES, copy_columns, find_mask_names
-from dinov2_win.data.manifest.tables.rows import MAX_BYTES, SPREADSHEET_EXTENSIONS, TEXT_EXTENSIONS
+from dinov2_win.data.manifest.tables.rows import MAX_BYTES, SPREADSHEET_EXTENSIONS, TEXT_EXTENSIONS, has_image_extension
 from dinov2_win.data.manifest.tables.several import share_out_columns, take_names_for_splits
 from dinov2_win.data.manifest.tables.table import Table
 from dinov2_win.errors import UserError
+from dinov2_win.system.text import decode_text
 
 log = logging.getLogger(__name__)
 
 _FEW_TABLES = 10  # More of one kind may be annotations of single images.
 _MOST_TABLES = 1000
 _PLAIN_TEXTS = TEXT_EXTENSIONS - {"csv", "tsv"}  # Most such files are no tables.
+_FIRST_CHARACTERS = 1000
+_BETWEEN_CELLS = re.compile(r'[\s,;|"]+')
 _NOT_ABOUT_THE_TRUTH = re.compile(r"submission|predict", re.IGNORECASE)
 # Of the tables that our commands write.
 _OWN_HEADINGS = {"probability", "typical_error", "anomaly_score", "f0", "left_out"}
@@ -78,9 +82,10 @@ def read_tables_beside(manifest: Manifest, listing: Listing, settings: Data) -> 
     _report(passed_over)
 
     contents = [table.content for table in found]
-    share_out_columns(contents, [set(table.rows.values()) for table in found])
+    images: list[set[Hashable]] = [set(table.rows.values()) for table in found]
+    share_out_columns(contents, images)
     if not manifest.splits.any():
-        take_names_for_splits(contents, settings)
+        take_names_for_splits(contents, images, settings)
     for content, rows, mask_names in found:
         copy_columns(content, told, rows, mask_names)
     _adopt(told, manifest, settings, has_class_folders)
@@ -116,7 +121,9 @@ def _tables_about_images(
     try:
         with open_image_bytes(listing.ref_of_other(name)) as file:
             raw = file.read(MAX_BYTES + 1)
-        tables = read_tables(str(listing.root / name), raw if len(raw) <= MAX_BYTES else b"", finder, settings)
+        content = raw if len(raw) <= MAX_BYTES else b""
+        is_prose = is_plain and not _begins_with_names(content, finder)
+        tables = [] if is_prose else read_tables(str(listing.root / name), content, finder, settings)
     except (UserError, *READ_ERRORS) as error:
         tables = []
         reason = f"which does not read as a table of these images: {error}"
@@ -127,6 +134,7 @@ def _tables_about_images(
         reason = "in which no column surely names images. If one does, name it with --file-column."
     if is_plain:
         tables = [table for table in tables if mostly_names_files(table, finder)]
+        reason = "which names no images below its own folder. To follow it, give it as the data, with --image-folder."
     if any(_holds_predictions(name, table) for table in tables):
         tables = [table for table in tables if find_group_columns(table, "")]
         reason = "which seems to hold predictions. If it has the labels, give it as the data."
@@ -135,12 +143,18 @@ def _tables_about_images(
     return tables
 
 
+def _begins_with_names(content: bytes, finder: FileFinder) -> bool:
+    """Return whether any word near the start may name an image. That is far quicker than to try each dialect."""
+    words = set(_BETWEEN_CELLS.split(decode_text(content)[:_FIRST_CHARACTERS]))
+    return any(has_image_extension(word) or finder.is_file(word) for word in words)
+
+
 def _holds_predictions(name: str, table: Table) -> bool:
     return bool(_NOT_ABOUT_THE_TRUTH.search(PurePosixPath(name).name) or _OWN_HEADINGS & set(table.header))
 
 
 def _limit_trust(content: TableContent, name: str, has_class_folders: bool) -> None:
-    """Predictions tell only which images belong together, and a plain list raises no doubt about class folders."""
+    """Predictions tell only which images belong together, and beside class folders, a list need not have labels."""
     if _holds_predictions(name, content.table):
         content.keep_only_groups()
     if extension(name) in _PLAIN_TEXTS and has_class_folders:

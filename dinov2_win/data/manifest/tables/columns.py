@@ -25,6 +25,7 @@ _GROUP_HEADING = re.compile(
 )
 _PERSON_HEADING = re.compile(rf"(?:{PEOPLE}).+")
 _ID_HEADING = re.compile(r"(?i:(?:^[a-z]?|[\W_])u?id)$|[a-z]I[Dd]$")  # as in PID, animal_id and plantId, but not valid
+_CLASS_HEADING = re.compile("class|label|category|species")
 _FEWEST_GROUPS = 3  # A column `group` with fewer values holds the arms of a study.
 _FEWEST_UNNAMED_GROUPS = 10
 
@@ -130,8 +131,10 @@ def _could_be_groups(table: Table, column: int, labels: list[str] | None) -> boo
     """Groups recur, and outnumber the classes. They are called ids, or else there are many, each of one class."""
     keys = cleaned(table.cells(column))
     count = len(set(keys) - {""})
-    filled = len(keys) - keys.count("")
+    filled = len({file for file, key in zip(table.cells(table.file_column), keys, strict=True) if key})
     classes = len(set(labels or ()))
+    if _CLASS_HEADING.match(table.heading(column)):
+        return False
     if _ID_HEADING.search(table.title(column)):
         return max(classes, _FEWEST_GROUPS) < count < filled
     if not labels or classes < 2 or not max(2 * classes, _FEWEST_UNNAMED_GROUPS) <= count <= filled / 2:

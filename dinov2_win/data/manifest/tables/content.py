@@ -19,7 +19,7 @@ from dinov2_win.data.manifest.tables.columns import (
 )
 from dinov2_win.data.manifest.tables.file_finder import AmbiguousName, FileFinder
 from dinov2_win.data.manifest.tables.labels import cleaned, read_labels
-from dinov2_win.data.manifest.tables.table import Table
+from dinov2_win.data.manifest.tables.table import NoSuchColumn, Table
 from dinov2_win.data.manifest.targets import MULTILABEL, label_of, tags_of
 from dinov2_win.errors import UserError
 from dinov2_win.system.progress import Ticker
@@ -41,6 +41,12 @@ class TableContent:
     group_keys: dict[str, list[str]] = field(default_factory=dict)  # by their origin
     origins: dict[str, Origin] = field(default_factory=dict)
     questions: list[Question] = field(default_factory=list)
+    lacking: set[str] = field(default_factory=set)  # the roles for which the user has named a column that it lacks
+
+    @property
+    def says_more_than_names(self) -> bool:
+        """Whether it has any column that we use, or may use, besides that of the files."""
+        return bool(self.labels or self.splits or self.masks or self.group_keys or self.questions)
 
     @contextlib.contextmanager
     def asking_about(self, column: str) -> Iterator[None]:
@@ -49,6 +55,8 @@ class TableContent:
             yield
         except UserError as error:
             self.questions.append(Question(column, str(error)))
+            if isinstance(error, NoSuchColumn):
+                self.lacking.add(column)
 
     def drop_questions(self, column: str) -> None:
         """Leave a column to another table."""

@@ -3,7 +3,7 @@
 import functools
 import logging
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 
 import numpy as np
@@ -55,10 +55,9 @@ def manifest_of_table(path: Path, settings: Data) -> Manifest:
     finder = FileFinder(disk.root, disk.entries)
     tables = read_tables(str(path), read_bytes(path, MAX_BYTES, "a table"), finder, settings)
     sheets = [read_content(table, finder, settings) for table in tables]
-    missing = [other for sheet in sheets for other in _report_missing(sheet, disk)]
     if len(sheets) > 1:
-        share_out_columns(sheets, [set(sheet.rows_by_name) for sheet in sheets])
-        take_names_for_splits(sheets, settings)
+        sheets = _sheets_in_use(sheets, settings)
+    missing = [other for sheet in sheets for other in _report_missing(sheet, disk)]
 
     masks_of_sheets = [find_mask_names(sheet, finder, disk.has_annotations) for sheet in sheets]
     del finder  # It holds every folder's listing.
@@ -82,6 +81,19 @@ def manifest_of_table(path: Path, settings: Data) -> Manifest:
     for sheet, mask_names in zip(sheets, masks_of_sheets, strict=True):
         copy_columns(sheet, manifest, rows_by_name, mask_names)
     return manifest
+
+
+def _sheets_in_use(sheets: list[TableContent], settings: Data) -> list[TableContent]:
+    """Beside sheets with labels or the like, one that only names images may well list those that were rejected."""
+    images: list[set[Hashable]] = [set(sheet.rows_by_name) for sheet in sheets]
+    share_out_columns(sheets, images)
+    take_names_for_splits(sheets, images, settings)
+    if not any(sheet.says_more_than_names for sheet in sheets):
+        return sheets
+    for sheet in sheets:
+        if not sheet.says_more_than_names:
+            log.warning("Passing over %s, which has no labels, splits, groups or masks.", sheet.table.name)
+    return [sheet for sheet in sheets if sheet.says_more_than_names]
 
 
 def copy_columns(

@@ -41,6 +41,10 @@ _ROWS_TO_THE_HEADER = 100
 _COLUMNS_SHOWN = 20
 
 
+class NoSuchColumn(UserError):
+    """A table lacks the column that the user has named."""
+
+
 @dataclass
 class Table:
     """Columns are counted from 0 here, and from 1 for the user."""
@@ -79,7 +83,7 @@ class Table:
         """Return the column that the user has named or numbered."""
         column = _find_column(self.header, wanted)
         if column is None or column not in self.columns:
-            raise UserError(f"{self.name} has no column {wanted}. It has: {self.show(self.columns)}.")
+            raise NoSuchColumn(f"{self.name} has no column {wanted}. It has: {self.show(self.columns)}.")
         return column
 
     def show(self, columns: range | list[int]) -> str:
