@@ -3,6 +3,7 @@
 import locale
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import SupportsIndex
 
@@ -43,6 +44,11 @@ def decode_file_name(name: bytes) -> str:
 def counted(count: SupportsIndex, noun: str, plural: str = "") -> str:
     """Return a number with its noun, such as `1 image` or `2,000 images`."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    """Return up to `most` names with commas between them, and dots if there are more."""
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
 
 
 def _decode(content: bytes, code_page: str) -> str:

@@ -29,6 +29,11 @@ _NEEDS_A_QUOTE = re.compile(r"(?![+-]?[\d.]+(e[+-]\d+)?$)'*[=+\-@\s]")
 MANIFEST = outputs.Kind("a manifest without any edits", outputs.has_receipt)
 
 
+def is_header(cells: Iterable[str]) -> bool:
+    """Return whether a row has the headings of a manifest. Its user may have added others."""
+    return set(COLUMNS) <= set(cells)
+
+
 def as_cell(text: str) -> str:
     """Return a label as a cell that a spreadsheet shows as text."""
     return f"'{text}" if _NEEDS_A_QUOTE.match(text) else text

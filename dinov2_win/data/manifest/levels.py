@@ -12,6 +12,7 @@ from dinov2_win.data.manifest.layout import IMAGE_FOLDERS, split_named
 from dinov2_win.data.manifest.manifest import FOLDERS, NONE, Manifest, Question
 from dinov2_win.data.manifest.origin import THE_FOLDERS, Origin
 from dinov2_win.errors import UserError
+from dinov2_win.system.text import first_few
 
 PEOPLE = "patient|subject|subj|person|participant|individual"
 
@@ -49,7 +50,7 @@ def as_flag(folder: str, name: str) -> str:
 
 def some_of(names: set[str]) -> str:
     """Return the first few of some folders' names."""
-    return ", ".join(sorted(names)[:_EXAMPLES]) + (", ..." if len(names) > _EXAMPLES else "")
+    return first_few(sorted(names), _EXAMPLES)
 
 
 def _names_at(manifest: Manifest, level: int) -> np.ndarray:

@@ -19,7 +19,7 @@ import numpy as np
 
 from dinov2_win.data.datasets.dataset import Dataset
 from dinov2_win.data.images.formats import read_scan_facts
-from dinov2_win.data.images.image_ref import READ_ERRORS, ImageRef, open_image_bytes, stamp_of
+from dinov2_win.data.images.image_ref import READ_ERRORS, ImageRef, file_key, open_image_bytes
 from dinov2_win.data.images.raw_image import ScanFacts
 from dinov2_win.errors import UserError
 from dinov2_win.system import files as file_system
@@ -86,7 +86,7 @@ def _scan(
     ticker = Ticker(f"{activity} {files.description}", "files", len(rows))
 
     def look_up(ref: ImageRef) -> tuple[int, str]:
-        key = short_hash(repr((ref.path, ref.offset, ref.name, _stamp(ref))).encode())
+        key = short_hash(repr((ref.name, file_key(ref))).encode())
         with contextlib.suppress(*READ_ERRORS):  # An unreadable file is reported when it is decoded.
             return key, cache.values.get(key) or read(ref)
         return key, ""
@@ -106,13 +106,6 @@ def _scan(
         if files.ref(int(rows[0])).pixels is None:  # The bundled images are in memory already.
             cache.add(found)
     return [value for _, value in found]
-
-
-def _stamp(ref: ImageRef) -> tuple[int, ...]:
-    """The bundled images have no file, and neither has one that is gone."""
-    with contextlib.suppress(OSError):
-        return stamp_of(os.stat(ref.path))
-    return ()
 
 
 class _Cache:

@@ -15,7 +15,7 @@ from dinov2_win.data.manifest.layout import Split
 from dinov2_win.data.manifest.manifest import NO_MASK, Manifest, Role
 from dinov2_win.data.manifest.origin import THE_FOLDERS, Origin, in_words
 from dinov2_win.errors import UserError
-from dinov2_win.system.text import counted
+from dinov2_win.system.text import counted, first_few
 
 log = logging.getLogger(__name__)
 
@@ -236,8 +236,7 @@ def _in_thousands(numbers: set[str]) -> str:
 
 
 def _some(labels: Iterable[str]) -> str:
-    ordered = sorted(labels)
-    return ", ".join(ordered[:_NAMED]) + (", ..." if len(ordered) > _NAMED else "")
+    return first_few(sorted(labels), _NAMED)
 
 
 def _two_readings(manifest: Manifest, finding: str, first: str, second: str) -> TwoTasks:

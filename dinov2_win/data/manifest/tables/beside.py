@@ -73,6 +73,7 @@ def read_tables_beside(manifest: Manifest, listing: Listing, settings: Data) -> 
             content = _read_or_pass_over(table, finder, settings, told)
             if content and content.rows_by_name:
                 _limit_trust(content, name, has_class_folders)
+                _name_in_origins(content, name)
                 mask_names = find_mask_names(content, finder)
                 own_names = [*content.rows_by_name, *mask_names.values()]
                 rows = {own: rows_by_name[posixpath.normpath(f"/{folder}{own}").strip("/")] for own in own_names}
@@ -92,7 +93,7 @@ def read_tables_beside(manifest: Manifest, listing: Listing, settings: Data) -> 
 
 
 def _possible_tables(listing: Listing) -> list[str]:
-    """Return the files that may be tables. Those of a kind that most images have one of annotate single images."""
+    """Return the files that may be tables. Where most images have a file of one type, those are annotations."""
     by_kind = defaultdict(list)
     for name, reason in listing.others.items():
         if reason == reasons.NOT_AN_IMAGE and extension(name) in TEXT_EXTENSIONS | SPREADSHEET_EXTENSIONS:
@@ -159,6 +160,10 @@ def _limit_trust(content: TableContent, name: str, has_class_folders: bool) -> N
         content.keep_only_groups()
     if extension(name) in _PLAIN_TEXTS and has_class_folders:
         content.drop_questions("label")
+
+
+def _name_in_origins(content: TableContent, name: str) -> None:
+    """Have the account say which of a folder's tables each column is from."""
     file = content.origins["file"]
     content.origins = {column: origin.followed_by(f" of {name}") for column, origin in content.origins.items()}
     content.origins["file"] = Origin(f"{name} (names in {file.words})")

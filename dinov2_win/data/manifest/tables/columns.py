@@ -129,17 +129,21 @@ def find_mask_column(table: Table, given: str) -> int | None:
 
 def _could_be_groups(table: Table, column: int, labels: list[str] | None) -> bool:
     """Groups recur, and outnumber the classes. They are called ids, or else there are many, each of one class."""
-    keys = cleaned(table.cells(column))
-    count = len(set(keys) - {""})
-    filled = len({file for file, key in zip(table.cells(table.file_column), keys, strict=True) if key})
-    classes = len(set(labels or ()))
     if _CLASS_HEADING.match(table.heading(column)):
         return False
+    keys = cleaned(table.cells(column))
+    groups = len(set(keys) - {""})
+    files = len({file for file, key in zip(table.cells(table.file_column), keys, strict=True) if key})
+    classes = len(set(labels or ()))
     if _ID_HEADING.search(table.title(column)):
-        return max(classes, _FEWEST_GROUPS) < count < filled
-    if not labels or classes < 2 or not max(2 * classes, _FEWEST_UNNAMED_GROUPS) <= count <= filled / 2:
+        return max(classes, _FEWEST_GROUPS) < groups < files
+    if not labels or classes < 2:
         return False
-    return len({(key, label) for key, label in zip(keys, labels, strict=True) if key}) == count
+    fewest = max(2 * classes, _FEWEST_UNNAMED_GROUPS)
+    if not fewest <= groups <= files / 2:
+        return False
+    labeled_groups = {(key, label) for key, label in zip(keys, labels, strict=True) if key}
+    return len(labeled_groups) == groups
 
 
 def _by_truth(heading: str, distinct: set[str]) -> dict[str, Split] | None:

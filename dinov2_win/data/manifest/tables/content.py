@@ -23,6 +23,7 @@ from dinov2_win.data.manifest.tables.table import NoSuchColumn, Table
 from dinov2_win.data.manifest.targets import MULTILABEL, label_of, tags_of
 from dinov2_win.errors import UserError
 from dinov2_win.system.progress import Ticker
+from dinov2_win.system.text import first_few
 
 
 @dataclass
@@ -95,7 +96,7 @@ def read_content(table: Table, finder: FileFinder, settings: Data) -> TableConte
 
 def is_manifest(table: Table) -> bool:
     """Return whether `describe` wrote a table. Its user may have edited it since."""
-    return set(csv_file.COLUMNS) <= set(table.header)
+    return csv_file.is_header(table.header)
 
 
 def _read_columns(content: TableContent, settings: Data) -> None:
@@ -146,7 +147,7 @@ def _read_columns(content: TableContent, settings: Data) -> None:
         with content.asking_about("group"):
             refuse_possible_groups(table, [column for column in unused if column not in taken], content.labels)
     if unused:
-        named = ", ".join(map(table.title, unused[:10])) + (", ..." if len(unused) > 10 else "")
+        named = first_few([table.title(column) for column in unused], 10)
         content.origins["file"] = content.origins["file"].followed_by(f", with no use for {named}")
 
 

@@ -24,7 +24,7 @@ from dinov2_win.data.manifest.tables.rows import MAX_BYTES
 from dinov2_win.data.manifest.tables.several import share_out_columns, take_names_for_splits
 from dinov2_win.errors import UserError
 from dinov2_win.system import files
-from dinov2_win.system.text import read_bytes
+from dinov2_win.system.text import first_few, read_bytes
 
 log = logging.getLogger(__name__)
 
@@ -184,7 +184,7 @@ def _report_missing(content: TableContent, disk: Disk) -> list[Other]:
             missing.append(f"{cell} (line {content.table.lines[row]})")
 
     name = content.table.name
-    examples = ", ".join(missing[:EXAMPLES]) + (", ..." if len(missing) > EXAMPLES else "")
+    examples = first_few(missing, EXAMPLES)
     if not content.rows_by_name:
         raise UserError(
             f"None of the {len(others)} files that {name} names is in or just below {disk.root}: {examples}. Give "

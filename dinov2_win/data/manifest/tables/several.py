@@ -1,5 +1,6 @@
 """Several tables that speak of the same images: the files in a folder, or the sheets of a workbook."""
 
+import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -34,28 +35,34 @@ def share_out_columns(tables: Sequence[TableContent], images: Sequence[set[Hasha
 
 def take_names_for_splits(tables: Sequence[TableContent], images: Sequence[set[Hashable]], settings: Data) -> None:
     """Let `train.csv` beside `test.csv` be splits, and sheets of such names, unless a column has others."""
-    splits = [split_in_name(content.table.stem) for content in tables]
-    if settings.split_column == NONE or not are_splits(set(splits)) or any(content.splits for content in tables):
+    if settings.split_column == NONE or any(content.splits for content in tables):
         return
+    named: list[tuple[TableContent, Split]] = []
     members: dict[Split, set[Hashable]] = defaultdict(set)
-    for split, own in zip(splits, images, strict=True):
-        if split:
+    for content, own in zip(tables, images, strict=True):
+        if split := split_in_name(content.table.stem):
+            named.append((content, split))
             members[split] |= own
-    overlap = sum(map(len, members.values())) > len(set().union(*members.values()))
-    if overlap and len(members) < len(list(filter(None, splits))):
-        names = ", ".join([content.table.stem for content, split in zip(tables, splits, strict=True) if split][:4])
+    if not are_splits(set(members)):
+        return
+
+    splits_overlap = any(not one.isdisjoint(other) for one, other in itertools.combinations(members.values(), 2))
+    a_split_recurs = len(named) > len(members)
+    if splits_overlap and a_split_recurs:
+        names = ", ".join(content.table.stem for content, _ in named[:4])
         log.warning("Tables such as %s split the images in several ways, so none is followed.", names)
         return
-    for content, split in zip(tables, splits, strict=True):
-        if split:
-            content.splits = [split] * len(content.cells)
-            content.origins["split"] = Origin("the names of the tables")
+    for content, split in named:
+        content.splits = [split] * len(content.cells)
+        content.origins["split"] = Origin("the names of the tables")
 
 
 def _excuse_lacking_columns(tables: Sequence[TableContent]) -> None:
     """A column that the user has named need only be in one table."""
     for role in ("label", "split", "group", "mask"):
         lacking = [table for table in tables if role in table.lacking]
-        for table in lacking if len(lacking) < len(tables) else ():
+        if len(lacking) == len(tables):
+            continue
+        for table in lacking:
             log.info("No %s is taken from %s, which lacks that column.", role, table.table.name)
             table.drop_questions(role)

@@ -144,7 +144,7 @@ def _find_file_column(name: str, rows: list[Row], finder: FileFinder, given: str
         if column is None or column not in some.columns:
             raise UserError(f"{name} has no column {given}. It has: {some.show(some.columns)}.")
         return column
-    if set(csv_file.COLUMNS) <= set(top[0]):  # It is a manifest, whose files may be mostly masks and annotations.
+    if csv_file.is_header(top[0]):  # A manifest's files may be mostly masks and annotations.
         return top[0].index("file")
 
     def rank_of_heading(column: int) -> int:
